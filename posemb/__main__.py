@@ -1,0 +1,5 @@
+import sys
+
+from posemb.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,63 @@
+"""What posemb says while it works. It all goes to standard error; results go to standard output."""
+
+import datetime
+import functools
+import sys
+import time
+from types import TracebackType
+
+from rich import progress
+from rich.console import Console
+
+PLAIN_LINE_SECONDS = 5
+
+
+def note(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+@functools.cache
+def note_once(message: str) -> None:
+    note(message)
+
+
+class Progress:
+    """A bar on a terminal, and a plain line every few seconds elsewhere."""
+
+    def __init__(self, title: str, total: int, done: int = 0, transient: bool = False) -> None:
+        """A `transient` one leaves nothing behind if it finishes quickly."""
+        self._title, self._total, self._transient = title, total, transient
+        self._last_line = time.monotonic()
+        self._bar = None
+        if sys.stderr.isatty():
+            self._bar = progress.Progress(
+                progress.TextColumn("{task.description}", markup=False),
+                progress.BarColumn(bar_width=20),
+                progress.MofNCompleteColumn(),
+                progress.TextColumn("{task.fields[status]}", markup=False),
+                console=Console(stderr=True),
+                transient=transient,
+            )
+            self._task = self._bar.add_task(title, total=total, completed=done, status="")
+
+    def __enter__(self) -> "Progress":
+        if self._bar:
+            self._bar.start()
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if self._bar:
+            self._bar.stop()
+
+    def update(self, done: int, status: str, per_second: float) -> None:
+        left = datetime.timedelta(seconds=round((self._total - done) / per_second))
+        status = f"{status}  {left} left"
+        if self._bar:
+            self._bar.update(self._task, completed=done, status=status)
+            return
+        due = time.monotonic() - self._last_line >= PLAIN_LINE_SECONDS
+        if due or (done == self._total and not self._transient):
+            note(f"{self._title} {done}/{self._total}  {status}")
+            self._last_line = time.monotonic()

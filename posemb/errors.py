@@ -1,0 +1,34 @@
+"""The errors that posemb raises on purpose, and the wording they share."""
+
+import difflib
+from collections.abc import Collection
+
+
+class UsageError(ValueError):
+    """A mistake in the user's input. The message names the cause and the remedy."""
+
+
+class RunError(RuntimeError):
+    """Valid work that could not be finished, such as a run that diverged."""
+
+
+def suggest(name: str, valid: Collection[str]) -> str:
+    """Point from a wrong name to the nearest valid one, or else list them all."""
+    if nearest := difflib.get_close_matches(name, valid, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    return f"Choose from: {', '.join(valid)}." if valid else "There are none to choose from."
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UsageError(message)
+
+
+def require_choice(name: str, value: str, valid: Collection[str]) -> None:
+    require(value in valid, f"{name} cannot be {value!r}. {suggest(str(value), valid)}")
+
+
+def require_positive(**values: float | None) -> None:
+    """Refuse any value that is set and not above zero."""
+    for name, value in values.items():
+        require(value is None or value > 0, f"{name} must be above 0, not {value}.")

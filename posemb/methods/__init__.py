@@ -1,0 +1,13 @@
+"""The built-in position methods. Each module holds one, and the module's name is the method's."""
+
+import importlib
+import pkgutil
+from types import ModuleType
+
+__all__ = [m.name for m in pkgutil.iter_modules(__path__) if not m.name.startswith("_")]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in __all__:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,40 @@
+"""What the table-based methods share: the rules for positions past the table."""
+
+from typing import Literal
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from posemb.position import At, Dims, Hidden, PerToken, Position
+
+Overflow = Literal["error", "clamp", "wrap", "interpolate"]
+
+
+class TablePosition(Position):
+    """A method with one vector for each of `capacity` positions, and a rule for the rest."""
+
+    def __init__(self, dims: Dims, rngs: nnx.Rngs, capacity: int, overflow: Overflow) -> None:
+        super().__init__(dims, rngs)
+        self.capacity, self.overflow = capacity, overflow
+        self.max_length = capacity if overflow == "error" else None
+        self.length_dependent = overflow == "interpolate"
+
+    def rows(self, row: PerToken) -> Float[Array, "#batch length width"]:
+        raise NotImplementedError
+
+    def embed(self, x: Hidden, at: At) -> Hidden:
+        last = self.capacity - 1
+        if self.overflow == "interpolate":
+            place = at.position * jnp.minimum(1, last / jnp.maximum(at.length - 1, 1))
+            below = jnp.minimum(place.astype(jnp.int32), last)
+            share = (place - below)[..., None]
+            above = jnp.minimum(below + 1, last)
+            return x + (1 - share) * self.rows(below) + share * self.rows(above)
+        if self.overflow == "wrap":
+            return x + self.rows(at.position % self.capacity)
+        vectors = self.rows(jnp.minimum(at.position, last))
+        if self.overflow == "error":
+            # The host refuses long inputs; this catches positions that were remapped under jit.
+            vectors = jnp.where((at.position <= last)[..., None], vectors, jnp.nan)
+        return x + vectors

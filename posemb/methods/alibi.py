@@ -1,0 +1,27 @@
+"""A penalty that grows linearly with distance, at a fixed slope per head.
+
+Paper: Press et al. 2022, arXiv 2108.12409
+
+b = -m_h |i - j|. With P the largest power of two up to the number of heads, m_h = 2^(-8h/P)
+for h <= P, and the heads after those take 2^(-4(2t - 1)/P) for t = 1, 2, ... The distance is
+formed in integers: the common shortcut m_h x j rounds away the nearest keys in long inputs.
+"""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from posemb.position import Bias, Distances, Position, per_head
+
+
+def slopes(heads: int) -> Float[Array, " heads"]:
+    power = 1 << (heads.bit_length() - 1)
+    exponents = [8 * h / power for h in range(1, power + 1)]
+    exponents += [4 * (2 * t - 1) / power for t in range(1, heads - power + 1)]
+    return jnp.array([2.0**-e for e in exponents], jnp.float32)
+
+
+class ALiBi(Position):
+    shift_invariant = True
+
+    def bias(self, distance: Distances, layer: int) -> Bias:
+        return -per_head(slopes(self.dims.heads), distance) * jnp.abs(distance)

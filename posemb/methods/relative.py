@@ -1,0 +1,74 @@
+"""T5's bias: a learned value per head for each bucket of distances.
+
+Paper: Raffel et al. 2020, arXiv 1910.10683
+
+b = gain x W[bucket, h], with one table from N(0, 0.02^2) shared by the layers. Of N buckets,
+the first E = N // 2 hold one distance each, and distance n >= E falls in bucket
+min(N - 1, E + floor((N - E) ln(n/E) / ln(max_distance/E))). An encoder gives half the buckets
+to each direction. This is NeMo's `relative`, whose manual cites Shaw et al. instead.
+x-transformers and KERPLE's baseline use gain = sqrt(head_width), which under Adam moves the bias
+that much faster: try it before ranking this method on short runs.
+"""
+
+import bisect
+import functools
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from posemb.errors import require, require_positive
+from posemb.position import Bias, Dims, Distances, Position
+
+
+@functools.cache
+def bucket_starts(buckets: int, max_distance: int) -> tuple[int, ...]:
+    """The first distance in each bucket but bucket 0.
+
+    Some edges fall on exact integers, where logarithms round either way, so this solves
+    (n/E)^(N - E) >= (max_distance/E)^step in integers.
+    """
+    exact = buckets // 2
+    steps = buckets - exact
+    far = (
+        bisect.bisect_left(
+            range(max_distance + 1),
+            max_distance**step * exact ** (steps - step),
+            key=lambda n: n**steps,
+        )
+        for step in range(steps)
+    )
+    return (*range(1, exact), *far)
+
+
+class Relative(Position):
+    shift_invariant = True
+
+    def __init__(
+        self,
+        dims: Dims,
+        rngs: nnx.Rngs,
+        num_buckets: int = 32,
+        max_distance: int = 128,
+        gain: float = 1.0,
+    ) -> None:
+        super().__init__(dims, rngs)
+        require_positive(gain=gain)
+        require(num_buckets >= 4, f"num_buckets must be at least 4, not {num_buckets}.")
+        self.per_side = num_buckets if dims.causal else num_buckets // 2
+        require(
+            max_distance > self.per_side // 2,
+            f"max_distance must exceed the {self.per_side // 2} distances that have a bucket "
+            f"each, not {max_distance}. Raise it, or lower num_buckets.",
+        )
+        self.max_distance, self.gain = max_distance, gain
+        self.table = nnx.Param(0.02 * jax.random.normal(rngs.params(), (num_buckets, dims.heads)))
+
+    def bucket(self, distance: Distances) -> Distances:
+        starts = jnp.array(bucket_starts(self.per_side, self.max_distance))
+        if self.dims.causal:
+            return (distance[..., None] >= starts).sum(-1)
+        return (jnp.abs(distance)[..., None] >= starts).sum(-1) + self.per_side * (distance < 0)
+
+    def bias(self, distance: Distances, layer: int) -> Bias:
+        return self.gain * self.table[...].T[:, self.bucket(distance)]

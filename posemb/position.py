@@ -1,0 +1,151 @@
+"""The interface that every position method implements."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from posemb.errors import UsageError
+
+HOOKS = ("positions", "embed", "encode", "bias", "score", "weights", "mix", "constrain")
+
+Queries = Float[Array, "batch queries heads head_width"]
+Keys = Float[Array, "batch keys kv_heads head_width"]
+Values = Float[Array, "batch keys kv_heads value_width"]
+Outputs = Float[Array, "batch queries heads value_width"]
+Scores = Float[Array, "batch heads queries keys"]
+Hidden = Float[Array, "batch length width"]
+PerToken = Int[Array, "#batch length"]
+Distances = Int[Array, "*shape"]
+Bias = Float[Array, "heads *shape"]
+Extras = Any  # None, or a pytree of [batch, length, ...] arrays
+Encoded = tuple[Queries, Keys, Extras]
+
+
+@dataclasses.dataclass(frozen=True)
+class Dims:
+    """The sizes of the stack that a method serves. `scale` multiplies every q.k product."""
+
+    width: int
+    heads: int
+    kv_heads: int
+    head_width: int
+    layers: int
+    causal: bool
+    train_length: int
+    scale: float
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class At:
+    """Where each token is. The batch axis has size 1 when all rows are alike."""
+
+    position: PerToken  # what the method's `positions` hook made of `index`
+    index: PerToken  # from 0 in each document
+    count: PerToken  # keys that this token may see
+    length: PerToken  # of this token's document, unless the caller fixed it
+    segment: PerToken  # the document's number within its row; 0 is padding
+    layer: int = dataclasses.field(default=0, metadata={"static": True})
+
+
+@dataclasses.dataclass(frozen=True)
+class Strip:
+    """Some queries, with every key that they may see (oldest first) and perhaps some more."""
+
+    q: Queries
+    k: Keys
+    v: Values
+    extras: Extras  # from `encode`, for the keys
+    q_extras: Extras  # the same, for the queries
+    mask: Bool[Array, "#batch 1 queries keys"]
+    q_at: At
+    k_at: At
+
+    @property
+    def distance(self) -> Int[Array, "#batch queries keys"]:
+        """Query position minus key position, and 0 for hidden pairs."""
+        difference = self.q_at.position[:, :, None] - self.k_at.position[:, None, :]
+        return jnp.where(self.mask[:, 0], difference, 0)
+
+
+class Position(nnx.Module):
+    """A position method. Override any of the hooks; with none, this is NoPE.
+
+    A subclass is built as `Method(dims, rngs, **options)`. The four attributes below declare
+    what it can do, on the class or the instance, and `posemb.testing.check` tests them.
+    """
+
+    bidirectional: bool = True  # usable without a causal mask
+    max_length: int | None = None  # the longest document it is defined for
+    shift_invariant: bool = False  # adding a constant to all positions changes nothing
+    length_dependent: bool = False  # reads `At.length`, so later tokens affect earlier ones
+
+    def __init__(self, dims: Dims, rngs: nnx.Rngs) -> None:
+        self.dims = dims
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in HOOKS:
+            raise UsageError(
+                f"{type(self).__name__} stores an attribute named {name!r}, which would hide "
+                f"the hook of that name. Rename it, for example to '{name}_table'."
+            )
+        super().__setattr__(name, value)
+
+    def hooks(self, layer: int) -> frozenset[str]:
+        """The hooks in use at this layer, from which attention chooses its path."""
+        cls = type(self)
+        return frozenset(h for h in HOOKS if getattr(cls, h) is not getattr(Position, h))
+
+    def positions(self, index: PerToken, key: PRNGKeyArray) -> PerToken:
+        """Choose integer positions, once per stack. `key` is new at each training step."""
+        return index
+
+    def embed(self, x: Hidden, at: At) -> Hidden:
+        """Change the token embeddings, once per stack."""
+        return x
+
+    def encode(self, q: Queries, k: Keys, x: Hidden | None, at: At) -> Encoded:
+        """Change q and k token by token. `x` is the attention layer's input."""
+        return q, k, None
+
+    def bias(self, distance: Distances, layer: int) -> Bias:
+        """The term added to scaled logits, from query position minus key position."""
+        return jnp.zeros((self.dims.heads, *distance.shape), jnp.float32)
+
+    def score(self, strip: Strip) -> Scores:
+        """Scaled float32 logits, before the bias and the mask."""
+        k = per_query_head(strip.k, strip.q.shape[2])
+        products = jnp.einsum("bqhd,bkhd->bhqk", strip.q, k, preferred_element_type=jnp.float32)
+        return products * self.dims.scale
+
+    def weights(self, strip: Strip, scores: Scores) -> Scores:
+        """The masked softmax. A query that sees no key gets all zeros."""
+        scores = jnp.where(strip.mask, scores, -jnp.inf)
+        peak = jax.lax.stop_gradient(scores.max(-1, keepdims=True))
+        unnormalised = jnp.exp(scores - jnp.where(peak == -jnp.inf, 0, peak))
+        total = unnormalised.sum(-1, keepdims=True)
+        return unnormalised / jnp.where(total == 0, 1, total)
+
+    def mix(self, strip: Strip, weights: Scores) -> Outputs:
+        """The weighted sum of values."""
+        v = per_query_head(strip.v, weights.shape[1])
+        return jnp.einsum("bhqk,bkhd->bqhd", weights.astype(v.dtype), v)
+
+    def constrain(self) -> None:
+        """Project parameters back into their range, after each optimiser step."""
+
+
+def per_query_head(
+    x: Float[Array, "batch keys kv_heads width"], heads: int
+) -> Float[Array, "batch keys heads width"]:
+    """Repeat each key or value head for the query heads that share it."""
+    return x if x.shape[2] == heads else jnp.repeat(x, heads // x.shape[2], axis=2)
+
+
+def per_head(values: Float[Array, " heads"], distance: Distances) -> Float[Array, "heads ..."]:
+    """Shape one value per head so that it broadcasts against distances."""
+    return values.reshape(-1, *[1] * distance.ndim)
