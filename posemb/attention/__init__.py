@@ -1,0 +1,1 @@
+"""Attention in linear memory. docs/architecture.md describes the paths."""

@@ -1,0 +1,61 @@
+"""Strip and tile sizes for a device and a shape."""
+
+import dataclasses
+
+import jax
+
+from posemb.attention.walk import Tiling
+
+
+@dataclasses.dataclass(frozen=True)
+class Budget:
+    step: int  # logits per step: a CPU wants them in its cache, an accelerator wants many
+    dense_keys: int  # up to this many keys, one strip beats tiles
+
+
+CPU = Budget(step=1 << 19, dense_keys=128)
+ACCELERATOR = Budget(step=1 << 25, dense_keys=512)  # reasoned, not measured
+
+SMALLEST_TILE, LARGEST_TILE = 64, 512
+SMALLEST_STRIP, LARGEST_STRIP = 32, 256
+
+
+def platform() -> str:
+    """One of cpu, gpu and tpu."""
+    return jax.default_backend()
+
+
+def budget() -> Budget:
+    return CPU if platform() == "cpu" else ACCELERATOR
+
+
+def strip_size(batch: int, heads: int, keys: int) -> int:
+    fitting = 4 * budget().step // (batch * heads * keys)
+    return _power_of_two(fitting, SMALLEST_STRIP, LARGEST_STRIP)
+
+
+def tiling(batch: int, heads: int, key_heads: int, queries: int, reach: int) -> Tiling:
+    """`reach` is the most keys that one query sees."""
+    step, shared = budget().step, heads // key_heads
+    # Tiles that the mask cuts through are partly wasted, so aim for several across the reach.
+    size = _power_of_two(reach // 4, SMALLEST_TILE, LARGEST_TILE)
+    if platform() != "cpu":
+        # Never loop over rows or heads here: they may be spread over several devices.
+        size = max(size, 128)
+        run = min(step // (batch * heads * size**2), -(-queries // size) // 4)
+        return Tiling(size, batch, key_heads, max(run, 1))
+    while size > SMALLEST_TILE and shared * size**2 > step:
+        size //= 2
+    tiles = max(step // (shared * size**2), 1)
+    rows = _largest_divisor(batch, tiles)
+    groups = _largest_divisor(key_heads, tiles // rows)
+    run = min(tiles // (rows * groups), -(-queries // size) // 8)
+    return Tiling(size, rows, groups, max(run, 1))
+
+
+def _power_of_two(value: int, low: int, high: int) -> int:
+    return 1 << (min(max(value, low), high).bit_length() - 1)
+
+
+def _largest_divisor(number: int, limit: int) -> int:
+    return max(d for d in range(1, min(number, limit) + 1) if number % d == 0)

@@ -1,0 +1,82 @@
+"""Positions and masks for one batch, worked out once per stack."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import PRNGKeyArray
+
+from posemb.attention.masks import Documents, Mask, Visible, find_documents, visible_within
+from posemb.errors import require
+from posemb.position import At, Position
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    at: At
+    documents: Documents
+    visible: Visible
+    mask: Mask
+    segmented: bool  # whether rows may hold padding or several documents
+
+    def for_layer(self, layer: int) -> "Layout":
+        return dataclasses.replace(self, at=dataclasses.replace(self.at, layer=layer))
+
+
+def lay_out(
+    method: Position,
+    mask: Mask,
+    shape: tuple[int, ...],
+    segments: ArrayLike | None = None,
+    length: ArrayLike | None = None,
+    key: PRNGKeyArray | None = None,
+) -> Layout:
+    """Place a [batch, length] input. `length` is one number, or one per row."""
+    name = type(method).__name__
+    require(
+        mask.causal or method.bidirectional,
+        f"{name} is defined only under a causal mask. Choose another method for this stack.",
+    )
+    longest = shape[1] if segments is None else _longest_document(segments, shape)
+    require(
+        method.max_length is None or longest <= method.max_length,
+        f"{name} is defined up to {method.max_length} tokens, but the input has {longest}. "
+        "Shorten it, or for a table-based method set the `overflow` option.",
+    )
+    documents = find_documents(None if segments is None else jnp.asarray(segments), shape[1])
+    visible = visible_within(documents, mask)
+    total = documents.length
+    if length is not None:
+        total = jnp.zeros_like(total) + jnp.asarray(length, jnp.int32).reshape(-1, 1)
+    position = method.positions(documents.index, jax.random.key(0) if key is None else key)
+    require(
+        jnp.issubdtype(position.dtype, jnp.integer),
+        f"{name}.positions must return integers, not {position.dtype}. Scale them in another hook.",
+    )
+    count = jnp.maximum(visible.last - visible.first + 1, 1)  # 1 for padding, so ln(count) is safe
+    fields = jnp.broadcast_arrays(position, documents.index, count, total, documents.segment)
+    return Layout(At(*fields), documents, visible, mask, segmented=segments is not None)
+
+
+def _longest_document(segments: ArrayLike, shape: tuple[int, ...]) -> int:
+    """Check segment ids. Under jit their values are unknown, so assume the longest case."""
+    require(
+        np.shape(segments) == shape[:2],
+        f"segments must have the input's shape {shape[:2]}, not {np.shape(segments)}.",
+    )
+    if isinstance(segments, jax.core.Tracer):
+        return shape[1]
+    longest = 0
+    for row in np.asarray(segments):
+        _, starts, counts = np.unique(row, return_index=True, return_counts=True)
+        for start, count in zip(starts, counts, strict=True):
+            if row[start] != 0:
+                require(
+                    (row[start : start + count] == row[start]).all(),
+                    f"Segment {row[start]} is interrupted by padding or by another segment. "
+                    "Keep each document's tokens together.",
+                )
+                longest = max(longest, int(count))
+    return longest

@@ -1,0 +1,87 @@
+"""Who sees whom. Every mask is one interval of keys per query, so none is ever length x length."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from posemb.position import PerToken
+
+
+@dataclasses.dataclass(frozen=True)
+class Mask:
+    """The rules that hold inside each document."""
+
+    causal: bool
+    window: int | None = None  # keys nearer than this are visible, so it counts the query itself
+    block: int | None = None  # a query sees its own block of this size and the adjacent ones
+
+    @property
+    def reach(self) -> int | None:
+        """The greatest distance between a query and a key that it sees."""
+        limits = [limit - 1 for limit in (self.window, self.block and 2 * self.block) if limit]
+        return min(limits, default=None)
+
+
+class Visible(NamedTuple):
+    """Each query sees the key slots from `first` to `last`, or none if `last` is lower."""
+
+    first: PerToken
+    last: PerToken
+
+    def of(self, slots: Int[Array, " keys"]) -> Bool[Array, "#batch length keys"]:
+        return (slots >= self.first[..., None]) & (slots <= self.last[..., None])
+
+
+class Documents(NamedTuple):
+    """For each token: its document's number (0 for padding), its index there, and its length."""
+
+    segment: PerToken
+    index: PerToken
+    length: PerToken
+
+
+def find_documents(segments: PerToken | None, length: int) -> Documents:
+    """A document is an unbroken run of one non-zero segment id."""
+    slot = jnp.arange(length)[None]
+    if segments is None:
+        return Documents(jnp.ones_like(slot), slot, jnp.full_like(slot, length))
+    changes = segments[:, 1:] != segments[:, :-1]
+    opens = jnp.pad(changes, ((0, 0), (1, 0)), constant_values=True)
+    closes = jnp.pad(changes, ((0, 0), (0, 1)), constant_values=True)
+    start = jax.lax.cummax(jnp.where(opens, slot, 0), axis=1)
+    end = jax.lax.cummin(jnp.where(closes, slot, length), axis=1, reverse=True)
+    real = segments != 0
+    return Documents(
+        segment=jnp.cumsum(opens & real, axis=1) * real,
+        index=(slot - start) * real,
+        length=jnp.where(real, end - start + 1, 1),
+    )
+
+
+def visible_within(documents: Documents, mask: Mask) -> Visible:
+    """The keys of self-attention."""
+    index = documents.index
+    first, last = jnp.zeros_like(index), index if mask.causal else documents.length - 1
+    if mask.window:
+        first = jnp.maximum(first, index - mask.window + 1)
+        last = jnp.minimum(last, index + mask.window - 1)
+    if mask.block:
+        first = jnp.maximum(first, (index // mask.block - 1) * mask.block)
+        last = jnp.minimum(last, (index // mask.block + 2) * mask.block - 1)
+    start = jnp.arange(index.shape[1]) - index
+    return Visible(start + first, jnp.where(documents.segment == 0, -1, start + last))
+
+
+def visible_across(queries: Documents, keys: Documents) -> Visible:
+    """The keys of cross-attention: a row's nth document sees the source's nth document."""
+    key_segment, query_segment = keys.segment, queries.segment
+    rows = max(key_segment.shape[0], query_segment.shape[0])
+    key_segment, key_length, query_segment = (
+        jnp.broadcast_to(x, (rows, x.shape[1])) for x in (key_segment, keys.length, query_segment)
+    )
+    first = jax.vmap(jnp.searchsorted)(jax.lax.cummax(key_segment, axis=1), query_segment)
+    length = jnp.take_along_axis(key_length, first, axis=1, mode="fill", fill_value=0)
+    return Visible(first, jnp.where((query_segment == 0) | (length == 0), -1, first + length - 1))

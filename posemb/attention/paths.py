@@ -1,0 +1,102 @@
+"""Chooses how attention runs, from the hooks that a method overrides and from the shapes."""
+
+import contextlib
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from posemb.attention import device
+from posemb.attention.fused import try_fused
+from posemb.attention.layout import Layout
+from posemb.attention.masks import Visible
+from posemb.attention.strips import KeySide, QuerySide, checked_bias, in_strips, one_strip, take
+from posemb.attention.tiles import in_tiles
+from posemb.attention.walk import Tiling
+from posemb.position import At, Dims, Hidden, Keys, Outputs, Position, Queries, Values
+
+Path = Literal["dense", "strips", "tiles"]
+
+
+def true_precision(dtype: Any) -> contextlib.AbstractContextManager[Any]:
+    """Accelerators multiply float32 matrices in fewer bits unless told not to."""
+    if jnp.dtype(dtype) == jnp.float32:
+        return jax.default_matmul_precision("highest")
+    return contextlib.nullcontext()
+
+
+def can_tile(method: Position, layer: int) -> bool:
+    hooks = method.hooks(layer)
+    return not hooks & {"score", "weights", "mix"} and not hooks >= {"bias", "positions"}
+
+
+def choose_path(method: Position, layer: int, queries: int, keys: int) -> Path:
+    if keys <= device.budget().dense_keys:
+        return "dense"
+    return "tiles" if queries == keys and can_tile(method, layer) else "strips"
+
+
+def self_attention(
+    method: Position,
+    q: Queries,
+    k: Keys,
+    v: Values,
+    x: Hidden | None,
+    layout: Layout,
+    last: int | None = None,
+    force: Literal["dense"] | int | Tiling | None = None,
+) -> Outputs:
+    """Attention for every query, or only for the `last` ones.
+
+    `force` lets checks pick the path: "dense", a strip size, or a tiling.
+    """
+    at, mask, scale = layout.at, layout.mask, method.dims.scale
+    q, k, extras = method.encode(q, k, x, at)
+    batch, length, heads, _ = q.shape
+    last = length if last is None else last
+    # Tiles skip the hidden half and so win back the unwanted queries, unless those are most.
+    count = last if 4 * last < length and not isinstance(force, Tiling) else length
+    queries = take(QuerySide(q, extras, at, layout.visible), length - count, count)
+    keys = KeySide(k, v, extras, at)
+    path = choose_path(method, at.layer, count, length) if force is None else force
+    if path == "dense":
+        out = one_strip(method, queries, keys)
+    elif path == "strips" or isinstance(path, int):
+        size = path if isinstance(path, int) else device.strip_size(batch, heads, length)
+        out = in_strips(method, queries, keys, mask, size)
+    else:
+        biases = fused = None
+        if "bias" in method.hooks(at.layer):
+            distance = jnp.arange(0 if mask.causal else 1 - length, length)
+            biases = checked_bias(method, distance, at.layer)
+            biases = jnp.pad(biases, ((0, 0), (2 * length - 1 - len(distance), 0)))
+        elif force is None:
+            fused = try_fused(q, k, v, at.segment if layout.segmented else None, mask, scale)
+        if not isinstance(path, Tiling):
+            reach = length if mask.reach is None else min(length, mask.reach + 1)
+            path = device.tiling(batch, heads, k.shape[2], length, reach)
+        out = in_tiles(q, k, v, biases, layout.visible, scale, path) if fused is None else fused
+    return out[:, count - last :]
+
+
+def cross_attention(
+    dims: Dims,
+    q: Queries,
+    k: Keys,
+    v: Values,
+    visible: Visible,
+    force: Literal["dense"] | Tiling | None = None,
+) -> Outputs:
+    """Attention from one sequence to another, with no position term."""
+    batch, queries, heads, _ = q.shape
+    keys = k.shape[1]
+    if force == "dense" or (force is None and min(queries, keys) <= device.budget().dense_keys):
+
+        def nowhere(length: int) -> At:
+            return At(*[jnp.zeros((1, length), jnp.int32)] * 5)
+
+        sides = QuerySide(q, None, nowhere(queries), visible), KeySide(k, v, None, nowhere(keys))
+        return one_strip(Position(dims, nnx.Rngs()), *sides)
+    tiling = force or device.tiling(batch, heads, k.shape[2], queries, min(queries, keys))
+    return in_tiles(q, k, v, None, visible, dims.scale, tiling)
