@@ -1,0 +1,84 @@
+"""Reads a config from an ml-collections Python file, JSON or YAML."""
+
+import json
+import runpy
+import traceback
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from ml_collections import ConfigDict
+
+from posemb.config.keys import Flat, flatten
+from posemb.errors import UsageError, require
+from posemb.text import read_text
+
+FORMAT_VERSION = 1  # of a run's folder, as recorded in its config.json
+LARGEST_FILE = 1 << 20
+
+
+def read_config(spec: str | Path) -> Flat:
+    """`file.py:TEXT` calls `get_config(TEXT)`, as ml-collections does."""
+    name, marker, argument = str(spec).partition(".py:")
+    path = Path(name + ".py" if marker else name).expanduser()
+    require(path.is_file(), f"There is no config file at {path}. Check the path.")
+    require(path.stat().st_size <= LARGEST_FILE, f"{path} is over 1 MiB, so it is not a config.")
+    suffix = path.suffix.lower()
+    require(
+        suffix in (".py", ".json", ".yaml", ".yml"),
+        f"A config's name must end in .py, .json or .yaml, unlike {path}.",
+    )
+    config = _run(path, [argument] if marker else []) if suffix == ".py" else _parse(path)
+    require(
+        isinstance(config, Mapping | ConfigDict), f"{path} must give a mapping of keys to values."
+    )
+    flat = flatten(config)
+    version = flat.pop("format_version", FORMAT_VERSION)
+    require(
+        version == FORMAT_VERSION,
+        f"{path} has format version {version!r}, and this posemb reads {FORMAT_VERSION}. "
+        "Upgrade posemb.",
+    )
+    return flat
+
+
+def describe_failure(path: Path, error: BaseException) -> str:
+    """An error in the user's Python file, as one line that points into that file."""
+    lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
+    where = f"{path}, line {lines[-1]}" if lines else str(path)
+    return f"{where}: {type(error).__name__}: {error}"
+
+
+def _run(path: Path, arguments: list[str]) -> Any:
+    try:
+        get_config = runpy.run_path(str(path)).get("get_config")
+        if get_config is not None:
+            return get_config(*arguments)
+    except Exception as error:
+        raise UsageError(describe_failure(path, error)) from error
+    raise UsageError(f"{path} must define get_config(), returning a ConfigDict.")
+
+
+def _without_repeats(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    mapping = {}
+    for key, value in pairs:
+        require(key not in mapping, f"the key {key!r} is given twice")
+        mapping[key] = value
+    return mapping
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        _without_repeats((str(key.value), None) for key, _ in node.value)
+        return super().construct_mapping(node, deep)
+
+
+def _parse(path: Path) -> Any:
+    text = read_text(path)
+    try:
+        if path.suffix.lower() == ".json":
+            return json.loads(text, object_pairs_hook=_without_repeats)
+        return yaml.load(text, _Loader)
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
+        raise UsageError(f"Cannot parse {path}: {' '.join(str(error).split())}") from None

@@ -1,0 +1,103 @@
+"""Configs as dotted keys: the defaults, and the one function that applies overrides."""
+
+import dataclasses
+import typing
+from collections.abc import Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from posemb.config.settings import Settings
+from posemb.config.values import fit
+from posemb.errors import UsageError, require, suggest
+
+Flat = dict[str, Any]
+
+METHOD = "model.position_embedding_type"
+OPTIONS = "model.position_options."
+# Spellings from NeMo and GPT-Neo.
+ALIASES = {
+    "model.rotary_percentage": OPTIONS + "rotary_percentage",
+    "model.seq_len_interpolation_factor": OPTIONS + "seq_len_interpolation_factor",
+    "model.axial_pos_emb": OPTIONS + "shape",
+}
+DEEPEST = 16
+
+
+def _types(section: Any, prefix: str = "") -> Flat:
+    found = {}
+    for name, kind in typing.get_type_hints(section).items():
+        if dataclasses.is_dataclass(kind):
+            found |= _types(kind, f"{prefix}{name}.")
+        elif typing.get_origin(kind) is not dict:
+            found[prefix + name] = kind
+    return found
+
+
+TYPES = _types(Settings)
+
+
+def flatten(config: Any, prefix: str = "") -> Flat:
+    """A ConfigDict, a mapping or Settings, as {dotted key: value}."""
+    if isinstance(config, Settings):
+        config = dataclasses.asdict(config)
+    require(prefix.count(".") < DEEPEST, f"The config nests deeper than {DEEPEST} levels.")
+    flat: Flat = {}
+    for name, value in config.items():
+        key = f"{prefix}{name}"
+        is_section = isinstance(value, Mapping | ConfigDict)
+        found = flatten(value, f"{key}.") if is_section else {key: value}
+        twice = found.keys() & flat.keys()
+        require(not twice, f"The config sets {min(twice, default='')} twice. Keep one.")
+        flat |= found
+    return flat
+
+
+def nest(flat: Flat) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in flat.items():
+        *sections, name = key.split(".")
+        node = tree
+        for section in sections:
+            node = node.setdefault(section, {})
+        node[name] = value
+    return tree
+
+
+def checked(config: Any) -> Flat:
+    """Known keys with values of their types. Method options wait for the method's constructor."""
+    flat = flatten(config)
+    for alias, key in ALIASES.items():
+        if (value := flat.pop(alias, None)) is not None:
+            require(key not in flat, f"{alias} and {key} mean the same. Set only one.")
+            flat[key] = value
+    for key, value in flat.items():
+        if key in TYPES:
+            flat[key] = fit(key, value, TYPES[key])
+        elif any(known.startswith(f"{key}.") for known in (*TYPES, OPTIONS)):
+            raise UsageError(f"{key} is a section. Set the keys inside it, as in {key}.NAME=VALUE.")
+        elif not key.startswith(OPTIONS):
+            same_name = [known for known in TYPES if known.endswith("." + key.rpartition(".")[2])]
+            hint = suggest(same_name[0] if same_name else key, [*TYPES, *ALIASES])
+            raise UsageError(f"There is no config key {key!r}. {hint}")
+    return flat
+
+
+def options_of(flat: Flat) -> Flat:
+    return {key.removeprefix(OPTIONS): v for key, v in flat.items() if key.startswith(OPTIONS)}
+
+
+def to_settings(flat: Flat) -> Settings:
+    tree = nest({key: value for key, value in flat.items() if key in TYPES})
+    tree["model"]["position_options"] = options_of(flat)
+    kinds = typing.get_type_hints(Settings)
+    return Settings(**{k: kinds[k](**v) if isinstance(v, dict) else v for k, v in tree.items()})
+
+
+def default_config() -> ConfigDict:
+    """Every key at its default. It is locked, but for `model.position_options`."""
+    config = ConfigDict(nest(flatten(Settings()) | dict.fromkeys(ALIASES)), type_safe=False)
+    config.model.position_options = ConfigDict(type_safe=False)
+    config.lock()
+    config.model.position_options.unlock()
+    return config

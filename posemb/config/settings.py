@@ -1,0 +1,93 @@
+"""Every config key, with its type and default. docs/config.md says what each one does."""
+
+import dataclasses
+from typing import Any, Literal
+
+Protocol = Literal["fixed_targets", "nonoverlapping"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    architecture: Literal["decoder"] = "decoder"
+    width: int = 128
+    layers: int = 2
+    heads: int = 4
+    kv_heads: int | None = None
+    feed_forward_width: int | None = None
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    window: int | None = None
+    remat: bool = False
+    position_embedding_type: str = "rope"
+    position_options: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
+class Data:
+    source: str = "builtin"
+    eval_source: str | None = None
+    tokenizer: Literal["bytes"] = "bytes"
+
+
+@dataclasses.dataclass(frozen=True)
+class Train:
+    length: int = 64
+    batch_size: int = 16
+    steps: int = 600
+    micro_batches: int = 1
+    learning_rate: float = 3e-3
+    warmup_steps: int | None = None
+    final_rate_fraction: float = 0.1
+    weight_decay: float = 0.1
+    beta1: float = 0.9
+    beta2: float = 0.95
+    clip_norm: float = 1.0
+    log_every: int = 10
+    validate_every: int = 100
+    validation_targets: int = 16384
+    checkpoint_every: int = 500
+
+
+@dataclasses.dataclass(frozen=True)
+class Eval:
+    lengths: tuple[int, ...] | None = None
+    protocols: tuple[Protocol, ...] = ("fixed_targets",)
+    split: Literal["test", "validation"] = "test"
+    targets: int = 8192
+    targets_per_window: int | None = None
+    position_windows: int = 64
+    memory_mib: int | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Wandb:
+    mode: Literal["offline", "online", "disabled"] = "offline"
+    project: str = "posemb"
+    entity: str | None = None
+    group: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    seed: int = 0
+    model: Model = dataclasses.field(default_factory=Model)
+    data: Data = Data()
+    train: Train = Train()
+    eval: Eval = Eval()
+    wandb: Wandb = Wandb()
+
+
+# Keys that leave the trained weights as they are, but for rounding. A resumed run may change them.
+FREE_PREFIXES = ("eval.", "wandb.")
+FREE_KEYS = {
+    "data.eval_source",
+    "model.remat",
+    "train.micro_batches",
+    "train.log_every",
+    "train.validate_every",
+    "train.validation_targets",
+    "train.checkpoint_every",
+}
+
+
+def shapes_training(key: str) -> bool:
+    return key not in FREE_KEYS and not key.startswith(FREE_PREFIXES)

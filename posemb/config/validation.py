@@ -1,0 +1,85 @@
+"""Fills in the defaults that follow from other keys, and refuses values that cannot work."""
+
+from posemb.config.keys import Flat
+from posemb.data.sources import absolute
+from posemb.errors import require, require_positive
+
+DEFAULT_MULTIPLES = (1, 2, 4, 8, 16)
+LONGEST = 1 << 24  # past this, float32 no longer tells neighbouring distances apart
+
+POSITIVE = (
+    *("model.width", "model.layers", "model.heads", "model.kv_heads", "model.feed_forward_width"),
+    *("model.window", "train.length", "train.batch_size", "train.steps", "train.micro_batches"),
+    *("train.learning_rate", "train.clip_norm", "train.log_every", "train.validate_every"),
+    *("train.validation_targets", "train.checkpoint_every"),
+    *("eval.targets_per_window", "eval.memory_mib"),
+)
+NOT_NEGATIVE = ("train.warmup_steps", "train.weight_decay", "eval.targets", "eval.position_windows")
+
+
+def completed(flat: Flat) -> Flat:
+    require_positive(**{key: flat[key] for key in POSITIVE})
+    derived = {
+        "model.kv_heads": flat["model.heads"],
+        "model.feed_forward_width": 4 * flat["model.width"],
+        "train.warmup_steps": flat["train.steps"] // 10,
+        "eval.lengths": tuple(flat["train.length"] * n for n in DEFAULT_MULTIPLES),
+    }
+    flat = flat | {key: value for key, value in derived.items() if flat[key] is None}
+    for key in ("data.source", "data.eval_source"):
+        if flat[key] is not None:
+            require(flat[key], f"{key} is empty. Give 'builtin', a text file, a folder or a glob.")
+            flat[key] = absolute(flat[key])
+    flat["eval.lengths"] = tuple(sorted(set(flat["eval.lengths"])))
+    flat["eval.protocols"] = tuple(dict.fromkeys(flat["eval.protocols"]))
+    _check_ranges(flat)
+    _check_evaluation(flat)
+    return flat
+
+
+def _check_ranges(flat: Flat) -> None:
+    for key in NOT_NEGATIVE:
+        require(flat[key] >= 0, f"{key} must be 0 or more, not {flat[key]}.")
+    for key, top in (("seed", 2**32), ("train.beta1", 1), ("train.beta2", 1)):
+        require(0 <= flat[key] < top, f"{key} must be from 0 to below {top}, not {flat[key]}.")
+    require(
+        0 <= flat["train.final_rate_fraction"] <= 1, "train.final_rate_fraction must be 0 to 1."
+    )
+    for part, whole in (
+        ("model.heads", "model.width"),
+        ("model.kv_heads", "model.heads"),
+        ("train.micro_batches", "train.batch_size"),
+    ):
+        require(
+            flat[whole] % flat[part] == 0,
+            f"{part}={flat[part]} does not divide {whole}={flat[whole]}. Change either.",
+        )
+    require(
+        flat["train.warmup_steps"] < flat["train.steps"],
+        f"train.warmup_steps={flat['train.warmup_steps']} must be below "
+        f"train.steps={flat['train.steps']}. Change either.",
+    )
+
+
+def _check_evaluation(flat: Flat) -> None:
+    lengths, per_window = flat["eval.lengths"], flat["eval.targets_per_window"]
+    require(
+        lengths and lengths[0] > 0 and lengths[-1] <= LONGEST,
+        f"eval.lengths must list lengths from 1 to {LONGEST}, not {lengths}.",
+    )
+    require(flat["eval.protocols"], "eval.protocols is empty. List at least fixed_targets.")
+    if per_window is not None:
+        require(
+            "fixed_targets" in flat["eval.protocols"],
+            "eval.targets_per_window applies only to the fixed_targets protocol. Unset it.",
+        )
+        require(
+            per_window <= lengths[0],
+            f"eval.targets_per_window={per_window} exceeds the shortest length, {lengths[0]}. "
+            "Lower it.",
+        )
+    require(
+        flat["data.eval_source"] is None or flat["eval.split"] == "test",
+        "data.eval_source takes the place of the test split, so it cannot go with "
+        "eval.split=validation. Unset one of them.",
+    )

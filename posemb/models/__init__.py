@@ -1,0 +1,1 @@
+"""The Transformer. It sees position methods only through `posemb.Position`."""

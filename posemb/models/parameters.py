@@ -1,0 +1,31 @@
+"""A model as a plain tree of arrays, and the way back."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+from flax import nnx
+
+Module = TypeVar("Module", bound=nnx.Module)
+Parameters = dict[Any, Any]
+
+
+def parameters(model: nnx.Module) -> Parameters:
+    """The `nnx.Param` values: all that is trained and saved."""
+    return nnx.to_pure_dict(nnx.state(model, nnx.Param))
+
+
+def rebuilder(model: Module) -> Callable[[Parameters], Module]:
+    """A function from parameters to a model like this one, for use inside `jax.jit`."""
+    graph, trained, fixed = nnx.split(model, nnx.Param, ...)
+    structure = jax.tree.structure(trained)
+
+    def rebuild(values: Parameters) -> Module:
+        state = jax.tree.unflatten(structure, jax.tree.leaves(values))
+        return nnx.merge(graph, state, fixed, copy=True)
+
+    return rebuild
+
+
+def count(values: Parameters) -> int:
+    return sum(x.size for x in jax.tree.leaves(values))

@@ -1,0 +1,26 @@
+"""What fixes a model, apart from its position method and its seed."""
+
+import dataclasses
+
+from posemb.position import Dims
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    vocabulary: int
+    width: int
+    layers: int
+    heads: int
+    kv_heads: int
+    feed_forward_width: int
+    dtype: str = "float32"
+    window: int | None = None
+    remat: bool = False
+
+    @property
+    def head_width(self) -> int:
+        return self.width // self.heads
+
+    def dims(self, causal: bool, train_length: int) -> Dims:
+        sizes = (self.width, self.heads, self.kv_heads, self.head_width, self.layers)
+        return Dims(*sizes, causal, train_length, scale=self.head_width**-0.5)
