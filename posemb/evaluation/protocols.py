@@ -1,0 +1,112 @@
+"""Which tokens are scored, and with what context. Every length scores the same targets."""
+
+import dataclasses
+import hashlib
+
+import numpy as np
+from jaxtyping import Int
+
+from posemb import console
+from posemb.data.batches import Batch, token_ids
+from posemb.data.sources import Document
+from posemb.errors import require
+
+Offsets = Int[np.ndarray, " windows"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Windows:
+    """Inputs of up to `length` tokens, of which the `last` ones predict a scored target."""
+
+    stream: Int[np.ndarray, " tokens"]
+    starts: Offsets
+    sizes: Offsets
+    length: int
+    last: int
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def batch(self, first: int, rows: int) -> Batch:
+        """Rows past the last window, and tokens past a window's end, are not scored."""
+        numbers = np.arange(first, first + rows)
+        real = numbers < len(self)
+        starts, sizes = (x[np.where(real, numbers, 0)] for x in (self.starts, self.sizes))
+        offset = np.arange(self.length + 1)
+        ids = self.stream[starts[:, None] + np.minimum(offset, sizes[:, None])].astype(np.int32)
+        scored = (offset[:-1] < sizes[:, None]) & real[:, None]
+        return Batch(
+            ids[:, :-1], ids[:, -self.last :], scored[:, -self.last :], sizes.astype(np.int32)
+        )
+
+
+class Text:
+    """The documents that can fill the longest window, end to end. No window leaves its own."""
+
+    def __init__(self, documents: list[Document], longest: int, what: str, remedy: str) -> None:
+        usable = max(len(document.text) for document in documents) - 1
+        require(
+            usable >= longest,
+            f"No {what} document is long enough for length {longest}: the longest usable length "
+            f"is {max(usable, 0)}. Lower {remedy}, or add longer documents.",
+        )
+        self.documents = [document for document in documents if len(document.text) > longest]
+        self.longest = longest
+        self.stream = np.concatenate([token_ids(document) for document in self.documents])
+        self.sizes = np.array([len(document.text) for document in self.documents])
+        self.offsets = np.cumsum(self.sizes) - self.sizes
+
+    def starts(self, stride: int, wanted: int) -> Offsets:
+        """Starts of longest windows, `stride` apart; `wanted` of them, evenly spread, or all."""
+        counts = (self.sizes - 1 - self.longest) // stride + 1
+        total = int(counts.sum())
+        count = min(wanted, total) or total
+        chosen = (2 * np.arange(count) + 1) * total // (2 * count)
+        document = np.searchsorted(np.cumsum(counts), chosen, side="right")
+        return self.offsets[document] + (chosen - (np.cumsum(counts) - counts)[document]) * stride
+
+    def fingerprint(self, starts: Offsets, sizes: Offsets) -> str:
+        """Identifies these stretches of these documents."""
+        digest = hashlib.sha256("".join(document.digest for document in self.documents).encode())
+        digest.update(np.stack([starts, sizes]).astype("<i8").tobytes())
+        return digest.hexdigest()[:12]
+
+
+class FixedTargets:
+    """The last few tokens of each window, under more and more context."""
+
+    def __init__(self, text: Text, targets: int, per_window: int) -> None:
+        self.stream, self.per_window = text.stream, per_window
+        self.ends = text.starts(per_window, -(-targets // per_window)) + text.longest
+        self.count = len(self.ends) * per_window
+        self.fingerprint = text.fingerprint(self.ends, np.full_like(self.ends, per_window))
+
+    def windows(self, length: int) -> Windows:
+        sizes = np.full_like(self.ends, length)
+        return Windows(self.stream, self.ends - length, sizes, length, self.per_window)
+
+
+class Nonoverlapping:
+    """Spans of text cut into blocks, with every token scored, a ragged last block included."""
+
+    def __init__(self, text: Text, targets: int) -> None:
+        self.stream = text.stream
+        if targets:
+            self.starts = text.starts(text.longest, -(-targets // text.longest))
+            self.sizes = np.full_like(self.starts, text.longest)
+        else:
+            self.starts, self.sizes = text.offsets, text.sizes - 1
+        self.count = int(self.sizes.sum())
+        self.fingerprint = text.fingerprint(self.starts, self.sizes)
+
+    def windows(self, length: int) -> Windows:
+        ends = self.starts + self.sizes
+        blocks = [np.arange(a, b, length) for a, b in zip(self.starts, ends, strict=True)]
+        starts = np.concatenate(blocks)
+        left = np.repeat(ends, [len(block) for block in blocks]) - starts
+        return Windows(self.stream, starts, np.minimum(left, length), length, length)
+
+
+def say_if_short(name: str, found: int, wanted: int, key: str) -> None:
+    if found < wanted:
+        console.note(f"{name}: the text has room for only {found:,} of {key}={wanted:,}.")

@@ -1,0 +1,53 @@
+"""Puts several runs in one table and one figure."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from posemb import console
+from posemb.errors import require
+from posemb.report.curves import grouped
+from posemb.report.figures import draw_all
+from posemb.runs.metrics import Metrics
+from posemb.runs.results import POSITIONS, RESULTS, Row
+
+
+def _is_run(folder: Path) -> bool:
+    return (folder / "config.json").is_file() and (folder / "provenance.json").is_file()
+
+
+def find_runs(folders: Sequence[Path]) -> list[Path]:
+    runs: dict[Path, None] = {}
+    for folder in folders:
+        found = sorted(
+            p.parent.resolve() for p in folder.glob("**/config.json") if _is_run(p.parent)
+        )
+        require(found, f"There is no run in {folder}. Name runs' folders, or folders of them.")
+        runs |= dict.fromkeys(found)
+    return list(runs)
+
+
+def report(runs: Sequence[Path], out: Path) -> list[Row]:
+    """Write the merged tables and figures to `out`, and return the merged results."""
+    require(
+        not _is_run(out) and not out.is_file(),
+        f"The report would overwrite {out}. Choose another folder for it.",
+    )
+    results, positions = [], []
+    for run in runs:
+        if not (rows := RESULTS.read(run)):
+            last = [{}, *Metrics(run).read()][-1]
+            why = f"diverged at step {last['step']}" if "status" in last else "has no results yet"
+            console.note(f"{run} {why}, and is missing from this report.")
+        results += [row | {"run": run.name} for row in rows]
+        positions += [row | {"run": run.name} for row in POSITIONS.read(run)]
+    require(results, "None of these runs has results. Finish one with `posemb train`.")
+    for same in grouped(results, "label", "seed", *RESULTS.key):
+        require(
+            len(same) == 1,
+            f"{' and '.join(row['run'] for row in same)} are the same run with the same seed, "
+            "which would count twice. Leave one out.",
+        )
+    RESULTS.write(out, results)
+    POSITIONS.write(out, positions)
+    draw_all(out, results, positions)
+    return results

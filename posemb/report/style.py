@@ -1,0 +1,27 @@
+"""One colour and marker per method, the same in every figure."""
+
+import zlib
+
+# Paul Tol's muted scheme and black, which stay distinct under the common colour blindnesses.
+STYLES = {
+    "learned_absolute": ("#882255", "s"),
+    "sinusoidal": ("#CC6677", "v"),
+    "axial": ("#AA4499", "D"),
+    "rope": ("#332288", "o"),
+    "xpos": ("#88CCEE", "p"),
+    "alibi": ("#117733", "^"),
+    "kerple": ("#44AA99", "P"),
+    "sandwich": ("#DDCC77", "h"),
+    "relative": ("#999933", "d"),
+    "nope": ("#000000", "."),
+}
+# Other methods draw from Tol's vibrant scheme, and from markers that no built-in one has.
+OTHER_COLOURS = ("#EE7733", "#0077BB", "#EE3377", "#CC3311", "#33BBEE", "#777777")
+OTHER_MARKERS = ("*", "<", ">", "X", "H")
+DASHES = ("-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1)), (0, (8, 3)))
+
+
+def style(method: str) -> tuple[str, str]:
+    number = zlib.crc32(method.encode())
+    other = OTHER_COLOURS[number % len(OTHER_COLOURS)], OTHER_MARKERS[number % len(OTHER_MARKERS)]
+    return STYLES.get(method, other)

@@ -1,0 +1,1 @@
+"""A run's folder, which is the record, and wandb, which mirrors it."""

@@ -1,0 +1,96 @@
+"""The tidy tables of a run: results.csv and positions.csv."""
+
+import csv
+import dataclasses
+import io
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from posemb.errors import UsageError, require
+from posemb.runs.storage import write_bytes
+from posemb.text import read_text
+
+Row = dict[str, Any]
+
+# A spreadsheet would run a cell that starts with one of these. A leading apostrophe keeps it text.
+QUOTED = ("=", "+", "-", "@", "\t", "\r", "'")
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    name: str
+    columns: dict[str, type]
+    key: tuple[str, ...]  # a new row replaces the rows that agree with it in these
+    optional: tuple[str, ...]  # blank unless the status is ok
+
+    def identity(self, row: Row) -> tuple[Any, ...]:
+        return tuple(row[column] for column in self.key)
+
+    def read(self, folder: Path) -> list[Row]:
+        path = folder / self.name
+        if not path.exists():
+            return []
+        reader = csv.DictReader(io.StringIO(read_text(path)))
+        remedy = "Restore it, or delete it and run `posemb eval` again."
+        rows = []
+        try:
+            missing = [name for name in self.columns if name not in (reader.fieldnames or [])]
+            require(not missing, f"it lacks the columns {', '.join(missing)}")
+            for cells in reader:
+                require(None not in cells and None not in cells.values(), "wrong number of cells")
+                if any(cells.values()):
+                    rows.append(self._parse(cells))
+        except (ValueError, csv.Error) as error:
+            raise UsageError(f"{path}, line {reader.line_num}: {error}. {remedy}") from None
+        return rows
+
+    def _parse(self, cells: dict[str, str]) -> Row:
+        row: Row = {}
+        for name, cell in cells.items():
+            kind = self.columns.get(name, str)
+            if kind is str:
+                row[name] = cell.removeprefix("'")
+            elif cell == "" and name in self.optional and cells.get("status", "ok") != "ok":
+                row[name] = None
+            else:
+                row[name] = kind(cell)
+        return row
+
+    def write(self, folder: Path, rows: Iterable[Row]) -> None:
+        rows = list(rows)
+        text = io.StringIO()
+        names = dict.fromkeys([*self.columns, *(name for row in rows for name in row)])
+        writer = csv.DictWriter(text, names, lineterminator="\n")
+        writer.writeheader()
+        for row in rows:
+            writer.writerow({name: _as_cell(value) for name, value in row.items()})
+        write_bytes(folder / self.name, text.getvalue().encode())
+
+    def add(self, folder: Path, rows: list[Row]) -> None:
+        replaced = {self.identity(row) for row in rows}
+        kept = [row for row in self.read(folder) if self.identity(row) not in replaced]
+        self.write(folder, kept + rows)
+
+
+def _as_cell(value: Any) -> Any:
+    return f"'{value}" if isinstance(value, str) and value.startswith(QUOTED) else value
+
+
+_RUN = {"run": str, "label": str, "method": str, "variant": str, "seed": int}
+RESULTS = Table(
+    "results.csv",
+    _RUN
+    | {"protocol": str, "train_length": int, "length": int, "tokens": int}
+    | {"loss": float, "perplexity": float, "bits_per_byte": float, "status": str, "targets": str},
+    key=("variant", "protocol", "targets", "length"),
+    optional=("loss", "perplexity", "bits_per_byte"),
+)
+POSITIONS = Table(
+    "positions.csv",
+    _RUN
+    | {"train_length": int, "length": int, "first": int, "last": int, "tokens": int}
+    | {"loss": float, "status": str, "targets": str},
+    key=("variant", "targets"),
+    optional=("loss",),
+)

@@ -1,0 +1,33 @@
+"""The default config, once per method, on the built-in corpus."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from posemb.config import keys
+from posemb.config.experiment import resolve
+from posemb.data.corpus import load_corpus
+from posemb.errors import require
+from posemb.report.merge import report
+from posemb.runs.folder import RunFolder
+from posemb.runs.results import Row
+from posemb.training.run import Job
+
+METHODS = ("learned_absolute", "sinusoidal", "rope", "alibi", "kerple", "relative")
+CONFIG = {"eval.protocols": ("fixed_targets", "nonoverlapping"), "wandb.group": "demo"}
+
+
+def demo(workdir: Path, overrides: Mapping[str, Any]) -> list[Row]:
+    changes = keys.checked(overrides)
+    require(
+        not any(key.startswith((keys.METHOD, keys.OPTIONS)) for key in changes),
+        "The demo chooses its own methods. Use `posemb train` for another method or its options.",
+    )
+    root = RunFolder(workdir)
+    require(not root.holds_run, f"{workdir} holds a single run. Choose another workdir.")
+    experiments = [resolve(CONFIG | {keys.METHOD: method}, changes) for method in METHODS]
+    corpus = load_corpus(experiments[0].settings.data.source)
+    jobs = [Job(e, RunFolder(root.path / e.method.name), corpus) for e in experiments]
+    for job in jobs:
+        job.run()
+    return report([job.folder.path for job in jobs], root.path)

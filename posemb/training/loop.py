@@ -1,0 +1,120 @@
+"""Takes the steps: logging, validating and saving, with no wait for the device in between."""
+
+import collections
+import dataclasses
+import math
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NoReturn
+
+import jax
+import numpy as np
+
+from posemb import console
+from posemb.config.settings import Train
+from posemb.data.batches import Batch
+from posemb.errors import RunError
+from posemb.models.parameters import Parameters
+from posemb.runs.checkpoints import Checkpoints
+from posemb.runs.metrics import Metrics
+from posemb.runs.tracking import Tracker
+from posemb.training.step import State, Stats
+
+PREFETCHED = 2
+REFRESH_SECONDS = 2  # slow steps are read back sooner than log_every, to keep the bar moving
+
+
+def prefetch(batch_at: Callable[[int], Batch], steps: range) -> Iterator[Batch]:
+    """Batches already on the device, made by another thread a little ahead of their turn."""
+    with ThreadPoolExecutor(1) as pool:
+        ahead: collections.deque[Any] = collections.deque()
+        for step in steps:
+            ahead.append(pool.submit(lambda step: jax.device_put(batch_at(step)), step))
+            if len(ahead) > PREFETCHED:
+                yield ahead.popleft().result()
+        yield from (future.result() for future in ahead)
+
+
+@dataclasses.dataclass(frozen=True)
+class Loop:
+    title: str
+    train: Train
+    take_step: Callable[[State, Batch], tuple[State, Stats]]
+    batch_at: Callable[[int], Batch]
+    validate: Callable[[Parameters], float]
+    checkpoints: Checkpoints
+    metrics: Metrics
+    tracker: Tracker
+
+    def run(self, state: State) -> State:
+        train, first = self.train, int(state.step)
+        self.metrics.rewind(first)
+        pending: list[Stats] = []  # still on the device
+        unlogged: list[Stats] = []
+        busy, began = 0.0, time.perf_counter()
+        batches = prefetch(self.batch_at, range(first, train.steps))
+        with console.Progress(self.title, train.steps, first) as progress:
+            for step, batch in enumerate(batches, first + 1):
+                state, stats = self.take_step(state, batch)
+                pending.append(stats)
+                logs, validates, saves = (
+                    step % every == 0 or step == train.steps
+                    for every in (train.log_every, train.validate_every, train.checkpoint_every)
+                )
+                logs = logs or validates or saves
+                if not logs and time.perf_counter() - began < REFRESH_SECONDS:
+                    continue
+                unlogged += self._read_back(pending, step)
+                pending = []
+                busy += time.perf_counter() - began
+                record = self._record(step, unlogged, busy)
+                status = f"loss {record['loss']:.3f}  {record['tokens_per_second']:,.0f} tokens/s"
+                progress.update(step, status, len(unlogged) / busy)
+                if validates:
+                    record["validation_loss"] = self.validate(state.parameters)
+                    if not math.isfinite(record["validation_loss"]):
+                        self._stop(step, "validation loss")
+                if logs:
+                    self.metrics.append(record)
+                    self.tracker.log_step(record)
+                    unlogged, busy = [], 0.0
+                if saves:
+                    self._save(step, state)
+                began = time.perf_counter()
+        return state
+
+    def _read_back(self, pending: list[Stats], step: int) -> list[Stats]:
+        fetched = jax.device_get(pending)
+        for number, stats in enumerate(fetched, step - len(fetched) + 1):
+            if not math.isfinite(stats.nats):
+                self._stop(number, "loss")
+            if not math.isfinite(stats.gradient_norm):
+                self._stop(number, "gradient")
+        return fetched
+
+    def _record(self, step: int, steps: list[Stats], seconds: float) -> dict[str, Any]:
+        per_step = self.train.batch_size * self.train.length
+        return {
+            "step": step,
+            "tokens": step * per_step,
+            "loss": sum(float(s.nats) for s in steps) / max(sum(int(s.targets) for s in steps), 1),
+            "gradient_norm": float(steps[-1].gradient_norm),
+            "learning_rate": float(steps[-1].learning_rate),
+            "tokens_per_second": len(steps) * per_step / seconds,
+        }
+
+    def _save(self, step: int, state: State) -> None:
+        items = {"parameters": state.parameters, "moments": state.moments}
+        if not all(np.isfinite(x).all() for x in jax.tree.leaves(items)):
+            self._stop(step, "updated state")
+        self.checkpoints.save(step, items)
+
+    def _stop(self, step: int, what: str) -> NoReturn:
+        self.metrics.append({"step": step, "status": "non_finite"})
+        kept = self.checkpoints.latest()
+        saved = f"The checkpoint of step {kept} is kept." if kept else "No checkpoint was due yet."
+        raise RunError(
+            f"The {what} is not finite at step {step}. {saved} "
+            "Try a lower train.learning_rate, in a new workdir."
+        )

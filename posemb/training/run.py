@@ -1,0 +1,88 @@
+"""`posemb.train`: check everything, then train or resume, then evaluate."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+
+from posemb import console
+from posemb.config.experiment import Experiment, resolve
+from posemb.data.batches import TrainingBatches
+from posemb.data.corpus import Corpus, load_corpus
+from posemb.evaluation.plan import plan_evaluation, plan_validation
+from posemb.evaluation.run import Evaluation
+from posemb.evaluation.scoring import Scorer
+from posemb.models.parameters import count, rebuilder
+from posemb.runs.checkpoints import Checkpoints
+from posemb.runs.folder import RunFolder
+from posemb.runs.loading import Run
+from posemb.runs.metrics import Metrics
+from posemb.runs.results import Row
+from posemb.runs.tracking import Tracker
+from posemb.training.loop import Loop
+from posemb.training.step import State, initial_state, make_step
+
+
+def train(
+    config: Any, workdir: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None
+) -> list[Row]:
+    """Train, then evaluate, and return the result rows. Called again, it resumes."""
+    experiment = resolve(config, overrides)
+    return Job(experiment, RunFolder(workdir), load_corpus(experiment.settings.data.source)).run()
+
+
+class Job:
+    """Making one checks the request and writes nothing."""
+
+    def __init__(self, experiment: Experiment, folder: RunFolder, corpus: Corpus) -> None:
+        settings, train = experiment.settings, experiment.settings.train
+        folder.check(experiment, corpus)
+        self.experiment, self.folder, self.corpus = experiment, folder, corpus
+        self.batches = TrainingBatches(
+            corpus.splits["train"], train.length, train.batch_size, settings.seed
+        )
+        self.validation = plan_validation(settings, corpus).windows(train.length)
+        self.plan = plan_evaluation(settings, corpus, corpus.trained_digests)
+
+    def run(self) -> list[Row]:
+        settings, folder = self.experiment.settings, self.folder
+        model, checkpoints = self.experiment.build(), Checkpoints(folder.path)
+        state, done = initial_state(model), checkpoints.latest() or 0
+        unfinished = done < settings.train.steps
+        if done:
+            values = checkpoints.restore(done, "parameters", state.parameters)
+            moments = checkpoints.restore(done, "moments", state.moments)
+            state = State(jnp.int32(done), values, moments)
+            console.note(f"{folder.path.name}: {done} of {settings.train.steps} steps are done.")
+        if unfinished:
+            # Compiled before the folder exists, so that a method with a fault leaves nothing behind.
+            step = (
+                make_step(model, settings.train, settings.seed)
+                .lower(state, self.batches(done))
+                .compile()
+            )
+            console.note(
+                f"{folder.path.name}: {self.experiment.method.name}, {count(state.parameters):,} "
+                f"parameters, {self.batches.epochs(settings.train.steps):.2g} epochs of "
+                f"{len(self.batches.stream):,} tokens."
+            )
+        folder.begin(self.experiment, self.corpus, count(state.parameters), done)
+        provenance = folder.provenance()
+        run_id = provenance["wandb_id"] if unfinished else None
+        with Tracker(folder.path, settings, provenance["label"], run_id) as tracker:
+            if unfinished:
+                scorer = Scorer(model, settings.eval.memory_mib)
+                state = Loop(
+                    title=folder.path.name,
+                    train=settings.train,
+                    take_step=step,
+                    batch_at=self.batches,
+                    validate=lambda values: scorer(values, self.validation).loss,
+                    checkpoints=checkpoints,
+                    metrics=Metrics(folder.path),
+                    tracker=tracker,
+                ).run(state)
+            trained = Run(folder, self.experiment, rebuilder(model)(state.parameters))
+            del model, state  # the first weights and the moments leave room for long windows
+            return Evaluation(trained, self.plan).finish(tracker, reuse=True)

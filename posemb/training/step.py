@@ -1,0 +1,108 @@
+"""The optimiser, and one pure training step."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from posemb.config.experiment import STEP_STREAM, seed_key
+from posemb.config.settings import Train
+from posemb.data.batches import Batch
+from posemb.models.parameters import Parameters, parameters, rebuilder
+from posemb.models.transformer import Transformer
+
+
+class State(NamedTuple):
+    step: Int[Array, ""]  # steps finished
+    parameters: Parameters
+    moments: dict[str, Parameters]  # Adam's "mu" and "nu"
+
+
+class Stats(NamedTuple):
+    nats: Float[Array, ""]
+    targets: Int[Array, ""]
+    gradient_norm: Float[Array, ""]  # before clipping
+    learning_rate: Float[Array, ""]
+
+
+def initial_state(model: Transformer) -> State:
+    """Copies the weights, since a step consumes the state that it is given."""
+
+    @jax.jit
+    def start(values: Parameters) -> State:
+        moments = {name: optax.tree.zeros_like(values) for name in ("mu", "nu")}
+        return State(jnp.zeros((), jnp.int32), jax.tree.map(jnp.copy, values), moments)
+
+    return start(parameters(model))
+
+
+def schedule(train: Train) -> optax.Schedule:
+    """The rate at step 1, 2, ...: at its peak when warm-up ends, at its floor on the last step."""
+    floor = train.final_rate_fraction * train.learning_rate
+    return optax.warmup_cosine_decay_schedule(
+        0, train.learning_rate, train.warmup_steps, train.steps, floor
+    )
+
+
+def decayed(values: Parameters) -> Any:
+    """True for the model's matrices; never for norms, biases or the position method."""
+
+    def rule(path: tuple[Any, ...], value: Array) -> bool:
+        return value.ndim > 1 and all(part.key != "position" for part in path)
+
+    return jax.tree.map_with_path(rule, values)
+
+
+def summed_gradients(
+    rebuild: Callable[[Parameters], Transformer],
+    values: Parameters,
+    batch: Batch,
+    key: PRNGKeyArray,
+    micro_batches: int,
+) -> tuple[Float[Array, ""], Parameters]:
+    """The sum of the scored losses, and its gradient. Sums do not care how rows are grouped."""
+
+    @jax.value_and_grad
+    def nats(values: Parameters, batch: Batch) -> Float[Array, ""]:
+        losses = rebuild(values).losses(batch.tokens, batch.targets, length=batch.length, key=key)
+        return jnp.where(batch.scored, losses, 0).sum()
+
+    if micro_batches == 1:
+        return nats(values, batch)
+    parts = jax.tree.map(lambda x: x.reshape(micro_batches, -1, *x.shape[1:]), batch)
+    zeros = (jnp.zeros(()), optax.tree.zeros_like(values))
+    total, _ = jax.lax.scan(
+        lambda total, part: (optax.tree.add(total, nats(values, part)), None), zeros, parts
+    )
+    return total
+
+
+def make_step(model: Transformer, train: Train, seed: int) -> Any:
+    """A jitted (state, batch) -> (state, stats) that reuses the old state's memory."""
+    rebuild, rate_at = rebuilder(model), schedule(train)
+
+    def step(state: State, batch: Batch) -> tuple[State, Stats]:
+        key = jax.random.fold_in(seed_key(seed, STEP_STREAM), state.step)
+        nats, sums = summed_gradients(rebuild, state.parameters, batch, key, train.micro_batches)
+        targets = jnp.sum(batch.scored)
+        gradients = optax.tree.scale(1 / jnp.maximum(targets, 1), sums)
+        rate = rate_at(state.step + 1)
+        optimiser = optax.chain(
+            optax.clip_by_global_norm(train.clip_norm),
+            optax.adamw(
+                rate, train.beta1, train.beta2, weight_decay=train.weight_decay, mask=decayed
+            ),
+        )
+        # Only the moments are kept between steps, so checkpoints do not depend on optax's layout.
+        memory = optax.tree.set(optimiser.init(state.parameters), count=state.step, **state.moments)
+        updates, memory = optimiser.update(gradients, memory, state.parameters)
+        updated = rebuild(optax.apply_updates(state.parameters, updates))
+        updated.constrain()
+        moments = {name: optax.tree.get(memory, name) for name in state.moments}
+        stats = Stats(nats, targets, optax.tree.norm(gradients), rate)
+        return State(state.step + 1, parameters(updated), moments), stats
+
+    return jax.jit(step, donate_argnums=0)
