@@ -49,7 +49,7 @@ class At:
     count: PerToken  # keys that this token may see
     length: PerToken  # of this token's document, unless the caller fixed it
     segment: PerToken  # the document's number within its row; 0 is padding
-    layer: int = dataclasses.field(default=0, metadata={"static": True})
+    layer: int = dataclasses.field(default=0, kw_only=True, metadata={"static": True})
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -43,9 +44,13 @@ def rotate(
 ) -> Float[Array, "batch length heads width"]:
     """Turn the first 2 x pairs channels, paired as (k, k + pairs) or (2k, 2k + 1)."""
     pairs = angle.shape[-1]
-    cos, sin = jnp.cos(angle)[:, :, None], jnp.sin(angle)[:, :, None]
+    sign = np.repeat([-1, 1], pairs) if pairing == "half" else np.tile([-1, 1], pairs)
+    # The barrier stops XLA from computing the sines again for every row and head.
+    cos, sin = jax.lax.optimization_barrier(
+        (spread(jnp.cos(angle), pairing), sign * spread(jnp.sin(angle), pairing))
+    )
     turned = x[..., : 2 * pairs].astype(jnp.float32)
     axis, shape = (-2, (2, pairs)) if pairing == "half" else (-1, (pairs, 2))
-    a, b = jnp.unstack(turned.reshape(*x.shape[:-1], *shape), axis=axis)
-    turned = jnp.stack([a * cos - b * sin, a * sin + b * cos], axis).reshape(turned.shape)
+    partner = jnp.flip(turned.reshape(*x.shape[:-1], *shape), axis).reshape(turned.shape)
+    turned = turned * cos[:, :, None] + partner * sin[:, :, None]
     return jnp.concatenate([turned.astype(x.dtype), x[..., 2 * pairs :]], -1)

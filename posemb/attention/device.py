@@ -1,6 +1,9 @@
-"""Strip and tile sizes for a device and a shape."""
+"""What suits a device: strip and tile sizes, and compiler options."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 
@@ -27,6 +30,23 @@ def platform() -> str:
 
 def budget() -> Budget:
     return CPU if platform() == "cpu" else ACCELERATOR
+
+
+def jit(function: Callable[..., Any], **options: Any) -> Any:
+    """`jax.jit` for an outermost function, with this device's compiler options."""
+    compiler_options = _cpu_options() if platform() == "cpu" else None
+    return jax.jit(function, compiler_options=compiler_options, **options)
+
+
+@functools.cache
+def _cpu_options() -> dict[str, Any] | None:
+    """XLA stops at 256-bit vectors unless asked. Its options change between versions, so try."""
+    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+    try:
+        jax.jit(lambda: 0).lower().compile(options)
+    except jax.errors.JaxRuntimeError:
+        return None
+    return options
 
 
 def strip_size(batch: int, heads: int, keys: int) -> int:

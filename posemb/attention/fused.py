@@ -94,7 +94,10 @@ def try_fused(
     if device.platform() not in KERNELS:
         return None
     name, kernel = KERNELS[device.platform()]
-    run = functools.partial(kernel, segments=segments, mask=mask, scale=scale)
+
+    def run(q: Queries, k: Keys, v: Values) -> Outputs:
+        return kernel(q, k, v, segments, mask, scale)
+
     try:
         # Some shapes are refused only in the backward pass.
         jax.eval_shape(jax.grad(lambda *qkv: run(*qkv).sum(), (0, 1, 2)), q, k, v)
@@ -142,7 +145,7 @@ def probe(
         expected = results(reference)
     found = results(lambda q, k, v: kernel(q, k, v, segments, mask, scale))
     for name, a, b in zip(("output", "dq", "dk", "dv"), found, expected, strict=True):
-        error = np.linalg.norm(a - b) / max(np.linalg.norm(b), 1.0)
+        error = np.linalg.norm(a - b) / max(float(np.linalg.norm(b)), 1.0)
         if not error <= PROBE_TOLERANCE:
             return f"its {name} differs from the reference by {error:.0%}"
     return None

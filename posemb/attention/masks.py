@@ -35,7 +35,8 @@ class Visible(NamedTuple):
         return (slots >= self.first[..., None]) & (slots <= self.last[..., None])
 
 
-class Documents(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Documents:
     """For each token: its document's number (0 for padding), its index there, and its length."""
 
     segment: PerToken

@@ -70,8 +70,9 @@ def resolve(
 ) -> Experiment:
     """The defaults, then `config`, then `overrides`. Every way into posemb comes through here."""
     base, changes = keys.flatten(Settings()) | keys.checked(config), keys.checked(overrides or {})
-    method = find(changes.get(METHOD, base[METHOD]))
-    if changes.get(METHOD, base[METHOD]) != base[METHOD]:
+    spec = (base | changes)[METHOD]
+    method = find(spec)
+    if spec != base[METHOD]:
         dropped = sorted(keys.options_of(base).keys() - lookup.options(method.cls).keys())
         if dropped:
             console.note(

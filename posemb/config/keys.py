@@ -21,11 +21,11 @@ ALIASES = {
     "model.seq_len_interpolation_factor": OPTIONS + "seq_len_interpolation_factor",
     "model.axial_pos_emb": OPTIONS + "shape",
 }
-DEEPEST = 16
+DEEPEST, MOST_KEYS = 16, 1000
 
 
 def _types(section: Any, prefix: str = "") -> Flat:
-    found = {}
+    found: Flat = {}
     for name, kind in typing.get_type_hints(section).items():
         if dataclasses.is_dataclass(kind):
             found |= _types(kind, f"{prefix}{name}.")
@@ -50,6 +50,7 @@ def flatten(config: Any, prefix: str = "") -> Flat:
         twice = found.keys() & flat.keys()
         require(not twice, f"The config sets {min(twice, default='')} twice. Keep one.")
         flat |= found
+        require(len(flat) <= MOST_KEYS, f"The config has more than {MOST_KEYS} keys.")
     return flat
 
 

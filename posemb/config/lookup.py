@@ -46,7 +46,7 @@ def options(cls: type[Position]) -> dict[str, inspect.Parameter]:
         hints = typing.get_type_hints(cls.__init__)
     except NameError:
         hints = {}
-    found = {}
+    found: dict[str, inspect.Parameter] = {}
     for name, parameter in list(inspect.signature(cls.__init__).parameters.items())[3:]:
         if parameter.kind is parameter.VAR_KEYWORD:  # handed on to the parent class
             found = options(next(base for base in cls.__mro__[1:] if _is_method(base))) | found

@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import math
 import numbers
 import types
 import typing
@@ -69,9 +68,9 @@ def _fit_scalar(value: Any, kind: type) -> Any:
     value = _parse(value)
     if kind is bool and isinstance(value, bool):
         return value
-    if isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value):
-        if kind is float or (kind is int and value == math.floor(value)):
-            return kind(value)
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if real and -1e300 < value < 1e300 and (kind is float or (kind is int and value % 1 == 0)):
+        return kind(value)
     raise MisfitError(f"It must be {TYPE_NAMES[kind]}.")
 
 

@@ -19,12 +19,12 @@ class Plan:
 
 
 def plan_evaluation(settings: Settings, corpus: Corpus | None, trained: Collection[str]) -> Plan:
-    """`trained` holds the digests of the training documents. `corpus` is not needed with an eval_source."""
+    """`trained` holds the training documents' digests. An eval_source needs no `corpus`."""
     options, source = settings.eval, settings.data.eval_source
     assert options.lengths is not None
     if source is None:
         assert corpus is not None
-        documents, what = corpus.splits[options.split], options.split
+        documents, what = corpus.splits[options.split], str(options.split)
     else:
         documents, what = read_documents(source), "evaluation"
         seen = {digest[:16] for digest in trained}

@@ -35,8 +35,8 @@ def batch_rows(shape: Shape, length: int, memory_mib: int | None) -> int:
     if memory_mib is None:
         limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
         memory_mib = CPU_BUDGET_MIB if limit is None else limit // 4 >> 20
-    scores = 2 * shape.heads * min(length, device.budget().dense_keys)
-    per_row = length * (8 * shape.width + 2 * shape.feed_forward_width + scores)
+    scores = 3 * shape.heads * min(length, device.budget().dense_keys)
+    per_row = length * (10 * shape.width + 2 * shape.feed_forward_width + scores)
     logits = 3 * chunk_tokens(shape.vocabulary) * shape.vocabulary
     return max(((memory_mib << 18) - logits) // per_row, 1)
 
@@ -53,7 +53,7 @@ class Scorer:
         def losses(values: Parameters, batch: Batch) -> Float[Array, "batch last"]:
             return rebuild(values).losses(batch.tokens, batch.targets, length=batch.length)
 
-        self.losses = jax.jit(losses)
+        self.losses = device.jit(losses)
         self.shape, self.memory_mib = model.shape, memory_mib
 
     def __call__(

@@ -37,9 +37,9 @@ class KERPLE(Position):
 
         # Each variant has its own set of names, so one's checkpoint cannot load as another's.
         if variant == "log":
-            self.gain, self.rate = uniform(2), uniform(1)
+            self.gain, self.rate = uniform(2.0), uniform(1.0)
         elif variant == "power":
-            self.gain, self.exponent = uniform(1), uniform(2)
+            self.gain, self.exponent = uniform(1.0), uniform(2.0)
         else:
             self.gain = nnx.Param(slopes(dims.heads))
             self.rate = nnx.Param(jnp.ones(dims.heads))

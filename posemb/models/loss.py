@@ -32,7 +32,7 @@ def token_losses(
         return optax.softmax_cross_entropy_with_integer_labels(logits(state, head), target)
 
     chunk = chunk or chunk_tokens(head.shape[1])
-    if targets.size <= chunk:
-        return losses((states, targets))
     tokens = states.reshape(targets.size, -1), targets.ravel()
+    if targets.size <= chunk:
+        return losses(tokens).reshape(targets.shape)
     return jax.lax.map(jax.checkpoint(losses), tokens, batch_size=chunk).reshape(targets.shape)

@@ -17,7 +17,7 @@ def parameters(model: nnx.Module) -> Parameters:
 
 def rebuilder(model: Module) -> Callable[[Parameters], Module]:
     """A function from parameters to a model like this one, for use inside `jax.jit`."""
-    graph, trained, fixed = nnx.split(model, nnx.Param, ...)
+    graph, trained, fixed = nnx.split(model, nnx.Param, ...)  # type: ignore[misc]
     structure = jax.tree.structure(trained)
 
     def rebuild(values: Parameters) -> Module:
@@ -29,3 +29,9 @@ def rebuilder(model: Module) -> Callable[[Parameters], Module]:
 
 def count(values: Parameters) -> int:
     return sum(x.size for x in jax.tree.leaves(values))
+
+
+def named(tree: Any) -> dict[str, Any]:
+    """A tree's arrays under dotted names, such as decoder.blocks.0.attention.key.kernel."""
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}

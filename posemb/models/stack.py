@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from posemb.attention.layout import lay_out
 from posemb.attention.masks import Mask
-from posemb.models.block import Block, norm
+from posemb.models.block import Block, Norm
 from posemb.models.shape import Shape
 from posemb.position import Hidden, Position
 
@@ -21,7 +21,7 @@ class Stack(nnx.Module):
         self.remat = shape.remat
         self.position = position
         self.blocks = nnx.List([Block(shape, rngs) for _ in range(shape.layers)])
-        self.norm = norm(shape, rngs)
+        self.norm = Norm(shape)
 
     def __call__(
         self,

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from posemb.attention.paths import true_precision
 from posemb.errors import require
 from posemb.models import loss
-from posemb.models.block import INIT_DEVIATION, linear
+from posemb.models.block import INIT_DEVIATION, Linear
 from posemb.models.shape import Shape
 from posemb.models.stack import Stack
 from posemb.position import Position
@@ -22,7 +22,7 @@ class Transformer(nnx.Module):
         init = nnx.initializers.normal(INIT_DEVIATION)
         self.tokens = nnx.Embed(shape.vocabulary, shape.width, embedding_init=init, rngs=rngs)
         self.decoder = Stack(shape, position, rngs)
-        self.head = linear(shape, shape.width, shape.vocabulary, rngs)
+        self.head = Linear(shape, shape.width, shape.vocabulary, rngs)
 
     def __call__(
         self,
@@ -43,8 +43,8 @@ class Transformer(nnx.Module):
 
     def losses(
         self,
-        tokens: Int[Array, "batch length"],
-        targets: Int[Array, "batch last"],
+        tokens: Int[np.ndarray | Array, "batch length"],
+        targets: Int[np.ndarray | Array, "batch last"],
         segments: ArrayLike | None = None,
         length: ArrayLike | None = None,
         key: PRNGKeyArray | None = None,
@@ -52,7 +52,7 @@ class Transformer(nnx.Module):
         """Nats for each target. They belong to the last tokens, and only those get logits."""
         with true_precision(self.shape.dtype):
             states = self.decoder(self._embed(tokens), segments, length, key, targets.shape[1])
-            return loss.token_losses(states, self.head.kernel[...], targets)
+            return loss.token_losses(states, self.head.kernel[...], jnp.asarray(targets))
 
     def constrain(self) -> None:
         self.decoder.position.constrain()
@@ -66,6 +66,6 @@ class Transformer(nnx.Module):
         )
         require(
             known is None or 0 <= known.min() <= known.max() < self.shape.vocabulary,
-            f"Token ids must be from 0 to {self.shape.vocabulary - 1}. Mark padding with segment 0.",
+            f"Token ids must be from 0 to {self.shape.vocabulary - 1}. Padding is segment 0.",
         )
         return self.tokens(ids.astype(jnp.int32))

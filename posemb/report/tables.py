@@ -17,7 +17,7 @@ UNLIMITED = 10_000
 def print_table(
     title: str, header: Sequence[str], rows: Sequence[Sequence[str]], text: int = 1
 ) -> None:
-    """The first `text` columns align left. No cell is cut to fit the terminal, or read as markup."""
+    """The first `text` columns align left. No cell is cut to fit, or read as markup."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for number, name in enumerate(header):
         table.add_column(Text(name), justify="left" if number < text else "right")
@@ -30,7 +30,8 @@ def print_table(
 def print_results(rows: list[Row]) -> None:
     for panel in panels(rows):
         print_table(
-            f"Perplexity (bits per byte), {panel.protocol}, {panel.tokens:,} targets {panel.targets}",
+            f"Perplexity (bits per byte), {panel.protocol}, "
+            f"{panel.tokens:,} targets {panel.targets}",
             ["length", *(f"{x}{'*' if x in panel.train_lengths else ''}" for x in panel.axis)],
             [[c.name, *(_cell(c.points.get(x, "")) for x in panel.axis)] for c in panel.curves],
         )

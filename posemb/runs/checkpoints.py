@@ -7,13 +7,9 @@ import jax
 import orbax.checkpoint as ocp
 
 from posemb.errors import RunError, require
+from posemb.models.parameters import named
 
 KEPT = 2
-
-
-def named(tree: Any) -> dict[str, Any]:
-    leaves = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}
 
 
 class Checkpoints:

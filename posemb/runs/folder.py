@@ -116,7 +116,7 @@ def _recipe(flat: keys.Flat) -> keys.Flat:
 
 
 def _label(experiment: Experiment, corpus: Corpus) -> str:
-    """The method, its chosen options, and a hash of all else that decides the weights but the seed."""
+    """The method, its chosen options, and a hash of all that decides the weights but the seed."""
     method = experiment.method
     recipe = _recipe(experiment.flat) | {"seed": None}
     code = method.code.digest if method.code else ""

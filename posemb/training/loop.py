@@ -1,11 +1,9 @@
 """Takes the steps: logging, validating and saving, with no wait for the device in between."""
 
-import collections
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jax
@@ -19,29 +17,18 @@ from posemb.models.parameters import Parameters
 from posemb.runs.checkpoints import Checkpoints
 from posemb.runs.metrics import Metrics
 from posemb.runs.tracking import Tracker
+from posemb.training.feed import Feed
 from posemb.training.step import State, Stats
 
-PREFETCHED = 2
 REFRESH_SECONDS = 2  # slow steps are read back sooner than log_every, to keep the bar moving
-
-
-def prefetch(batch_at: Callable[[int], Batch], steps: range) -> Iterator[Batch]:
-    """Batches already on the device, made by another thread a little ahead of their turn."""
-    with ThreadPoolExecutor(1) as pool:
-        ahead: collections.deque[Any] = collections.deque()
-        for step in steps:
-            ahead.append(pool.submit(lambda step: jax.device_put(batch_at(step)), step))
-            if len(ahead) > PREFETCHED:
-                yield ahead.popleft().result()
-        yield from (future.result() for future in ahead)
 
 
 @dataclasses.dataclass(frozen=True)
 class Loop:
     title: str
     train: Train
-    take_step: Callable[[State, Batch], tuple[State, Stats]]
-    batch_at: Callable[[int], Batch]
+    take_steps: Callable[[State, Batch, int], tuple[State, Stats]]
+    feed: Feed
     validate: Callable[[Parameters], float]
     checkpoints: Checkpoints
     metrics: Metrics
@@ -50,17 +37,17 @@ class Loop:
     def run(self, state: State) -> State:
         train, first = self.train, int(state.step)
         self.metrics.rewind(first)
-        pending: list[Stats] = []  # still on the device
+        pending: list[tuple[int, Stats]] = []  # still on the device
         unlogged: list[Stats] = []
         busy, began = 0.0, time.perf_counter()
-        batches = prefetch(self.batch_at, range(first, train.steps))
+        periods = (train.log_every, train.validate_every, train.checkpoint_every)
         with console.Progress(self.title, train.steps, first) as progress:
-            for step, batch in enumerate(batches, first + 1):
-                state, stats = self.take_step(state, batch)
-                pending.append(stats)
+            for steps, batches in self.feed.ahead(first, train.steps, periods):
+                state, stats = self.take_steps(state, batches, len(steps))
+                pending.append((len(steps), stats))
+                step = steps.stop
                 logs, validates, saves = (
-                    step % every == 0 or step == train.steps
-                    for every in (train.log_every, train.validate_every, train.checkpoint_every)
+                    step % every == 0 or step == train.steps for every in periods
                 )
                 logs = logs or validates or saves
                 if not logs and time.perf_counter() - began < REFRESH_SECONDS:
@@ -84,8 +71,12 @@ class Loop:
                 began = time.perf_counter()
         return state
 
-    def _read_back(self, pending: list[Stats], step: int) -> list[Stats]:
-        fetched = jax.device_get(pending)
+    def _read_back(self, pending: list[tuple[int, Stats]], step: int) -> list[Stats]:
+        fetched = [
+            Stats(*(column[i] for column in stacked))
+            for count, stacked in jax.device_get(pending)
+            for i in range(count)
+        ]
         for number, stats in enumerate(fetched, step - len(fetched) + 1):
             if not math.isfinite(stats.nats):
                 self._stop(number, "loss")

@@ -20,8 +20,9 @@ from posemb.runs.loading import Run
 from posemb.runs.metrics import Metrics
 from posemb.runs.results import Row
 from posemb.runs.tracking import Tracker
+from posemb.training.feed import Feed
 from posemb.training.loop import Loop
-from posemb.training.step import State, initial_state, make_step
+from posemb.training.step import State, initial_state, make_step, repeated, steps_per_call
 
 
 def train(
@@ -56,12 +57,10 @@ class Job:
             state = State(jnp.int32(done), values, moments)
             console.note(f"{folder.path.name}: {done} of {settings.train.steps} steps are done.")
         if unfinished:
-            # Compiled before the folder exists, so that a method with a fault leaves nothing behind.
-            step = (
-                make_step(model, settings.train, settings.seed)
-                .lower(state, self.batches(done))
-                .compile()
-            )
+            feed = Feed(self.batches, steps_per_call(model, settings.train))
+            # Compiled before the folder exists, so that a faulty method leaves nothing behind.
+            steps = repeated(make_step(model, settings.train, settings.seed))
+            steps = steps.lower(state, feed.stacked(range(1))[1], 1).compile()
             console.note(
                 f"{folder.path.name}: {self.experiment.method.name}, {count(state.parameters):,} "
                 f"parameters, {self.batches.epochs(settings.train.steps):.2g} epochs of "
@@ -76,8 +75,8 @@ class Job:
                 state = Loop(
                     title=folder.path.name,
                     train=settings.train,
-                    take_step=step,
-                    batch_at=self.batches,
+                    take_steps=steps,
+                    feed=feed,
                     validate=lambda values: scorer(values, self.validation).loss,
                     checkpoints=checkpoints,
                     metrics=Metrics(folder.path),

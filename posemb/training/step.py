@@ -8,11 +8,14 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from posemb.attention import device
 from posemb.config.experiment import STEP_STREAM, seed_key
 from posemb.config.settings import Train
 from posemb.data.batches import Batch
 from posemb.models.parameters import Parameters, parameters, rebuilder
 from posemb.models.transformer import Transformer
+
+CALL_FLOPS, MOST_STEPS_PER_CALL = 5e11, 10
 
 
 class State(NamedTuple):
@@ -26,6 +29,9 @@ class Stats(NamedTuple):
     targets: Int[Array, ""]
     gradient_norm: Float[Array, ""]  # before clipping
     learning_rate: Float[Array, ""]
+
+
+Step = Callable[[State, Batch], tuple[State, Stats]]
 
 
 def initial_state(model: Transformer) -> State:
@@ -80,8 +86,7 @@ def summed_gradients(
     return total
 
 
-def make_step(model: Transformer, train: Train, seed: int) -> Any:
-    """A jitted (state, batch) -> (state, stats) that reuses the old state's memory."""
+def make_step(model: Transformer, train: Train, seed: int) -> Step:
     rebuild, rate_at = rebuilder(model), schedule(train)
 
     def step(state: State, batch: Batch) -> tuple[State, Stats]:
@@ -105,4 +110,35 @@ def make_step(model: Transformer, train: Train, seed: int) -> Any:
         stats = Stats(nats, targets, optax.tree.norm(gradients), rate)
         return State(state.step + 1, parameters(updated), moments), stats
 
-    return jax.jit(step, donate_argnums=0)
+    return step
+
+
+def steps_per_call(model: Transformer, train: Train) -> int:
+    """A CPU takes several steps per call, if they are short enough to keep progress visible.
+
+    It gets fresh scratch memory from the system on each call, and touching that for the first
+    time takes a fifth of a small model's step. Accelerators keep their memory.
+    """
+    if device.platform() != "cpu":
+        return 1
+    flops = 3 * model.shape.flops_per_token(train.length) * train.batch_size * train.length
+    return min(max(int(CALL_FLOPS / flops), 1), MOST_STEPS_PER_CALL)
+
+
+def repeated(step: Step) -> Any:
+    """A jitted (state, stacked batches, count) -> (state, stacked stats).
+
+    It takes the first `count` batches, and reuses the old state's memory.
+    """
+
+    def steps(state: State, batches: Batch, count: Int[Array, ""]) -> tuple[State, Stats]:
+        def take(i: Int[Array, ""], carry: tuple[State, Stats]) -> tuple[State, Stats]:
+            state, stats = step(carry[0], jax.tree.map(lambda x: x[i], batches))
+            return state, jax.tree.map(lambda all_, one: all_.at[i].set(one), carry[1], stats)
+
+        size = len(batches.tokens)
+        zero = jnp.zeros(size)
+        empty = Stats(zero, zero.astype(jnp.int32), zero, zero)
+        return jax.lax.fori_loop(0, count if size > 1 else 1, take, (state, empty))
+
+    return device.jit(steps, donate_argnums=0)

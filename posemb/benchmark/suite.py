@@ -1,0 +1,121 @@
+"""`posemb bench`: every method at every length, with about the same tokens per batch."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from posemb import console
+from posemb.benchmark import work
+from posemb.benchmark.timing import matmul_rate, median_seconds
+from posemb.config import keys
+from posemb.config.experiment import Experiment, resolve
+from posemb.config.values import fit
+from posemb.errors import require, require_positive
+from posemb.evaluation.scoring import is_out_of_memory
+from posemb.runs.results import Row
+
+METHODS = ("rope", "alibi", "kerple", "relative")
+WORKS = {"train": work.training, "eval": work.evaluation}
+SPEED_KEYS = ("model.", "train.length", "train.batch_size", "train.micro_batches")
+
+
+def bench(
+    config: Any,
+    overrides: Mapping[str, Any],
+    methods: str | None,
+    lengths: str | None,
+    only: str | None,
+    repeats: int,
+) -> list[Row]:
+    require_positive(repeats=repeats)
+    points = _points(keys.checked(config), keys.checked(overrides), methods, lengths)
+    jax.config.update("jax_enable_compilation_cache", False)  # it would hide the compile time
+    rate = matmul_rate(points[0][0].settings.model.dtype)
+    rows = []
+    for name in [only] if only else WORKS:
+        for experiments in points:
+            console.note(f"Measuring {name} at length {experiments[0].settings.train.length}.")
+            rows += _measure(name, experiments, rate, repeats)
+    return rows
+
+
+def _points(
+    config: keys.Flat, changes: keys.Flat, methods: str | None, lengths: str | None
+) -> list[list[Experiment]]:
+    """For each length, one experiment per method. All are checked before any is run."""
+    for key in changes:
+        require(key.startswith(SPEED_KEYS), f"{key} has no effect on the benchmark. Remove it.")
+    require(
+        methods is None or keys.METHOD not in changes,
+        f"Give either --methods or {keys.METHOD}, not both.",
+    )
+    base = resolve(config, changes).settings
+    names: tuple[str, ...] = METHODS
+    if methods is not None:
+        names = fit("--methods", methods, tuple[str, ...])
+    elif any(key.startswith((keys.METHOD, keys.OPTIONS)) for key in config | changes):
+        names = (base.model.position_embedding_type,)
+    sizes = tuple(base.train.length * n for n in (1, 4, 16))
+    if lengths is not None:
+        sizes = fit("--lengths", lengths, tuple[int, ...])
+    require(names and sizes and min(sizes) > 0, "Give at least one method, and lengths above 0.")
+
+    def point(method: str, length: int) -> Experiment:
+        parts = base.train.micro_batches
+        rows = max(base.train.batch_size * base.train.length // (length * parts), 1) * parts
+        sized = {keys.METHOD: method, "train.length": length, "train.batch_size": rows}
+        return resolve(config, changes | sized)
+
+    return [[point(method, length) for method in names] for length in sizes]
+
+
+def _measure(name: str, experiments: list[Experiment], rate: float, repeats: int) -> list[Row]:
+    train = experiments[0].settings.train
+    common = {
+        "work": name,
+        "length": train.length,
+        "batch_size": train.batch_size,
+        "device": jax.devices()[0].device_kind,
+        "matmul_gflops": rate / 1e9,
+    }
+    try:
+        works = [WORKS[name](experiment) for experiment in experiments]
+        seconds = median_seconds(dict(enumerate(w.call for w in works)), repeats)
+    except (jax.errors.JaxRuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        return [{"method": e.method.name, "status": "out_of_memory"} | common for e in experiments]
+    return [
+        {"method": experiment.method.name, "status": "ok"}
+        | common
+        | {
+            "tokens_per_second": done.tokens / taken,
+            "peak_mib": done.peak_bytes / 2**20,
+            "compile_seconds": done.compile_seconds,
+            "matmul_share": done.flops / taken / rate,
+        }
+        for experiment, done, taken in zip(experiments, works, seconds.values(), strict=True)
+    ]
+
+
+def as_table(rows: list[Row]) -> tuple[str, list[str], list[list[str]]]:
+    formats = {
+        "work": ("work", ""),
+        "method": ("method", ""),
+        "length": ("length", ","),
+        "batch_size": ("rows", ""),
+        "tokens_per_second": ("tokens/s", ",.0f"),
+        "peak_mib": ("peak MiB", ",.0f"),
+        "compile_seconds": ("compile s", ".1f"),
+        "matmul_share": ("of matmul rate", ".0%"),
+    }
+    cells = [
+        [
+            format(row[key], spec) if key in row else row["status"]
+            for key, (_, spec) in formats.items()
+        ]
+        for row in rows
+    ]
+    title = f"{rows[0]['device']}: a matrix product runs at {rows[0]['matmul_gflops']:,.0f} GFLOP/s"
+    return title, [header for header, _ in formats.values()], cells

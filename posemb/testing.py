@@ -1,0 +1,216 @@
+"""Checks that a position method keeps the interface's rules and does what it declares.
+
+The paths compared here share the method's code, so they cannot show that its formula is right:
+also hold it against an outside value or a float64 loop.
+"""
+
+import dataclasses
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float
+
+from posemb.attention.layout import Layout, lay_out
+from posemb.attention.masks import Mask
+from posemb.attention.paths import can_tile, self_attention, true_precision
+from posemb.attention.strips import KeySide, QuerySide, one_strip, take
+from posemb.attention.walk import Tiling
+from posemb.config.experiment import checked_options, construct
+from posemb.config.lookup import find_method
+from posemb.models.parameters import Parameters, named, parameters, rebuilder
+from posemb.position import Dims, Hidden, Position
+
+__all__ = ["check"]
+
+DIMS = Dims(
+    width=32,
+    heads=4,
+    kv_heads=2,
+    head_width=8,
+    layers=2,
+    causal=True,
+    train_length=16,
+    scale=8**-0.5,
+)
+SHIFT = 100
+
+
+def check(method: type[Position] | str, /, dims: Dims = DIMS, **options: Any) -> None:
+    """Raise AssertionError, saying what is wrong, unless the method passes every check.
+
+    `method` is a class, or a name as in a config. `options` go to its constructor.
+    """
+    cls = find_method(method).cls if isinstance(method, str) else method
+    options = checked_options(cls.__name__, cls, options)
+    for causal in (True, False):
+        built = construct(cls, dataclasses.replace(dims, causal=causal), nnx.Rngs(0), options)
+        with true_precision(jnp.float32):
+            _Trial(built).run()
+        if not built.bidirectional:
+            break
+
+
+class _Trial:
+    """The method, with perturbed parameters, in attention layers that have fixed projections."""
+
+    def __init__(self, method: Position) -> None:
+        dims = self.dims = method.dims
+        self.random = np.random.default_rng(0)
+        self.rebuild = rebuilder(method)
+        # Parameters that start at zero would hide the method.
+        self.method = self.rebuild(
+            jax.tree.map(lambda x: x + 0.2 * self.normal(*x.shape), parameters(method))
+        )
+        self.method.constrain()
+        self.values = parameters(self.method)
+        self.length = min(2 * dims.train_length + 5, method.max_length or 1 << 30)
+        self.x = self.normal(2, self.length, dims.width)
+        self.projections = [
+            self.normal(dims.width, heads, dims.head_width) / dims.width**0.5
+            for heads in (dims.heads, dims.kv_heads, dims.kv_heads)
+        ]
+        self.compiled = jax.jit(self.outputs, static_argnames="dtype")
+        a, b = self.length // 3, self.length - 2
+        self.segments = np.array([[1] * a + [2] * (b - a) + [0] * 2, [0] * 2 + [1] * b])
+
+    def normal(self, *shape: int) -> Array:
+        return jnp.asarray(self.random.normal(size=shape), jnp.float32)
+
+    def expect(self, condition: object, problem: str) -> None:
+        if not condition:
+            where = "with a causal mask" if self.dims.causal else "without a causal mask"
+            hint = "" if self.dims.causal else " If it is causal only, set `bidirectional = False`."
+            raise AssertionError(f"{type(self.method).__name__}, {where}: {problem}.{hint}")
+
+    def expect_same(self, found: Any, expected: Any, problem: str, tolerance: float = 1e-4) -> None:
+        for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+            self.expect(np.abs(a - b).max() <= tolerance * max(np.abs(b).max(), 1), problem)
+
+    def project(self, method: Position, x: Hidden, layout: Layout, dtype: Any) -> list[Array]:
+        x = method.embed(x, layout.at)
+        x *= jax.lax.rsqrt((x * x).mean(-1, keepdims=True))
+        qkv = [jnp.einsum("btw,whd->bthd", x, p) for p in self.projections]
+        return [y.astype(dtype) for y in (*qkv, x)]
+
+    def outputs(
+        self,
+        values: Parameters,
+        x: Hidden,
+        segments: Any = None,
+        path: Any = "dense",
+        shift: int = 0,
+        dtype: Any = jnp.float32,
+    ) -> Float[Array, "batch length layers heads head_width"]:
+        method = self.rebuild(values)
+        layout = lay_out(method, Mask(self.dims.causal), x.shape, segments)
+        moved = dataclasses.replace(layout.at, position=layout.at.position + shift)
+        layout = dataclasses.replace(layout, at=moved)
+        q, k, v, x = self.project(method, x, layout, dtype)
+        layers = []
+        for layer in range(self.dims.layers):
+            force: Any = (
+                "dense" if isinstance(path, Tiling) and not can_tile(method, layer) else path
+            )
+            layers.append(self_attention(method, q, k, v, x, layout.for_layer(layer), force=force))
+        return jnp.stack(layers, 2).astype(jnp.float32)
+
+    def evaluate(self, x: Hidden, **how: Any) -> np.ndarray:
+        return np.asarray(self.compiled(self.values, x, **how))
+
+    def run(self) -> None:
+        plain = self.evaluate(self.x, shift=0)
+        self.expect(np.isfinite(plain).all(), f"the output is not finite at length {self.length}")
+        self.check_paths_and_gradients()
+        self.check_leaks(plain)
+        self.check_declarations(plain)
+        half = self.evaluate(self.x, dtype=jnp.bfloat16)
+        self.expect_same(half, plain, "bfloat16 inputs give a different result", tolerance=0.1)
+        if self.dims.causal:
+            self.expect_same(
+                jax.jit(self.decoded)(), plain, "cached decoding differs from one full pass"
+            )
+
+    def check_paths_and_gradients(self) -> None:
+        weights = self.normal(
+            2, self.length, self.dims.layers, self.dims.heads, self.dims.head_width
+        )
+
+        def results(path: Any) -> Any:
+            def run(values: Parameters, x: Hidden) -> Any:
+                out, pull_back = jax.vjp(
+                    lambda v, x: self.outputs(v, x, self.segments, path), values, x
+                )
+                return out, *pull_back(weights)
+
+            return jax.device_get(jax.jit(run)(self.values, self.x))
+
+        dense = results("dense")
+        finite = all(np.isfinite(x).all() for x in jax.tree.leaves(dense))
+        self.expect(finite, "outputs or gradients are not finite with padding and packed documents")
+        for name, gradient in named(dense[1]).items():
+            self.expect(np.abs(gradient).max() > 1e-5, f"the parameter {name} gets no gradient")
+        self.expect_same(results(self.length // 2 + 1), dense, "strips differ from dense attention")
+        if any(can_tile(self.method, layer) for layer in range(self.dims.layers)):
+            self.expect_same(results(Tiling(8)), dense, "tiles differ from dense attention")
+
+    def check_leaks(self, plain: np.ndarray) -> None:
+        kept = self.segments == np.array([[2], [1]])
+        other = self.normal(*self.x.shape)
+        both = jnp.concatenate([self.x, jnp.where(kept[..., None], self.x, other)])
+        before, after = np.split(self.evaluate(both, segments=np.tile(self.segments, (2, 1))), 2)
+        self.expect_same(after[kept], before[kept], "padding or another document leaks in")
+        alone = self.evaluate(self.x[1:, 2:])
+        self.expect_same(before[1:, 2:], alone, "padding on the left changes the result")
+        if self.dims.causal:
+            half = self.length // 2
+            changed = self.evaluate(self.x.at[:, half:].set(other[:, half:]), shift=0)
+            self.expect_same(changed[:, :half], plain[:, :half], "future tokens leak in")
+
+    def check_declarations(self, plain: np.ndarray) -> None:
+        method, half = self.method, self.length // 2
+        if method.shift_invariant:
+            problem = "it declares `shift_invariant`, but shifting all positions changes the result"
+            self.expect_same(self.evaluate(self.x, shift=SHIFT), plain, problem)
+        if self.dims.causal and not method.length_dependent:
+            problem = "the result depends on the total length, so declare `length_dependent = True`"
+            self.expect_same(self.evaluate(self.x[:, :half]), plain[:, :half], problem)
+        if not self.dims.causal:
+            order = self.random.permutation(self.length)
+            shuffled = self.evaluate(self.x[:, order], shift=0)
+            self.expect(np.abs(shuffled - plain[:, order]).max() > 1e-3, "it is blind to order")
+        longest = min(16 * self.dims.train_length, method.max_length or 1 << 30)
+        far = self.evaluate(self.normal(1, longest, self.dims.width))
+        problem = f"the output is not finite at length {longest}; declare a lower `max_length`"
+        self.expect(np.isfinite(far).all(), problem)
+        again = self.rebuild(self.values)
+        again.constrain()
+        self.expect_same(
+            parameters(again), self.values, "`constrain` moves values that are in range"
+        )
+
+    def decoded(self) -> Array:
+        """A few tokens at a time, each hook seeing only the new ones and a cache of the old."""
+        method = self.rebuild(self.values)
+        whole = lay_out(method, Mask(causal=True), self.x.shape)
+        layers = []
+        for layer in range(self.dims.layers):
+            cache, outputs = None, []
+            edges = sorted({0, self.length // 2, self.length // 2 + 1, self.length})
+            for start, stop in itertools.pairwise(edges):
+                x, at, visible = take((self.x, whole.at, whole.visible), start, stop - start)
+                q, k, v, x = self.project(method, x, dataclasses.replace(whole, at=at), jnp.float32)
+                at = dataclasses.replace(at, layer=layer)
+                q, k, extras = method.encode(q, k, x, at)
+                new = KeySide(k, v, extras, at)
+                cache = (
+                    new
+                    if cache is None
+                    else jax.tree.map(lambda *x: jnp.concatenate(x, 1), cache, new)
+                )
+                outputs.append(one_strip(method, QuerySide(q, extras, at, visible), cache))
+            layers.append(jnp.concatenate(outputs, 1))
+        return jnp.stack(layers, 2)
