@@ -1,0 +1,104 @@
+"""Every path against the dense reference, in values and gradients, over seeded random cases."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import posemb
+from posemb.attention import device
+from posemb.attention.layout import lay_out
+from posemb.attention.masks import Mask, find_documents, visible_across
+from posemb.attention.paths import cross_attention, self_attention
+from posemb.attention.walk import Tiling
+from tests.attention.reference import allowed, dense, random_segments, with_gradients
+from tests.helpers import close, make, normal
+
+
+def seeds(quick, thorough):
+    slow = [pytest.param(seed, marks=pytest.mark.slow) for seed in range(quick, thorough)]
+    return pytest.mark.parametrize("seed", [*range(quick), *slow])
+
+
+class Lookup(posemb.Position):
+    """A free parameter per head and signed distance, so that any misplaced gradient shows."""
+
+    def __init__(self, dims, rngs, table=None):
+        super().__init__(dims, rngs)
+        self.table = nnx.Param(table)
+
+    def bias(self, distance, layer):
+        return self.table[...][:, distance]
+
+
+def random_shapes(random):
+    def pick(*options):
+        return options[random.integers(len(options))]
+
+    batch, key_heads = pick(1, 2, 4), pick(1, 2)
+    tiling = Tiling(
+        pick(4, 8, 16), pick(1, batch, min(batch, 2)), pick(1, key_heads), pick(1, 1, 2, 3)
+    )
+    return pick, batch, key_heads * pick(1, 2, 3), key_heads, tiling
+
+
+@seeds(16, 100)
+def test_self_attention(seed):
+    random = np.random.default_rng(seed)
+    pick, batch, heads, key_heads, tiling = random_shapes(random)
+    length = int(random.integers(1, 70))
+    mask = Mask(pick(True, False), pick(None, None, 1, 5, 21), pick(None, None, 3, 8))
+    segments = pick(None, random_segments(random, batch, length))
+    dtype, biased = pick(jnp.float32, jnp.float32, jnp.bfloat16), pick(True, True, False)
+    last = pick(length, length, max(length // 5, 1))
+    q = jnp.asarray(normal(batch, length, heads, 4), dtype)
+    k, v = (jnp.asarray(normal(batch, length, key_heads, w, seed=1), dtype) for w in (4, 6))
+    inputs = (q, k, v, normal(heads, 2 * length))
+    dims = posemb.Dims(4 * heads, heads, key_heads, 4, 1, mask.causal, length, scale=0.7)
+    sees = allowed(np.ones((batch, length)) if segments is None else segments, mask)
+    distance = np.arange(length)[:, None] - np.arange(length)
+    expected = with_gradients(
+        lambda q, k, v, table: dense(q, k, v, sees, 0.7, table[:, distance] * biased)[:, -last:],
+        *inputs,
+    )
+    for force in ("dense", pick(1, 4, 7, 32), tiling):
+
+        def ours(q, k, v, table, force=force):
+            method = Lookup(dims, None, table) if biased else posemb.Position(dims, None)
+            layout = lay_out(method, mask, q.shape, segments)
+            return self_attention(method, q, k, v, None, layout, last, force)
+
+        close(with_gradients(ours, *inputs), expected, 2e-5 if dtype == jnp.float32 else 0.05)
+
+
+@seeds(5, 30)
+def test_cross_attention(seed):
+    random = np.random.default_rng([1, seed])
+    _, batch, heads, key_heads, tiling = random_shapes(random)
+    lengths = random.integers(1, 50, 2).tolist()
+    # Number each row's documents from 1, so that equal numbers are the pairs that should meet.
+    ours, theirs = (
+        find_documents(jnp.asarray(random_segments(random, batch, n)), n) for n in lengths
+    )
+    a, b = np.asarray(ours.segment)[:, :, None], np.asarray(theirs.segment)[:, None, :]
+    inputs = normal(batch, lengths[0], heads, 4), *normal(2, batch, lengths[1], key_heads, 4)
+    expected = with_gradients(lambda *qkv: dense(*qkv, (a == b) & (a != 0), 0.5), *inputs)
+    dims, visible = make("nope", heads, 4, kv_heads=key_heads).dims, visible_across(ours, theirs)
+    for force in ("dense", tiling):
+        found = with_gradients(
+            lambda *qkv, force=force: cross_attention(dims, *qkv, visible, force), *inputs
+        )
+        close(found, expected, 2e-5)
+
+
+@pytest.mark.parametrize(("platform", "length"), [("cpu", 333), ("gpu", 1100)])
+def test_the_sizes_that_a_device_chooses(monkeypatch, platform, length):
+    monkeypatch.setattr(device, "platform", lambda: platform)
+    method, distance = (
+        make("alibi", 4, 8, kv_heads=2),
+        np.arange(length)[:, None] - np.arange(length),
+    )
+    inputs = normal(3, length, 4, 8), *normal(2, 3, length, 2, 8)
+    bias = -(2.0 ** -np.array([2, 4, 6, 8]))[:, None, None] * distance
+    expected = with_gradients(lambda *qkv: dense(*qkv, distance[None] >= 0, 8**-0.5, bias), *inputs)
+    close(with_gradients(lambda *qkv: posemb.attend(method, *qkv), *inputs), expected, 5e-5)

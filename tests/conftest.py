@@ -1,0 +1,67 @@
+import os
+import shutil
+import tempfile
+
+# Before anything imports these libraries: nothing in the tests may call out.
+os.environ.update(
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    NO_GCE_CHECK="true",
+    TPU_SKIP_MDS_QUERY="1",
+)
+SCRATCH = tempfile.TemporaryDirectory(prefix="posemb-tests-")
+for name in ("JAX_COMPILATION_CACHE_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+    os.environ[name] = os.path.join(SCRATCH.name, name.lower())
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+# The tests compile hundreds of tiny programs, and optimising them takes longer than running them.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+
+import jaxtyping  # noqa: E402
+import pytest  # noqa: E402
+from hypothesis import HealthCheck, settings  # noqa: E402
+
+# Every annotated shape in these modules is checked on every call.
+jaxtyping.install_import_hook(
+    ["posemb.methods", "posemb.rotary", "posemb.models"], "beartype.beartype"
+)
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=30,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    from tests.helpers import write_corpus
+
+    return write_corpus(tmp_path_factory.mktemp("corpus"))
+
+
+@pytest.fixture
+def tiny(corpus):
+    """A config that trains and evaluates in a few seconds."""
+    from tests.helpers import TINY
+
+    return TINY | {"data.source": str(corpus)}
+
+
+@pytest.fixture(scope="session")
+def _trained(corpus, tmp_path_factory):
+    import posemb
+    from tests.helpers import TINY
+
+    workdir = tmp_path_factory.mktemp("trained") / "run"
+    posemb.train(TINY | {"data.source": str(corpus)}, workdir)
+    return workdir
+
+
+@pytest.fixture
+def run(_trained, tmp_path):
+    """A private copy of a finished run of the tiny config."""
+    return shutil.copytree(_trained, tmp_path / "run")

@@ -1,0 +1,94 @@
+"""Small models, corpora and independent references that many tests share."""
+
+import random
+from pathlib import Path
+
+import jax
+import numpy as np
+from flax import nnx
+
+import posemb
+from posemb.config.experiment import checked_options
+from posemb.config.lookup import find_method
+from posemb.models.parameters import parameters, rebuilder
+
+ROOT = Path(__file__).parents[1]
+FIXTURES = ROOT / "tests" / "fixtures"
+METHODS = posemb.methods.__all__
+METHOD, OPTION = "model.position_embedding_type", "model.position_options."
+SMALL = {"model.width": 16, "model.layers": 1, "model.heads": 2, "train.length": 8}
+TINY = SMALL | {
+    "train.batch_size": 4,
+    "train.steps": 12,
+    "train.log_every": 2,
+    "train.validate_every": 6,
+    "train.checkpoint_every": 4,
+    "train.validation_targets": 64,
+    "eval.lengths": (8, 32),
+    "eval.targets": 64,
+    "eval.position_windows": 4,
+    "wandb.mode": "disabled",
+}
+
+
+def write_corpus(folder, count=6, seed=0):
+    words = "the a cat dog sat ran on under mat rug café and then".split()  # noqa: SIM905
+    choose = random.Random(seed)
+    folder.mkdir(exist_ok=True)
+    for i in range(count):
+        text = " ".join(words[int(choose.random() * len(words))] for _ in range(200 + 20 * i))
+        (folder / f"{i}.txt").write_text(text + "\n", encoding="utf-8")
+    return folder
+
+
+def make(name, heads=4, head_width=8, causal=True, train_length=16, kv_heads=None, **options):
+    dims = posemb.Dims(
+        heads * head_width,
+        heads,
+        kv_heads or heads,
+        head_width,
+        1,
+        causal,
+        train_length,
+        head_width**-0.5,
+    )
+    cls = find_method(name).cls if isinstance(name, str) else name
+    return cls(dims, nnx.Rngs(0), **checked_options(cls.__name__, cls, options))
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).normal(size=shape).astype(np.float32)
+
+
+def perturbed(module, size=0.3):
+    """Fresh weights are so small that position barely matters."""
+    values = jax.tree.map(lambda x: x + size * normal(*x.shape), parameters(module))
+    module = rebuilder(module)(values)
+    module.constrain()
+    return module
+
+
+def small_model(method="rope", **overrides):
+    return perturbed(posemb.build(SMALL | {METHOD: method} | overrides))
+
+
+def tokens(*shape, seed=0):
+    return np.random.default_rng(seed).integers(256, size=shape, dtype=np.int32)
+
+
+def softmax(logits):
+    weights = np.exp(logits - np.max(logits, -1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def flags(config):
+    return [f"--config.{key}={value}" for key, value in config.items()]
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def close(found, expected, tolerance=1e-5):
+    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance, equal_nan=False)

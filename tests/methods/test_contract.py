@@ -1,0 +1,72 @@
+"""What holds for every method found in the package."""
+
+import jax
+import numpy as np
+import pytest
+
+import posemb
+from posemb.cli.main import split_overrides
+from posemb.config import lookup
+from posemb.config.experiment import resolve
+from tests.helpers import METHOD, METHODS, OPTION, SMALL, flags, perturbed, tokens
+
+# For each option: a value other than its default, and any options that it needs beside it.
+OTHER_VALUES = {
+    "learned_absolute": {
+        "max_position_embeddings": (12, {"overflow": "clamp"}),
+        "overflow": ("wrap", {"overflow": "clamp"}),
+    },
+    "axial": {
+        "shape": ((4, 2), {"overflow": "clamp"}),
+        "combine": ("concat", {"overflow": "clamp"}),
+        "widths": ((8, 8), {"overflow": "clamp", "combine": "concat"}),
+        "overflow": ("interpolate", {"overflow": "clamp"}),
+    },
+    "sinusoidal": {"base": (50, {}), "convention": ("halves", {}), "scale_tokens": (False, {})},
+    "rope": {
+        "base": (50, {}),
+        "pairing": ("adjacent", {}),
+        "rotary_percentage": (0.5, {}),
+        "seq_len_interpolation_factor": (2, {}),
+        "dynamic_linear": (True, {}),
+        "original_length": (4, {"dynamic_linear": True}),
+    },
+    "xpos": {"scale_base": (8, {}), "base": (50, {}), "pairing": ("half", {})},
+    "kerple": {"variant": ("power", {})},
+    "sandwich": {"width": (128, {}), "first_frequency": (0, {})},
+    "relative": {"num_buckets": (8, {}), "max_distance": (20, {}), "gain": (3, {})},
+}
+OPTIONS = [(name, o) for name in METHODS for o in lookup.options(lookup.find_method(name).cls)]
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_method_passes_the_public_check(name):
+    posemb.testing.check(name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("learned_absolute", {"overflow": "interpolate"}),
+        ("axial", {"combine": "concat", "overflow": "wrap"}),
+        ("rope", {"pairing": "adjacent", "rotary_percentage": 0.5, "dynamic_linear": True}),
+        ("xpos", {"scale_base": 2}),
+        ("kerple", {"variant": "power"}),
+        ("kerple", {"variant": "nemo"}),
+    ],
+)
+def test_variant_passes_the_public_check(name, options):
+    posemb.testing.check(name, **options)
+
+
+@pytest.mark.parametrize(("name", "option"), OPTIONS)
+def test_every_option_changes_the_logits_from_the_command_line(name, option):
+    def logits(options):
+        config = SMALL | {METHOD: name} | {OPTION + key: value for key, value in options.items()}
+        _, overrides = split_overrides(flags(config))
+        model = perturbed(resolve({}, overrides).build())
+        return jax.jit(lambda: model(tokens(1, 24)))()
+
+    value, beside = OTHER_VALUES[name][option]
+    assert np.abs(logits(beside) - logits(beside | {option: value})).max() > 1e-3

@@ -1,0 +1,89 @@
+import csv
+import math
+import shutil
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from posemb import UsageError
+from posemb.report import merge
+from posemb.report.curves import panels
+from posemb.report.figures import draw_all, figure
+from posemb.report.style import style
+from posemb.report.tables import print_results
+from posemb.runs.results import RESULTS
+from tests.helpers import METHODS
+
+
+def row(length=8, loss=1.0, **changes):
+    numbers = dict.fromkeys(("loss", "perplexity", "bits_per_byte"), loss)
+    place = {"protocol": "fixed_targets", "targets": "abc", "train_length": 8, "length": length}
+    who = {"run": "r", "label": "rope #1", "method": "rope", "variant": "", "seed": 0}
+    return who | place | numbers | {"tokens": 10, "status": "ok"} | changes
+
+
+def test_only_seeds_are_pooled_and_other_targets_get_their_own_panel():
+    rows = [
+        row(),
+        row(loss=3.0, seed=1),
+        row(label="rope #2"),
+        row(variant="window=4"),
+        row(targets="other"),
+    ]
+    first, second = panels(rows)
+    found = {curve.name: curve.points[8] for curve in first.curves}
+    assert found == {"rope #1 (2 seeds)": 2.0, "rope #2": 1.0, "rope #1 → window=4": 1.0}
+    assert second.targets == "other"
+
+
+def test_a_failed_or_absent_seed_is_not_averaged_away():
+    rows = [row(8), row(16), row(32), row(8, seed=1), row(16, None, seed=1, status="non_finite")]
+    assert panels(rows)[0].curves[0].points == {8: 1.0, 16: "non_finite", 32: "seeds_missing"}
+
+
+def test_the_figure_has_log_axes_the_training_length_and_marks_for_missing_numbers():
+    (axes,) = figure(panels([row(8, 2.0), row(16, None, status="unsupported")])).axes
+    assert (axes.get_xscale(), axes.get_yscale()) == ("log", "log")
+    curve, training_length, gap = axes.lines
+    assert curve.get_ydata()[0] == pytest.approx(math.exp(2))
+    assert math.isnan(curve.get_ydata()[1])
+    assert (training_length.get_xdata()[0], list(gap.get_xdata())) == (8, [16])
+    assert axes.texts[0].get_text() == "rope: unsupported"
+
+
+def test_each_built_in_method_has_its_own_look():
+    assert len({style(name) for name in METHODS}) == len(METHODS)
+
+
+def test_names_stay_text_in_figures_and_tables(tmp_path, capsys):
+    rows = [row(label=r"[bold]$\broken$ #1")]
+    draw_all(tmp_path, rows, [])
+    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+    print_results(rows)
+    assert r"[bold]$\broken$" in capsys.readouterr().out
+
+
+@given(st.text("=+-@'\",;\n\t aé", max_size=6))
+def test_names_stay_text_in_spreadsheets_and_come_back_unchanged(tmp_path, name):
+    RESULTS.write(tmp_path, [row(run=name)])
+    assert RESULTS.read(tmp_path) == [row(run=name)]
+    with (tmp_path / "results.csv").open(newline="", encoding="utf-8") as file:
+        assert not next(csv.DictReader(file))["run"].startswith(("=", "+", "-", "@", "\t"))
+
+
+@pytest.mark.parametrize(("old", "new"), [(",", ";"), ("1.0", "one"), (",1.0", ","), (",abc", "")])
+def test_a_damaged_table_is_refused(tmp_path, old, new):
+    RESULTS.write(tmp_path, [row()])
+    (tmp_path / "results.csv").write_text((tmp_path / "results.csv").read_text().replace(old, new))
+    with pytest.raises(UsageError, match=r"results\.csv, line \d"):
+        RESULTS.read(tmp_path)
+
+
+def test_a_report_neither_counts_a_run_twice_nor_overwrites_one(run, tmp_path):
+    assert merge.report(merge.find_runs([run, tmp_path]), tmp_path / "out") == RESULTS.read(run)
+    with pytest.raises(UsageError, match="would overwrite"):
+        merge.report([run], run)
+    shutil.copytree(run, tmp_path / "copy")
+    with pytest.raises(UsageError, match="count twice"):
+        merge.report(merge.find_runs([tmp_path]), tmp_path / "out")

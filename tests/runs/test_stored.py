@@ -1,0 +1,48 @@
+"""Runs stored in every format version must keep opening. fixtures/runs holds one of each."""
+
+import gc
+import shutil
+
+import pytest
+
+import posemb
+from posemb.cli.main import main
+from posemb.config.files import FORMAT_VERSION
+from posemb.runs.results import RESULTS
+from tests.helpers import FIXTURES, write_corpus
+
+
+@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+def stored(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_corpus(tmp_path / "corpus")  # the stored config names it by this relative path
+    return shutil.copytree(FIXTURES / "runs" / f"v{request.param}", tmp_path / "run")
+
+
+def same(rows, expected):
+    for row, before in zip(rows, expected, strict=True):
+        assert row["loss"] == pytest.approx(before["loss"], abs=1e-4)
+        assert all(row[name] == before[name] for name in ("label", "variant", "targets", "tokens"))
+
+
+def test_a_stored_run_evaluates_to_its_stored_results_and_reports(stored):
+    expected = RESULTS.read(stored)
+    same(posemb.evaluate(stored), expected)
+    assert main(["report", str(stored)]) == 0
+
+
+def test_a_stored_run_resumes_to_its_stored_results(stored):
+    expected = RESULTS.read(stored)
+    shutil.rmtree(stored / "checkpoints" / "12")
+    (stored / "results.csv").unlink()
+    assert main(["train", "--workdir", str(stored), "--config", str(stored / "config.json")]) == 0
+    same(RESULTS.read(stored), expected)
+
+
+# Orbax abandons its other reads when one fails.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_damaged_checkpoint_is_named(run):
+    shutil.rmtree(run / "checkpoints" / "12" / "parameters" / "ocdbt.process_0")
+    with pytest.raises(posemb.RunError, match=r"Cannot read the checkpoint .*12"):
+        posemb.load(run)
+    gc.collect()

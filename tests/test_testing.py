@@ -1,0 +1,97 @@
+"""`posemb.testing.check` must catch each kind of broken method."""
+
+import jax.numpy as jnp
+import pytest
+from flax import nnx
+
+import posemb
+
+
+class PeeksAhead(posemb.Position):
+    def embed(self, x, at):
+        same = (jnp.roll(at.segment, -1, 1) == at.segment) & (at.index < at.length - 1)
+        return x + jnp.roll(x, -1, 1) * same[..., None]
+
+
+class MixesDocuments(posemb.Position):
+    def embed(self, x, at):
+        return jnp.cumsum(x, 1)
+
+
+class CountsSlots(posemb.Position):
+    def embed(self, x, at):
+        return x + jnp.sin(jnp.arange(x.shape[1]))[:, None]
+
+
+class IdleParameter(posemb.Position):
+    def __init__(self, dims, rngs):
+        super().__init__(dims, rngs)
+        self.unused = nnx.Param(jnp.ones(3))
+
+
+class FalselyRelative(posemb.methods.sinusoidal.Sinusoidal):
+    shift_invariant = True
+
+
+class SecretlyLengthDependent(posemb.Position):
+    def encode(self, q, k, x, at):
+        return (q * jnp.log(at.length)[..., None, None]).astype(q.dtype), k, None
+
+
+class BiasFromItsShape(posemb.Position):
+    def bias(self, distance, layer):
+        return jnp.stack([-jnp.abs(distance) / distance.shape[-1]] * self.dims.heads)
+
+
+class ForgetsTheCache(posemb.Position):
+    def encode(self, q, k, x, at):
+        previous = jnp.roll(k, 1, 1) * (at.index > 0)[..., None, None]
+        return q, k + previous, None
+
+
+class CausalFormula(posemb.Position):
+    def bias(self, distance, layer):
+        return jnp.stack([-jnp.log1p(distance)] * self.dims.heads)
+
+
+class Orderless(posemb.Position):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("method", "problem"),
+    [
+        (PeeksAhead, "future tokens leak"),
+        (MixesDocuments, "another document leaks"),
+        (CountsSlots, "padding on the left"),
+        (IdleParameter, "unused gets no gradient"),
+        (FalselyRelative, "shift_invariant"),
+        (SecretlyLengthDependent, "length_dependent"),
+        (BiasFromItsShape, "strips differ"),
+        (ForgetsTheCache, "cached decoding"),
+        (CausalFormula, "not finite.*bidirectional = False"),
+        (Orderless, "blind to order"),
+    ],
+)
+def test_check_names_the_fault(method, problem):
+    with pytest.raises(AssertionError, match=problem):
+        posemb.testing.check(method)
+
+
+def test_an_attribute_cannot_hide_a_hook():
+    class Shadow(posemb.Position):
+        def __init__(self, dims, rngs):
+            super().__init__(dims, rngs)
+            self.bias = nnx.Param(jnp.zeros(3))
+
+    with pytest.raises(posemb.UsageError, match="attribute named 'bias'"):
+        posemb.testing.check(Shadow)
+
+
+def test_a_bias_without_a_head_axis_is_refused():
+    class Flat(posemb.Position):
+        def bias(self, distance, layer):
+            return -jnp.abs(distance)
+
+    with pytest.raises(posemb.UsageError, match=r"must return \[heads"):
+        posemb.testing.check(Flat)
