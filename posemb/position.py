@@ -1,6 +1,7 @@
 """The interface that every position method implements."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -23,6 +24,7 @@ Distances = Int[Array, "*shape"]
 Bias = Float[Array, "heads *shape"]
 Extras = Any  # None, or a pytree of [batch, length, ...] arrays
 Encoded = tuple[Queries, Keys, Extras]
+Project = Callable[[Hidden], tuple[Queries, Keys]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +66,7 @@ class Strip:
     mask: Bool[Array, "#batch 1 queries keys"]
     q_at: At
     k_at: At
+    project: Project | None = None  # applies the layer's query and key matrices
 
     @property
     def distance(self) -> Int[Array, "#batch queries keys"]:

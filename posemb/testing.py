@@ -90,6 +90,10 @@ class _Trial:
         for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
             self.expect(np.abs(a - b).max() <= tolerance * max(np.abs(b).max(), 1), problem)
 
+    def query_and_key(self, x: Hidden) -> tuple[Array, Array]:
+        q, k = (jnp.einsum("btw,whd->bthd", x, p) for p in self.projections[:2])
+        return q, k
+
     def project(self, method: Position, x: Hidden, layout: Layout, dtype: Any) -> list[Array]:
         x = method.embed(x, layout.at)
         x *= jax.lax.rsqrt((x * x).mean(-1, keepdims=True))
@@ -115,7 +119,7 @@ class _Trial:
             force: Any = (
                 "dense" if isinstance(path, Tiling) and not can_tile(method, layer) else path
             )
-            layers.append(self_attention(method, q, k, v, x, layout.for_layer(layer), force=force))
+            layers.append(self_attention(method, q, k, v, x, layout.for_layer(layer), force=force, project=self.query_and_key))
         return jnp.stack(layers, 2).astype(jnp.float32)
 
     def evaluate(self, x: Hidden, **how: Any) -> np.ndarray:
@@ -211,6 +215,6 @@ class _Trial:
                     if cache is None
                     else jax.tree.map(lambda *x: jnp.concatenate(x, 1), cache, new)
                 )
-                outputs.append(one_strip(method, QuerySide(q, extras, at, visible), cache))
+                outputs.append(one_strip(method, QuerySide(q, extras, at, visible), cache, self.query_and_key))
             layers.append(jnp.concatenate(outputs, 1))
         return jnp.stack(layers, 2)

@@ -14,7 +14,7 @@ from posemb.attention.masks import Visible
 from posemb.attention.strips import KeySide, QuerySide, checked_bias, in_strips, one_strip, take
 from posemb.attention.tiles import in_tiles
 from posemb.attention.walk import Tiling
-from posemb.position import At, Dims, Hidden, Keys, Outputs, Position, Queries, Values
+from posemb.position import At, Dims, Hidden, Keys, Outputs, Position, Project, Queries, Values
 
 Path = Literal["dense", "strips", "tiles"]
 
@@ -46,6 +46,7 @@ def self_attention(
     layout: Layout,
     last: int | None = None,
     force: Literal["dense"] | int | Tiling | None = None,
+    project: Project | None = None,
 ) -> Outputs:
     """Attention for every query, or only for the `last` ones.
 
@@ -61,10 +62,10 @@ def self_attention(
     keys = KeySide(k, v, extras, at)
     path = choose_path(method, at.layer, count, length) if force is None else force
     if path == "dense":
-        out = one_strip(method, queries, keys)
+        out = one_strip(method, queries, keys, project)
     elif path == "strips" or isinstance(path, int):
         size = path if isinstance(path, int) else device.strip_size(batch, heads, length)
-        out = in_strips(method, queries, keys, mask, size)
+        out = in_strips(method, queries, keys, mask, size, project)
     else:
         biases = fused = None
         if "bias" in method.hooks(at.layer):

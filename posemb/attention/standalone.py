@@ -7,7 +7,7 @@ from posemb.attention.layout import lay_out
 from posemb.attention.masks import Mask
 from posemb.attention.paths import self_attention, true_precision
 from posemb.errors import require
-from posemb.position import Hidden, Keys, Outputs, Position, Queries, Values
+from posemb.position import Hidden, Keys, Outputs, Position, Project, Queries, Values
 
 
 def embed(method: Position, x: Hidden, segments: ArrayLike | None = None) -> Hidden:
@@ -24,10 +24,12 @@ def attend(
     x: Hidden | None = None,
     layer: int = 0,
     segments: ArrayLike | None = None,
+    project: Project | None = None,
 ) -> Outputs:
     """Self-attention over [batch, length, heads, width] arrays, causal if `method.dims` is.
 
     Segment 0 is padding. Methods that act on embeddings need `posemb.embed` as well.
+    `project(x) -> (q, k)` gives the layer's projections to the methods that reuse them.
     """
     dims, tokens = method.dims, q.shape[:2]
     shapes = (q.shape, k.shape, v.shape[:-1])
@@ -48,4 +50,4 @@ def attend(
     )
     layout = lay_out(method, Mask(dims.causal), q.shape, segments).for_layer(layer)
     with true_precision(q.dtype):
-        return self_attention(method, jnp.asarray(q), jnp.asarray(k), jnp.asarray(v), x, layout)
+        return self_attention(method, jnp.asarray(q), jnp.asarray(k), jnp.asarray(v), x, layout, project=project)

@@ -10,7 +10,7 @@ from jaxtyping import Array, Int
 
 from posemb.attention.masks import Mask, Visible
 from posemb.errors import require
-from posemb.position import At, Bias, Distances, Extras, Outputs, Position, Strip
+from posemb.position import At, Bias, Distances, Extras, Outputs, Position, Project, Strip
 
 # Under a causal mask each band of strips stops at its own last key. Four bands skip three
 # quarters of the hidden half, and each one more is another loop to compile.
@@ -47,11 +47,11 @@ def checked_bias(method: Position, distance: Distances, layer: int) -> Bias:
 
 
 def one_strip(
-    method: Position, queries: QuerySide, keys: KeySide, first_key: int | Int[Array, ""] = 0
+    method: Position, queries: QuerySide, keys: KeySide, project: Project | None = None, first_key: int | Int[Array, ""] = 0
 ) -> Outputs:
     """Plain attention through the method's hooks. On whole inputs, this is the dense reference."""
     mask = queries.visible.of(first_key + jnp.arange(keys.k.shape[1]))[:, None]
-    strip = Strip(queries.q, keys.k, keys.v, keys.extras, queries.extras, mask, queries.at, keys.at)
+    strip = Strip(queries.q, keys.k, keys.v, keys.extras, queries.extras, mask, queries.at, keys.at, project)
     scores = method.score(strip)
     if "bias" in method.hooks(keys.at.layer):
         scores += checked_bias(method, strip.distance, keys.at.layer).swapaxes(0, 1)
@@ -59,7 +59,7 @@ def one_strip(
 
 
 def in_strips(
-    method: Position, queries: QuerySide, keys: KeySide, mask: Mask, size: int
+    method: Position, queries: QuerySide, keys: KeySide, mask: Mask, size: int, project: Project | None
 ) -> Outputs:
     """Self-attention for the row's last queries, in strips of `size`."""
     count, key_count = queries.q.shape[1], keys.k.shape[1]
@@ -76,9 +76,9 @@ def in_strips(
         def step(first_query: Int[Array, ""]) -> Outputs:
             some = take(queries, first_query, size)
             if width == seen:
-                return one_strip(method, some, band_keys)
+                return one_strip(method, some, band_keys, project)
             first_key = jnp.clip(offset + first_query - (mask.reach or 0), 0, seen - width)
-            return one_strip(method, some, take(band_keys, first_key, width), first_key)
+            return one_strip(method, some, take(band_keys, first_key, width), project, first_key)
 
         outputs = lax.map(step, start + size * jnp.arange(strips)).swapaxes(0, 1)
         return outputs.reshape(outputs.shape[0], strips * size, *outputs.shape[3:])

@@ -5,12 +5,15 @@ Paper: Press et al. 2022, arXiv 2108.12409
 b = -m_h |i - j|. With P the largest power of two up to the number of heads, m_h = 2^(-8h/P)
 for h <= P, and the heads after those take 2^(-4(2t - 1)/P) for t = 1, 2, ... The distance is
 formed in integers: the common shortcut m_h x j rounds away the nearest keys in long inputs.
+An encoder with this bias cannot tell a text from its reversal; `asymmetric` adds m_h / 2 for keys
+on the left, as DeepMind's encoder does.
 """
 
 import jax.numpy as jnp
+from flax import nnx
 from jaxtyping import Array, Float
 
-from posemb.position import Bias, Distances, Position, per_head
+from posemb.position import Bias, Dims, Distances, Position, per_head
 
 
 def slopes(heads: int) -> Float[Array, " heads"]:
@@ -23,5 +26,10 @@ def slopes(heads: int) -> Float[Array, " heads"]:
 class ALiBi(Position):
     shift_invariant = True
 
+    def __init__(self, dims: Dims, rngs: nnx.Rngs, asymmetric: bool = False) -> None:
+        super().__init__(dims, rngs)
+        self.asymmetric = asymmetric
+
     def bias(self, distance: Distances, layer: int) -> Bias:
-        return -per_head(slopes(self.dims.heads), distance) * jnp.abs(distance)
+        n = jnp.abs(distance) - 0.5 * (distance > 0) if self.asymmetric else jnp.abs(distance)
+        return -per_head(slopes(self.dims.heads), distance) * n

@@ -13,6 +13,9 @@ STYLES = {
     "kerple": ("#44AA99", "P"),
     "sandwich": ("#DDCC77", "h"),
     "relative": ("#999933", "d"),
+    "shaw": ("#999933", "o"),
+    "transformer_xl": ("#CC6677", "s"),
+    "deberta": ("#332288", "D"),
     "nope": ("#000000", "."),
 }
 # Other methods draw from Tol's vibrant scheme, and from markers that no built-in one has.

@@ -1,6 +1,7 @@
 """Each method against outside implementations, as recorded by fixtures/make_oracles.py."""
 
 import json
+import operator
 
 import jax.numpy as jnp
 import numpy as np
@@ -21,11 +22,15 @@ def test_method_matches_outside_implementation(number):
     _, length, heads, width = q.shape
     method = make(case["method"], heads, width, case["causal"], **case["options"])
     for name in case["parameters"]:
-        getattr(method, name)[...] = jnp.asarray(ARRAYS[f"{number}.{name}"])
+        operator.attrgetter(name)(method)[...] = jnp.asarray(ARRAYS[f"{number}.{name}"])
+
+    def project(x):
+        return [(x @ ARRAYS[f"layer.{name}"]).reshape(*x.shape[:2], heads, width) for name in "qk"]
+
     if case["kind"] == "embedding":
         found = posemb.embed(method, jnp.zeros((1, length, heads * width)))
     else:
-        found = posemb.attend(method, q, k, v)
+        found = posemb.attend(method, q, k, v, project=project)
     close(np.asarray(found)[0, case["rows"]], ARRAYS[f"{number}.expected"], 3e-5)
 
 

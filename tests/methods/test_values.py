@@ -222,3 +222,30 @@ def test_axial_takes_any_length_up_to_its_grid():
 def test_sinusoidal_scales_tokens_by_the_root_of_the_width():
     method = make("sinusoidal", 2, 8)
     close(posemb.embed(method, jnp.ones((1, 3, 16)))[0] - added(method, 3), np.full((3, 16), 4))
+
+
+def test_asymmetric_alibi_favours_the_left_by_half_a_step():
+    bias = make("alibi", heads=8, causal=False, asymmetric=True).bias(jnp.arange(-2, 3), 0)[0] * 2
+    close(bias, np.array([-2, -1, 0, -0.5, -1.5]))
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_shaw_with_its_value_term_matches_a_float64_loop(causal):
+    method, (q, k, v) = make("shaw", 1, 4, causal, max_distance=3), normal(3, 1, 10, 1, 4)
+    to_key, to_value = np.float64(method.key_table[0]), np.float64(method.value_table[0])
+    found = posemb.attend(method, q, k, v)[0, :, 0]
+    for i in range(10):
+        rows = {j: min(max(j - i, -3), 3) + 3 for j in range(i + 1 if causal else 10)}
+        weights = softmax(np.array([q[0, i, 0] @ (k[0, j, 0] + to_key[r]) / 2 for j, r in rows.items()]))
+        close(found[i], sum(weights[j] * (v[0, j, 0] + to_value[r]) for j, r in rows.items()))
+
+
+def test_deberta_buckets_and_the_authors_clamp():
+    method = make("deberta", train_length=512)
+    distances = jnp.array([0, 128, 129, 200, 256, 511, -512, -5000])
+    assert method.bucket(distances).tolist() == [0, 128, 129, 169, 192, 255, -255, -255]
+
+
+def test_deberta_asks_for_the_projections_that_it_shares():
+    with pytest.raises(posemb.UsageError, match="pass `project`"):
+        posemb.attend(make("deberta"), *normal(3, 1, 4, 4, 8))

@@ -1,0 +1,79 @@
+"""Disentangled attention: content meets content, content meets position, position meets content.
+
+Paper: He et al. 2021, arXiv 2006.03654
+
+The logit is (q_i . k_j + q_i . K[r] + k_j . Q[r]) / sqrt(3d). Q and K are a layer's projections
+of one layer-normalised table of 2B rows, and r = clip(g(i - j) + B, 0, 2B - 1) in both terms, as
+in the authors' code. With B = position_buckets, m = B // 2 and M = max_relative_positions, g is
+the identity up to m and then +-(m + ceil((m - 1) ln(n/m) / ln((M - 1)/m))). Distances are first
+clamped to M - 1, as the authors do and transformers does not. M defaults to the training length
+and B to half of it; B = 0 means no buckets and 2M rows, as in the first DeBERTa.
+`share_att_key` projects the table with the layer's own query and key matrices. There is no dropout.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float
+
+from posemb.errors import UsageError, require
+from posemb.position import Dims, Distances, Position, Scores, Strip, per_query_head
+
+
+class DeBERTa(Position):
+    shift_invariant = True
+
+    def __init__(
+        self,
+        dims: Dims,
+        rngs: nnx.Rngs,
+        position_buckets: int | None = None,
+        max_relative_positions: int | None = None,
+        share_att_key: bool = True,
+    ) -> None:
+        super().__init__(dims, rngs)
+        most = dims.train_length if max_relative_positions is None else max_relative_positions
+        buckets = most // 2 if position_buckets is None else position_buckets
+        require(
+            most > 0 and (buckets == 0 or 2 <= buckets // 2 < most - 1),
+            f"position_buckets={buckets} must be 0, or from 4 to below twice "
+            f"max_relative_positions={most}, which must be above 0. Change either.",
+        )
+        self.position_buckets, self.max_relative_positions = buckets, most
+        self.share_att_key, self.span = share_att_key, buckets or most
+
+        def normal(*size: int) -> nnx.Param:
+            return nnx.Param(0.02 * jax.random.normal(rngs.params(), size))
+
+        self.table = normal(2 * self.span, dims.width)
+        self.norm = nnx.LayerNorm(dims.width, epsilon=1e-7, use_fast_variance=False, rngs=rngs)
+        if not share_att_key:
+            self.query = normal(dims.layers, dims.width, dims.heads, dims.head_width)
+            self.key = normal(dims.layers, dims.width, dims.kv_heads, dims.head_width)
+
+    def bucket(self, distance: Distances) -> Distances:
+        if not self.position_buckets:
+            return distance
+        exact, n = self.position_buckets // 2, np.arange(self.max_relative_positions)
+        growth = np.log(np.maximum(n, exact) / exact) / np.log(n[-1] / exact)
+        of_distance = np.where(n <= exact, n, exact + np.ceil((exact - 1) * growth)).astype(np.int32)
+        return jnp.sign(distance) * jnp.asarray(of_distance)[jnp.minimum(jnp.abs(distance), n[-1])]
+
+    def _projected(self, strip: Strip) -> list[Float[Array, "1 rows heads head_width"]]:
+        table, layer = self.norm(self.table[...])[None], strip.q_at.layer
+        if not self.share_att_key:
+            both = [jnp.einsum("brw,whd->brhd", table, w[layer]) for w in (self.query, self.key)]
+        elif strip.project is None:
+            raise UsageError("deberta needs the layer's projections: pass `project`, or set share_att_key=False.")
+        else:
+            both = list(strip.project(table))
+        return [per_query_head(x, self.dims.heads).astype(jnp.float32) for x in both]
+
+    def score(self, strip: Strip) -> Scores:
+        queries, keys = self._projected(strip)
+        row = jnp.clip(self.bucket(strip.distance) + self.span, 0, 2 * self.span - 1)[:, None]
+        to_position = jnp.einsum("bqhd,rhd->bhqr", strip.q, keys[0])
+        to_content = jnp.einsum("rhd,bkhd->bhrk", queries[0], per_query_head(strip.k, self.dims.heads))
+        terms = jnp.take_along_axis(to_position, row, 3) + jnp.take_along_axis(to_content, row, 2)
+        return (super().score(strip) + self.dims.scale * terms) / 3**0.5

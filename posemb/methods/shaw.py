@@ -1,0 +1,56 @@
+"""Learned vectors for clipped distances, added to the keys and to the values.
+
+Paper: Shaw et al. 2018, arXiv 1803.02155
+
+With r = clip(j - i, -K, K) and K = max_distance, the logit is q_i . (k_j + A_K[r]) / sqrt(d) and
+the output is sum_j a_ij (v_j + A_V[r]). Each layer has its own two tables, shared by its heads.
+`value_term=False` leaves out A_V, as transformers' `relative_key` does.
+"""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from posemb.errors import require_positive
+from posemb.position import Dims, Outputs, Position, Scores, Strip
+
+
+class Shaw(Position):
+    shift_invariant = True
+
+    def __init__(
+        self, dims: Dims, rngs: nnx.Rngs, max_distance: int = 16, value_term: bool = True
+    ) -> None:
+        super().__init__(dims, rngs)
+        require_positive(max_distance=max_distance)
+        self.max_distance, self.value_term = max_distance, value_term
+        init = nnx.initializers.glorot_uniform(batch_axis=0)
+        size = (dims.layers, 2 * max_distance + 1, dims.head_width)
+        self.key_table = nnx.Param(init(rngs.params(), size))
+        if value_term:
+            self.value_table = nnx.Param(init(rngs.params(), size))
+
+    def _rows(self, strip: Strip) -> Int[Array, "#batch 1 queries keys"]:
+        reach = self.max_distance
+        return jnp.clip(-strip.distance, -reach, reach)[:, None] + reach
+
+    def score(self, strip: Strip) -> Scores:
+        per_row = jnp.einsum("bqhd,rd->bhqr", strip.q, self.key_table[strip.q_at.layer])
+        return super().score(strip) + self.dims.scale * _look_up(per_row, self._rows(strip))
+
+    def mix(self, strip: Strip, weights: Scores) -> Outputs:
+        out = super().mix(strip, weights)
+        if not self.value_term:
+            return out
+        table, rows = self.value_table[strip.q_at.layer], self._rows(strip)
+        # Summing the weights that share a row is the transpose of looking that row up.
+        like = jax.ShapeDtypeStruct((*weights.shape[:3], len(table)), weights.dtype)
+        (per_row,) = jax.linear_transpose(lambda x: _look_up(x, rows), like)(weights)
+        return out + jnp.einsum("bhqr,rd->bqhd", per_row, table)
+
+
+def _look_up(
+    per_row: Float[Array, "batch heads queries rows"], rows: Int[Array, "#batch 1 queries keys"]
+) -> Scores:
+    return jnp.take_along_axis(per_row, rows, axis=3, mode="promise_in_bounds")
