@@ -78,11 +78,12 @@ class Strip:
 class Position(nnx.Module):
     """A position method. Override any of the hooks; with none, this is NoPE.
 
-    A subclass is built as `Method(dims, rngs, **options)`. The four attributes below declare
+    A subclass is built as `Method(dims, rngs, **options)`. The attributes below declare
     what it can do, on the class or the instance, and `posemb.testing.check` tests them.
     """
 
     bidirectional: bool = True  # usable without a causal mask
+    causal_reason: str = "it declares bidirectional = False"  # told to whoever tries anyway
     max_length: int | None = None  # the longest document it is defined for
     shift_invariant: bool = False  # adding a constant to all positions changes nothing
     length_dependent: bool = False  # reads `At.length`, so later tokens affect earlier ones

@@ -119,7 +119,18 @@ class _Trial:
             force: Any = (
                 "dense" if isinstance(path, Tiling) and not can_tile(method, layer) else path
             )
-            layers.append(self_attention(method, q, k, v, x, layout.for_layer(layer), force=force, project=self.query_and_key))
+            layers.append(
+                self_attention(
+                    method,
+                    q,
+                    k,
+                    v,
+                    x,
+                    layout.for_layer(layer),
+                    force=force,
+                    project=self.query_and_key,
+                )
+            )
         return jnp.stack(layers, 2).astype(jnp.float32)
 
     def evaluate(self, x: Hidden, **how: Any) -> np.ndarray:
@@ -215,6 +226,8 @@ class _Trial:
                     if cache is None
                     else jax.tree.map(lambda *x: jnp.concatenate(x, 1), cache, new)
                 )
-                outputs.append(one_strip(method, QuerySide(q, extras, at, visible), cache, self.query_and_key))
+                outputs.append(
+                    one_strip(method, QuerySide(q, extras, at, visible), cache, self.query_and_key)
+                )
             layers.append(jnp.concatenate(outputs, 1))
         return jnp.stack(layers, 2)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Array, Int, PRNGKeyArray
 
 from posemb.attention.masks import Documents, Mask, Visible, find_documents, visible_within
 from posemb.errors import require
@@ -20,6 +20,7 @@ class Layout:
     visible: Visible
     mask: Mask
     segmented: bool  # whether rows may hold padding or several documents
+    prefixed: bool  # whether a prefix narrows the mask
 
     def for_layer(self, layer: int) -> "Layout":
         return dataclasses.replace(self, at=dataclasses.replace(self.at, layer=layer))
@@ -32,12 +33,13 @@ def lay_out(
     segments: ArrayLike | None = None,
     length: ArrayLike | None = None,
     key: PRNGKeyArray | None = None,
+    prefix: ArrayLike | None = None,
 ) -> Layout:
-    """Place a [batch, length] input. `length` is one number, or one per row."""
+    """Place a [batch, length] input. `length` and `prefix` are one number, or one per row."""
     name = type(method).__name__
     require(
         mask.causal or method.bidirectional,
-        f"{name} is defined only under a causal mask. Choose another method for this stack.",
+        f"{name} is defined only under a causal mask: {method.causal_reason}. Choose another.",
     )
     longest = shape[1] if segments is None else _longest_document(segments, shape)
     require(
@@ -46,10 +48,10 @@ def lay_out(
         "Shorten it, or for a table-based method set the `overflow` option.",
     )
     documents = find_documents(None if segments is None else jnp.asarray(segments), shape[1])
-    visible = visible_within(documents, mask)
+    visible = visible_within(documents, mask, None if prefix is None else _per_row(prefix))
     total = documents.length
     if length is not None:
-        total = jnp.zeros_like(total) + jnp.asarray(length, jnp.int32).reshape(-1, 1)
+        total = jnp.zeros_like(total) + _per_row(length)
     position = method.positions(documents.index, jax.random.key(0) if key is None else key)
     require(
         jnp.issubdtype(position.dtype, jnp.integer),
@@ -57,7 +59,11 @@ def lay_out(
     )
     count = jnp.maximum(visible.last - visible.first + 1, 1)  # 1 for padding, so ln(count) is safe
     fields = jnp.broadcast_arrays(position, documents.index, count, total, documents.segment)
-    return Layout(At(*fields), documents, visible, mask, segmented=segments is not None)
+    return Layout(At(*fields), documents, visible, mask, segments is not None, prefix is not None)
+
+
+def _per_row(value: ArrayLike) -> Int[Array, "#batch 1"]:
+    return jnp.asarray(value, jnp.int32).reshape(-1, 1)
 
 
 def _longest_document(segments: ArrayLike, shape: tuple[int, ...]) -> int:

@@ -62,10 +62,14 @@ def find_documents(segments: PerToken | None, length: int) -> Documents:
     )
 
 
-def visible_within(documents: Documents, mask: Mask) -> Visible:
-    """The keys of self-attention."""
+def visible_within(
+    documents: Documents, mask: Mask, prefix: Int[Array, "#batch 1"] | None = None
+) -> Visible:
+    """The keys of self-attention. With a `prefix`, only that many first tokens see ahead."""
     index = documents.index
     first, last = jnp.zeros_like(index), index if mask.causal else documents.length - 1
+    if prefix is not None:
+        last = jnp.minimum(last, jnp.maximum(index, prefix - 1))
     if mask.window:
         first = jnp.maximum(first, index - mask.window + 1)
         last = jnp.minimum(last, index + mask.window - 1)
@@ -73,7 +77,8 @@ def visible_within(documents: Documents, mask: Mask) -> Visible:
         first = jnp.maximum(first, (index // mask.block - 1) * mask.block)
         last = jnp.minimum(last, (index // mask.block + 2) * mask.block - 1)
     start = jnp.arange(index.shape[1]) - index
-    return Visible(start + first, jnp.where(documents.segment == 0, -1, start + last))
+    last = jnp.where(documents.segment == 0, -1, start + last)
+    return Visible(jnp.broadcast_to(start + first, last.shape), last)
 
 
 def visible_across(queries: Documents, keys: Documents) -> Visible:

@@ -72,7 +72,7 @@ def self_attention(
             distance = jnp.arange(0 if mask.causal else 1 - length, length)
             biases = checked_bias(method, distance, at.layer)
             biases = jnp.pad(biases, ((0, 0), (2 * length - 1 - len(distance), 0)))
-        elif force is None:
+        elif force is None and not layout.prefixed:
             fused = try_fused(q, k, v, at.segment if layout.segmented else None, mask, scale)
         if not isinstance(path, Tiling):
             reach = length if mask.reach is None else min(length, mask.reach + 1)

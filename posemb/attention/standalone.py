@@ -50,4 +50,6 @@ def attend(
     )
     layout = lay_out(method, Mask(dims.causal), q.shape, segments).for_layer(layer)
     with true_precision(q.dtype):
-        return self_attention(method, jnp.asarray(q), jnp.asarray(k), jnp.asarray(v), x, layout, project=project)
+        return self_attention(
+            method, jnp.asarray(q), jnp.asarray(k), jnp.asarray(v), x, layout, project=project
+        )

@@ -47,11 +47,17 @@ def checked_bias(method: Position, distance: Distances, layer: int) -> Bias:
 
 
 def one_strip(
-    method: Position, queries: QuerySide, keys: KeySide, project: Project | None = None, first_key: int | Int[Array, ""] = 0
+    method: Position,
+    queries: QuerySide,
+    keys: KeySide,
+    project: Project | None = None,
+    first_key: int | Int[Array, ""] = 0,
 ) -> Outputs:
     """Plain attention through the method's hooks. On whole inputs, this is the dense reference."""
     mask = queries.visible.of(first_key + jnp.arange(keys.k.shape[1]))[:, None]
-    strip = Strip(queries.q, keys.k, keys.v, keys.extras, queries.extras, mask, queries.at, keys.at, project)
+    strip = Strip(
+        queries.q, keys.k, keys.v, keys.extras, queries.extras, mask, queries.at, keys.at, project
+    )
     scores = method.score(strip)
     if "bias" in method.hooks(keys.at.layer):
         scores += checked_bias(method, strip.distance, keys.at.layer).swapaxes(0, 1)
@@ -59,7 +65,12 @@ def one_strip(
 
 
 def in_strips(
-    method: Position, queries: QuerySide, keys: KeySide, mask: Mask, size: int, project: Project | None
+    method: Position,
+    queries: QuerySide,
+    keys: KeySide,
+    mask: Mask,
+    size: int,
+    project: Project | None,
 ) -> Outputs:
     """Self-attention for the row's last queries, in strips of `size`."""
     count, key_count = queries.q.shape[1], keys.k.shape[1]

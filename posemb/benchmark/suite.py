@@ -8,7 +8,7 @@ import jax
 from posemb import console
 from posemb.benchmark import work
 from posemb.benchmark.timing import matmul_rate, median_seconds
-from posemb.config import keys
+from posemb.config import keys, stacks
 from posemb.config.experiment import Experiment, resolve
 from posemb.config.values import fit
 from posemb.errors import require, require_positive
@@ -51,10 +51,14 @@ def _points(
         f"Give either --methods or {keys.METHOD}, not both.",
     )
     base = resolve(config, changes).settings
+    require(
+        base.data.objective == "causal_lm",
+        "The benchmark measures a causal decoder. Use a config of one.",
+    )
     names: tuple[str, ...] = METHODS
     if methods is not None:
         names = fit("--methods", methods, tuple[str, ...])
-    elif any(key.startswith((keys.METHOD, keys.OPTIONS)) for key in config | changes):
+    elif any(stacks.is_method_key(key) for key in config | changes):
         names = (base.model.position_embedding_type,)
     sizes = tuple(base.train.length * n for n in (1, 4, 16))
     if lengths is not None:
@@ -64,7 +68,12 @@ def _points(
     def point(method: str, length: int) -> Experiment:
         parts = base.train.micro_batches
         rows = max(base.train.batch_size * base.train.length // (length * parts), 1) * parts
-        sized = {keys.METHOD: method, "train.length": length, "train.batch_size": rows}
+        sized = {
+            keys.METHOD: method,
+            stacks.type_key("decoder"): None,
+            "train.length": length,
+            "train.batch_size": rows,
+        }
         return resolve(config, changes | sized)
 
     return [[point(method, length) for method in names] for length in sizes]
@@ -85,9 +94,9 @@ def _measure(name: str, experiments: list[Experiment], rate: float, repeats: int
     except (jax.errors.JaxRuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        return [{"method": e.method.name, "status": "out_of_memory"} | common for e in experiments]
+        return [{"method": e.method_name, "status": "out_of_memory"} | common for e in experiments]
     return [
-        {"method": experiment.method.name, "status": "ok"}
+        {"method": experiment.method_name, "status": "ok"}
         | common
         | {
             "tokens_per_second": done.tokens / taken,

@@ -10,7 +10,7 @@ import numpy as np
 
 from posemb.benchmark.timing import planned_bytes
 from posemb.config.experiment import Experiment
-from posemb.data.batches import Batch
+from posemb.data.examples import Batch
 from posemb.evaluation.scoring import Scorer
 from posemb.models.parameters import parameters
 from posemb.training.feed import Feed
@@ -42,7 +42,10 @@ def _compile(function: Any, *arguments: Any) -> tuple[Any, float]:
 
 def training(experiment: Experiment) -> Work:
     settings, model = experiment.settings, experiment.build()
-    count, state = steps_per_call(model, settings.train), initial_state(model)
+    count, state = (
+        steps_per_call(model, settings.train.batch_size, experiment.objective.widths),
+        initial_state(model),
+    )
     _, batches = Feed(lambda step: _batch(experiment, step), count).stacked(range(count))
     step = make_step(model, settings.train, settings.seed)
     compiled, seconds = _compile(repeated(step), state, batches, count)
@@ -61,7 +64,7 @@ def evaluation(experiment: Experiment) -> Work:
     """Scores every token, as the nonoverlapping protocol does."""
     model, batch = experiment.build(), jax.device_put(_batch(experiment, 0))
     values = parameters(model)
-    compiled, seconds = _compile(Scorer(model, None).losses, values, batch)
+    compiled, seconds = _compile(Scorer(model, None).score, values, batch)
     flops = batch.tokens.size * model.shape.flops_per_token(experiment.settings.train.length)
     return Work(
         lambda: compiled(values, batch), batch.tokens.size, flops, seconds, planned_bytes(compiled)

@@ -8,13 +8,14 @@ import jax
 from flax import nnx
 
 from posemb import console
-from posemb.config import keys, lookup
-from posemb.config.keys import METHOD, OPTIONS, Flat
+from posemb.config import keys, lookup, stacks
+from posemb.config.keys import Flat
 from posemb.config.lookup import Method
+from posemb.config.objective import objective_of
 from posemb.config.settings import Settings
 from posemb.config.validation import completed
 from posemb.config.values import fit
-from posemb.data.tokenizer import ByteTokenizer
+from posemb.data.objectives import Objective
 from posemb.errors import require, suggest
 from posemb.models.shape import Shape
 from posemb.models.transformer import Transformer
@@ -31,27 +32,59 @@ def seed_key(seed: int, stream: int) -> jax.Array:
 @dataclasses.dataclass(frozen=True)
 class Experiment:
     settings: Settings  # with every default and option filled in
-    method: Method
+    methods: dict[str, Method]  # by stack
 
     @property
     def flat(self) -> Flat:
         return keys.flatten(self.settings)
 
     @property
+    def method_name(self) -> str:
+        """One name, or the encoder's and the decoder's if they differ."""
+        return "/".join(dict.fromkeys(method.name for method in self.methods.values()))
+
+    @property
+    def objective(self) -> Objective:
+        return objective_of(self.settings)
+
+    @property
     def shape(self) -> Shape:
         names = {field.name for field in dataclasses.fields(Shape)}
-        sizes = {k: v for k, v in vars(self.settings.model).items() if k in names}
-        return Shape(ByteTokenizer.vocabulary_size, **sizes)
+        sizes = {k: v for k, v in vars(self.settings.model).items() if k in names and v is not None}
+        return Shape(self.objective.vocabulary, classes=self.objective.classes, **sizes)
 
-    def build_position(self) -> Position:
-        settings = self.settings
-        dims = self.shape.dims(causal=True, train_length=settings.train.length)
-        rngs = nnx.Rngs(seed_key(settings.seed, METHOD_STREAM))
-        return construct(self.method.cls, dims, rngs, settings.model.position_options)
+    def build_position(self, stack: str) -> Position:
+        objective, method = self.objective, self.methods[stack]
+        widths = objective.widths
+        length = widths.source if stack == "encoder" and widths.source else widths.tokens
+        dims = self.shape.dims(stack == "decoder" and objective.name != "prefix_lm", length)
+        key = jax.random.fold_in(
+            seed_key(self.settings.seed, METHOD_STREAM), keys.STACKS.index(stack)
+        )
+        position = construct(
+            method.cls, dims, nnx.Rngs(key), stacks.choice(self.flat, stack).options
+        )
+        require(
+            dims.causal or position.bidirectional,
+            f"{method.name} needs a causal mask ({position.causal_reason}), which "
+            f"{'an encoder' if stack == 'encoder' else 'a prefix LM'} lacks. Choose another.",
+        )
+        require(
+            position.max_length is None or position.max_length >= length,
+            f"{method.name} is defined up to {position.max_length} tokens. Lower train.length.",
+        )
+        require(
+            not (self.settings.model.enhanced_mask_decoder and "embed" in position.hooks(0)),
+            f"{method.name} adds absolute positions at the input, and the enhanced mask decoder is "
+            "for models that do not. Unset model.enhanced_mask_decoder.",
+        )
+        return position
 
     def build(self) -> Transformer:
-        rngs = nnx.Rngs(seed_key(self.settings.seed, WEIGHTS_STREAM))
-        return Transformer(self.shape, self.build_position(), rngs)
+        positions = {stack: self.build_position(stack) for stack in self.methods}
+        return Transformer(
+            self.shape, positions, nnx.Rngs(seed_key(self.settings.seed, WEIGHTS_STREAM))
+        )
 
 
 def construct(cls: type[Position], dims: Dims, rngs: nnx.Rngs, options: Flat) -> Position:
@@ -66,37 +99,41 @@ def construct(cls: type[Position], dims: Dims, rngs: nnx.Rngs, options: Flat) ->
 def resolve(
     config: Any,
     overrides: Mapping[str, Any] | None = None,
-    find: Callable[[str], Method] = lookup.find_method,
+    find: Callable[[str, str], Method] = lambda stack, spec: lookup.find_method(spec),
 ) -> Experiment:
     """The defaults, then `config`, then `overrides`. Every way into posemb comes through here."""
     base, changes = keys.flatten(Settings()) | keys.checked(config), keys.checked(overrides or {})
-    spec = (base | changes)[METHOD]
-    method = find(spec)
-    if spec != base[METHOD]:
-        dropped = sorted(keys.options_of(base).keys() - lookup.options(method.cls).keys())
-        if dropped:
-            console.note(
-                f"Dropped the options that {method.name} does not take: {', '.join(dropped)}."
-            )
-        base = {k: v for k, v in base.items() if k.removeprefix(OPTIONS) not in dropped}
-    flat = completed(base | changes | {METHOD: method.spec})
-    options = checked_options(method.name, method.cls, keys.options_of(flat))
+    stacks.refuse_idle_keys(base, changes)
+    flat = completed(base | changes)
+    methods, chosen = {}, {}
+    for stack, wanted in stacks.choices(flat).items():
+        method = methods[stack] = find(stack, wanted.spec)
+        options = _inherited(stacks.choice(base, stack), wanted.spec, method)
+        options |= stacks.given_options(changes, stack, stacks.follows(flat, stack))
+        chosen[stack] = stacks.Choice(
+            method.spec, checked_options(method.name, method.cls, options)
+        )
+    draft = Experiment(keys.to_settings(stacks.with_choices(flat, chosen)), methods)
+    for stack, found in chosen.items():
+        position = draft.build_position(stack)
+        # An option left at None takes what the method worked out and stored under the same name.
+        for name, value in found.options.items():
+            worked_out = getattr(position, name, None)
+            if value is None and isinstance(worked_out, int | float | str | tuple):
+                found.options[name] = worked_out
+    return Experiment(keys.to_settings(stacks.with_choices(flat, chosen)), methods)
 
-    def with_options(options: Flat) -> Experiment:
-        return Experiment(keys.to_settings(flat | keys.flatten(options, OPTIONS)), method)
 
-    position = with_options(options).build_position()
-    require(
-        position.max_length is None or position.max_length >= flat["train.length"],
-        f"{method.name} is defined up to {position.max_length} tokens. Lower train.length.",
+def _inherited(before: stacks.Choice, spec: str, method: Method) -> Flat:
+    """The config's options, less those that a method chosen by an override does not take."""
+    dropped = (
+        before.options.keys() - lookup.options(method.cls).keys() if spec != before.spec else ()
     )
-    # An option left at None takes what the method worked out and stored under the same name.
-    for name, value in options.items():
-        if value is None and isinstance(
-            worked_out := getattr(position, name, None), int | float | str | tuple
-        ):
-            options[name] = worked_out
-    return with_options(options)
+    if dropped:
+        console.note(
+            f"Dropped the options that {method.name} does not take: {', '.join(sorted(dropped))}."
+        )
+    return {name: value for name, value in before.options.items() if name not in dropped}
 
 
 def checked_options(name: str, cls: type[Position], given: Flat) -> Flat:
@@ -107,9 +144,9 @@ def checked_options(name: str, cls: type[Position], given: Flat) -> Flat:
     options = {}
     for option, parameter in known.items():
         value = given.get(option, parameter.default)
-        require(value is not parameter.empty, f"{name} needs {OPTIONS}{option}. Set it.")
+        require(value is not parameter.empty, f"{name} needs the option {option}. Set it.")
         if value is not None or parameter.default is not None:
-            value = fit(OPTIONS + option, value, parameter.annotation)
+            value = fit(f"{name}'s option {option}", value, parameter.annotation)
         options[option] = value
     return options
 

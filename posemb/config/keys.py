@@ -15,6 +15,8 @@ Flat = dict[str, Any]
 
 METHOD = "model.position_embedding_type"
 OPTIONS = "model.position_options."
+STACKS = ("encoder", "decoder")
+OPEN_PREFIXES = (OPTIONS, *(f"model.{stack}.position_options." for stack in STACKS))
 # Spellings from NeMo and GPT-Neo.
 ALIASES = {
     "model.rotary_percentage": OPTIONS + "rotary_percentage",
@@ -75,30 +77,36 @@ def checked(config: Any) -> Flat:
     for key, value in flat.items():
         if key in TYPES:
             flat[key] = fit(key, value, TYPES[key])
-        elif any(known.startswith(f"{key}.") for known in (*TYPES, OPTIONS)):
+        elif any(known.startswith(f"{key}.") for known in (*TYPES, *OPEN_PREFIXES)):
             raise UsageError(f"{key} is a section. Set the keys inside it, as in {key}.NAME=VALUE.")
-        elif not key.startswith(OPTIONS):
+        elif not key.startswith(OPEN_PREFIXES):
             same_name = [known for known in TYPES if known.endswith("." + key.rpartition(".")[2])]
             hint = suggest(same_name[0] if same_name else key, [*TYPES, *ALIASES])
             raise UsageError(f"There is no config key {key!r}. {hint}")
     return flat
 
 
-def options_of(flat: Flat) -> Flat:
-    return {key.removeprefix(OPTIONS): v for key, v in flat.items() if key.startswith(OPTIONS)}
+def under(flat: Flat, prefix: str) -> Flat:
+    return {key.removeprefix(prefix): v for key, v in flat.items() if key.startswith(prefix)}
 
 
-def to_settings(flat: Flat) -> Settings:
-    tree = nest({key: value for key, value in flat.items() if key in TYPES})
-    tree["model"]["position_options"] = options_of(flat)
-    kinds = typing.get_type_hints(Settings)
-    return Settings(**{k: kinds[k](**v) if isinstance(v, dict) else v for k, v in tree.items()})
+def to_settings(flat: Flat, section: Any = Settings) -> Any:
+    values = {}
+    for name, kind in typing.get_type_hints(section).items():
+        inside = under(flat, f"{name}.")
+        values[name] = (
+            to_settings(inside, kind) if dataclasses.is_dataclass(kind) else flat.get(name, inside)
+        )
+    return section(**values)
 
 
 def default_config() -> ConfigDict:
-    """Every key at its default. It is locked, but for `model.position_options`."""
+    """Every key at its default. It is locked, but for each `position_options`."""
     config = ConfigDict(nest(flatten(Settings()) | dict.fromkeys(ALIASES)), type_safe=False)
-    config.model.position_options = ConfigDict(type_safe=False)
+    owners = (config.model, config.model.encoder, config.model.decoder)
+    for owner in owners:
+        owner.position_options = ConfigDict(type_safe=False)
     config.lock()
-    config.model.position_options.unlock()
+    for owner in owners:
+        owner.position_options.unlock()
     return config

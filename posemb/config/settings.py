@@ -3,12 +3,27 @@
 import dataclasses
 from typing import Any, Literal
 
-Protocol = Literal["fixed_targets", "nonoverlapping"]
+from posemb.data import objectives
+
+Protocol = Literal[
+    "fixed_targets",
+    "nonoverlapping",
+    "source_length",
+    "target_length",
+    "shuffled_source",
+    "by_length",
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class Stack:
+    position_embedding_type: str | None = None
+    position_options: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
 class Model:
-    architecture: Literal["decoder"] = "decoder"
+    architecture: objectives.Architecture = "decoder"
     width: int = 128
     layers: int = 2
     heads: int = 4
@@ -17,8 +32,11 @@ class Model:
     dtype: Literal["float32", "bfloat16"] = "float32"
     window: int | None = None
     remat: bool = False
+    enhanced_mask_decoder: bool | None = None
     position_embedding_type: str = "rope"
     position_options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    encoder: Stack = dataclasses.field(default_factory=Stack)
+    decoder: Stack = dataclasses.field(default_factory=Stack)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,11 +44,20 @@ class Data:
     source: str = "builtin"
     eval_source: str | None = None
     tokenizer: Literal["bytes"] = "bytes"
+    objective: objectives.Name | None = None
+    mask_rate: float | None = None
+    mean_span: float | None = None
+    symbols: int | None = None
+    target_source: str | None = None
+    eval_target_source: str | None = None
+    source_key: str | None = None
+    target_key: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Train:
     length: int = 64
+    source_length: int | None = None
     batch_size: int = 16
     steps: int = 600
     micro_batches: int = 1
@@ -50,11 +77,12 @@ class Train:
 @dataclasses.dataclass(frozen=True)
 class Eval:
     lengths: tuple[int, ...] | None = None
-    protocols: tuple[Protocol, ...] = ("fixed_targets",)
+    protocols: tuple[Protocol, ...] | None = None
     split: Literal["test", "validation"] = "test"
-    targets: int = 8192
+    targets: int | None = None
     targets_per_window: int | None = None
-    position_windows: int = 64
+    position_windows: int | None = None
+    examples: int | None = None
     memory_mib: int | None = None
 
 
@@ -80,6 +108,7 @@ class Settings:
 FREE_PREFIXES = ("eval.", "wandb.")
 FREE_KEYS = {
     "data.eval_source",
+    "data.eval_target_source",
     "model.remat",
     "train.micro_batches",
     "train.log_every",
@@ -87,6 +116,8 @@ FREE_KEYS = {
     "train.validation_targets",
     "train.checkpoint_every",
 }
+# A corpus is known by its fingerprint, so these may say where it is now.
+SOURCE_KEYS = ("data.source", "data.target_source")
 
 
 def shapes_training(key: str) -> bool:

@@ -1,6 +1,7 @@
 """Fills in the defaults that follow from other keys, and refuses values that cannot work."""
 
 from posemb.config.keys import Flat
+from posemb.config.objective import with_objective
 from posemb.data.sources import absolute
 from posemb.errors import require, require_positive
 
@@ -12,9 +13,10 @@ POSITIVE = (
     *("model.window", "train.length", "train.batch_size", "train.steps", "train.micro_batches"),
     *("train.learning_rate", "train.clip_norm", "train.log_every", "train.validate_every"),
     *("train.validation_targets", "train.checkpoint_every"),
-    *("eval.targets_per_window", "eval.memory_mib"),
+    *("train.source_length", "eval.targets_per_window", "eval.examples", "eval.memory_mib"),
 )
 NOT_NEGATIVE = ("train.warmup_steps", "train.weight_decay", "eval.targets", "eval.position_windows")
+PATHS = ("data.source", "data.target_source", "data.eval_source", "data.eval_target_source")
 
 
 def completed(flat: Flat) -> Flat:
@@ -26,7 +28,8 @@ def completed(flat: Flat) -> Flat:
         "eval.lengths": tuple(flat["train.length"] * n for n in DEFAULT_MULTIPLES),
     }
     flat = flat | {key: value for key, value in derived.items() if flat[key] is None}
-    for key in ("data.source", "data.eval_source"):
+    flat = with_objective(flat)
+    for key in PATHS:
         if flat[key] is not None:
             require(flat[key], f"{key} is empty. Give 'builtin', a text file, a folder or a glob.")
             flat[key] = absolute(flat[key])
@@ -39,7 +42,7 @@ def completed(flat: Flat) -> Flat:
 
 def _check_ranges(flat: Flat) -> None:
     for key in NOT_NEGATIVE:
-        require(flat[key] >= 0, f"{key} must be 0 or more, not {flat[key]}.")
+        require((flat[key] or 0) >= 0, f"{key} must be 0 or more, not {flat[key]}.")
     for key, top in (("seed", 2**32), ("train.beta1", 1), ("train.beta2", 1)):
         require(0 <= flat[key] < top, f"{key} must be from 0 to below {top}, not {flat[key]}.")
     require(
@@ -67,11 +70,11 @@ def _check_evaluation(flat: Flat) -> None:
         lengths and lengths[0] > 0 and lengths[-1] <= LONGEST,
         f"eval.lengths must list lengths from 1 to {LONGEST}, not {lengths}.",
     )
-    require(flat["eval.protocols"], "eval.protocols is empty. List at least fixed_targets.")
+    require(flat["eval.protocols"], "eval.protocols is empty. Unset it, or list a protocol.")
     if per_window is not None:
         require(
-            "fixed_targets" in flat["eval.protocols"],
-            "eval.targets_per_window applies only to the fixed_targets protocol. Unset it.",
+            flat["eval.protocols"] != ("nonoverlapping",),
+            "eval.targets_per_window does nothing for nonoverlapping. Unset it.",
         )
         require(
             per_window <= lengths[0],

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from posemb import console
+from posemb.data import tasks
 from posemb.errors import require
 from posemb.text import read_text
 
@@ -35,7 +36,7 @@ class Document:
 
 def absolute(source: str) -> str:
     """The same source, named so that it is found from any working directory."""
-    if source == BUILTIN:
+    if source == BUILTIN or source.startswith(tasks.PREFIX):
         return source
     return os.path.abspath(os.path.expanduser(source))
 

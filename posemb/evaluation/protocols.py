@@ -1,4 +1,4 @@
-"""Which tokens are scored, and with what context. Every length scores the same targets."""
+"""Windows of text for a decoder. Every length scores the same targets."""
 
 import dataclasses
 import hashlib
@@ -7,7 +7,8 @@ import numpy as np
 from jaxtyping import Int
 
 from posemb import console
-from posemb.data.batches import Batch, token_ids
+from posemb.data.batches import token_ids
+from posemb.data.examples import Batch, Widths
 from posemb.data.sources import Document
 from posemb.errors import require
 
@@ -23,6 +24,11 @@ class Windows:
     sizes: Offsets
     length: int
     last: int
+    prefixed: bool = False  # whether all inputs up to the first scored one see each other
+
+    @property
+    def widths(self) -> Widths:
+        return Widths(self.length)
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -36,23 +42,30 @@ class Windows:
         ids = self.stream[starts[:, None] + np.minimum(offset, sizes[:, None])].astype(np.int32)
         scored = (offset[:-1] < sizes[:, None]) & real[:, None]
         return Batch(
-            ids[:, :-1], ids[:, -self.last :], scored[:, -self.last :], sizes.astype(np.int32)
+            ids[:, :-1],
+            ids[:, -self.last :],
+            scored[:, -self.last :],
+            sizes.astype(np.int32),
+            prefix=np.full(rows, self.length - self.last + 1, np.int32) if self.prefixed else None,
         )
 
 
 class Text:
     """The documents that can fill the longest window, end to end. No window leaves its own."""
 
-    def __init__(self, documents: list[Document], longest: int, what: str, remedy: str) -> None:
-        usable = max(len(document.text) for document in documents) - 1
+    def __init__(
+        self, documents: list[Document], length: int, what: str, remedy: str, extra: int = 1
+    ) -> None:
+        """A window of `length` inputs takes `extra` tokens more: for a decoder, its last target."""
+        usable = max(len(document.text) for document in documents) - extra
         require(
-            usable >= longest,
-            f"No {what} document is long enough for length {longest}: the longest usable length "
+            usable >= length,
+            f"No {what} document is long enough for length {length}: the longest usable length "
             f"is {max(usable, 0)}. Lower {remedy}, or add longer documents.",
         )
-        self.documents = [document for document in documents if len(document.text) > longest]
-        self.longest = longest
-        self.stream = np.concatenate([token_ids(document) for document in self.documents])
+        self.longest = length + extra - 1
+        self.documents = [document for document in documents if len(document.text) > self.longest]
+        self.stream = np.concatenate([token_ids(document.text) for document in self.documents])
         self.sizes = np.array([len(document.text) for document in self.documents])
         self.offsets = np.cumsum(self.sizes) - self.sizes
 
@@ -109,4 +122,4 @@ class Nonoverlapping:
 
 def say_if_short(name: str, found: int, wanted: int, key: str) -> None:
     if found < wanted:
-        console.note(f"{name}: the text has room for only {found:,} of {key}={wanted:,}.")
+        console.note(f"{name} has room for only {found:,} of {key}={wanted:,}.")

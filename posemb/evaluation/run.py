@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import math
 import os
-import sys
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -12,18 +11,23 @@ from typing import Any
 import numpy as np
 
 from posemb import console
+from posemb.config.objective import source_of
 from posemb.data.corpus import load_corpus
 from posemb.errors import require
-from posemb.evaluation.plan import Plan, plan_evaluation
-from posemb.evaluation.protocols import Nonoverlapping, Windows
-from posemb.evaluation.scoring import Scorer, Totals
+from posemb.evaluation.plan import CONTROL, CONTROLLED, Plan, plan_evaluation
+from posemb.evaluation.protocols import Nonoverlapping
+from posemb.evaluation.scoring import Scorer, Sums
+from posemb.evaluation.series import Examples, Made
+from posemb.evaluation.totals import Totals, source_gain, summary
 from posemb.models.parameters import parameters
 from posemb.report.figures import draw_run
 from posemb.runs.loading import Run, open_run
-from posemb.runs.results import POSITIONS, RESULTS, Row
+from posemb.runs.results import DISTANCES, POSITIONS, RESULTS, Row
 from posemb.runs.tracking import Tracker
 
-LARGEST_LOSS = math.log(sys.float_info.max)  # whose perplexity is still finite
+DISTANCE_BINS = 8
+# Bits per byte is a rate of compression, so it needs every target predicted from earlier text.
+COMPRESSING = ("causal_lm", "prefix_lm", "continuation")
 
 
 def evaluate(
@@ -37,7 +41,7 @@ def evaluate(
     settings, provenance = run.experiment.settings, run.folder.provenance()
     corpus = None
     if settings.data.eval_source is None or "data.source" in (overrides or {}):
-        corpus = load_corpus(settings.data.source)
+        corpus = load_corpus(source_of(settings))
         require(
             corpus.fingerprint == provenance["corpus_fingerprint"],
             f"The corpus {settings.data.source} differs from the one this run was trained on, so "
@@ -52,14 +56,15 @@ def evaluate(
 class Evaluation:
     def __init__(self, run: Run, plan: Plan) -> None:
         settings = run.experiment.settings
-        self.plan, self.path = plan, run.folder.path
+        self.plan, self.path, self.model = plan, run.folder.path, run.model
+        self.objective = run.experiment.objective.name
         self.scorer = Scorer(run.model, settings.eval.memory_mib)
         self.values = parameters(run.model)
-        self.max_length = run.model.decoder.position.max_length or math.inf
+        self.with_true_source: dict[int, Totals | str] = {}
         self.common = {
             "run": self.path.name,
             "label": run.folder.provenance()["label"],
-            "method": run.experiment.method.name,
+            "method": run.experiment.method_name,
             "variant": run.variant,
             "seed": settings.seed,
             "train_length": settings.train.length,
@@ -72,12 +77,15 @@ class Evaluation:
             RESULTS.identity(r): r for r in earlier if reuse and r["status"] != "out_of_memory"
         }
         rows, measured = [], False
-        for (name, targets), length in itertools.product(
+        for (name, series), length in itertools.product(
             self.plan.protocols.items(), self.plan.lengths
         ):
-            row = self.common | {"protocol": name, "length": length, "targets": targets.fingerprint}
+            row = (
+                dict.fromkeys(RESULTS.columns) | self.common | {"protocol": name, "length": length}
+            )
+            row |= {"targets": series.fingerprint, "train_length": series.train_length}
             if RESULTS.identity(row) not in known:
-                row |= self._measure(f"{name} at {length}", targets.windows(length))
+                row |= self._measure(row, series.at(length))
                 RESULTS.add(self.path, [row])
                 measured = True
             rows.append(known.get(RESULTS.identity(row), row))
@@ -97,53 +105,74 @@ class Evaluation:
         draw_run(self.path)
         return rows
 
-    def _totals(self, title: str, windows: Windows) -> Totals | str:
+    def _sums(self, title: str, examples: Examples) -> Sums | str:
         """The sums, or the status that says why there are none."""
-        if windows.length > self.max_length:
+        if not len(examples):
+            return "no_examples"
+        if not self.model.supports(*examples.widths):
             return "unsupported"
         began = time.perf_counter()
-        with console.Progress(title, len(windows), transient=True) as progress:
+        with console.Progress(title, len(examples), transient=True) as progress:
+
+            def done(count: int) -> None:
+                progress.update(count, "examples", count / (time.perf_counter() - began))
+
             try:
-                return self.scorer(
-                    self.values,
-                    windows,
-                    lambda done: progress.update(
-                        done, "windows", done / (time.perf_counter() - began)
-                    ),
-                )
+                return self.scorer(self.values, examples, done)
             except MemoryError:
                 return "out_of_memory"
 
-    def _measure(self, title: str, windows: Windows) -> Row:
-        row = _summary(self._totals(title, windows))
-        loss = row["loss"]
-        row["perplexity"] = None if loss is None else math.exp(loss)
-        row["bits_per_byte"] = None if loss is None else loss / math.log(2)  # a token is a byte
+    def _totals(self, protocol: str, length: int, examples: Examples) -> Totals | str:
+        sums = self._sums(f"{protocol} at {length}", examples)
+        totals = sums if isinstance(sums, str) else sums.by_example
+        if protocol == CONTROLLED:
+            self.with_true_source[length] = totals
+        return totals
+
+    def _measure(self, place: Row, examples: Examples) -> Row:
+        protocol, length = place["protocol"], place["length"]
+        totals = self._totals(protocol, length, examples)
+        row = summary(totals, answers=self.objective in ("pairs", "task"))
+        if isinstance(totals, str) or row["status"] != "ok":
+            return row
+        row["perplexity"] = math.exp(row["loss"])
+        if self.objective in COMPRESSING:
+            row["bits_per_byte"] = row["loss"] / math.log(2)  # a token is a byte
+        if protocol == CONTROL:
+            true = self.with_true_source.get(length) or self._totals(
+                CONTROLLED, length, self.plan.protocols[CONTROLLED].at(length)
+            )
+            if not isinstance(true, str) and summary(true)["status"] == "ok":
+                row |= source_gain(true, totals)
+        if isinstance(examples, Made) and examples.distances:
+            DISTANCES.add(self.path, self._by_distance(place, totals, np.array(examples.distances)))
         return row
+
+    def _by_distance(self, place: Row, totals: Totals, distances: np.ndarray) -> list[Row]:
+        length, rows = place["length"], []
+        for a, b in itertools.pairwise(
+            sorted({length * i // DISTANCE_BINS for i in range(DISTANCE_BINS + 1)})
+        ):
+            figures = summary(totals[(a < distances) & (distances <= b)], answers=True)
+            if figures["status"] == "ok":
+                where = {"length": length, "first": a + 1, "last": b, "targets": place["targets"]}
+                rows.append(self.common | where | figures)
+        return rows
 
     def _by_position(self, spans: Nonoverlapping) -> list[Row]:
         """One pass at the longest length that the method supports, in bins of half an octave."""
         longest = self.plan.lengths[-1]
-        length = int(min(longest, self.max_length))
+        length = min(longest, self.model.stack.max_length or longest)
         whole = spans.windows(longest)
         sizes = np.full_like(whole.sizes, length)
-        windows = dataclasses.replace(whole, sizes=sizes, length=length, last=length)
-        totals = self._totals("loss by position", windows)
+        sums = self._sums(
+            "loss by position", dataclasses.replace(whole, sizes=sizes, length=length, last=length)
+        )
         edges = {round(2 ** (half / 2)) for half in range(4, 2 * longest.bit_length())}
         edges |= {0, length, longest, self.common["train_length"]}
         rows = []
         for a, b in itertools.pairwise(sorted(edge for edge in edges if edge <= longest)):
-            part = (
-                totals if isinstance(totals, str) else Totals(totals.nats[a:b], totals.counts[a:b])
-            )
+            part = sums if isinstance(sums, str) else sums.by_position[a:b]
             place = {"length": length, "first": a + 1, "last": b, "targets": spans.fingerprint}
-            rows.append(self.common | place | _summary("unsupported" if b > length else part))
+            rows.append(self.common | place | summary("unsupported" if b > length else part))
         return rows
-
-
-def _summary(totals: Totals | str) -> Row:
-    if isinstance(totals, str):
-        return {"tokens": 0, "loss": None, "status": totals}
-    if not totals.loss < LARGEST_LOSS:
-        return _summary("non_finite")
-    return {"tokens": int(totals.counts.sum()), "loss": totals.loss, "status": "ok"}

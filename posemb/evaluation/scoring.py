@@ -1,16 +1,16 @@
-"""Runs a model over windows, and sums losses and counts in float64."""
+"""Runs a model over examples, and sums losses and counts in float64."""
 
-import dataclasses
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float, Int
 
 from posemb.attention import device
-from posemb.data.batches import Batch
-from posemb.evaluation.protocols import Windows
-from posemb.models.loss import chunk_tokens
+from posemb.data.examples import Batch
+from posemb.evaluation.series import Examples
+from posemb.evaluation.totals import Totals
+from posemb.models.loss import Scored, chunk_tokens
 from posemb.models.parameters import Parameters, rebuilder
 from posemb.models.shape import Shape
 from posemb.models.transformer import Transformer
@@ -18,16 +18,9 @@ from posemb.models.transformer import Transformer
 CPU_BUDGET_MIB = 96  # larger batches fall out of the cache and run slower
 
 
-@dataclasses.dataclass(frozen=True)
-class Totals:
-    """Summed over windows, for each scored position of a window."""
-
-    nats: Float[np.ndarray, " last"]
-    counts: Int[np.ndarray, " last"]
-
-    @property
-    def loss(self) -> float:
-        return float(self.nats.sum() / self.counts.sum())
+class Sums(NamedTuple):
+    by_example: Totals
+    by_position: Totals
 
 
 def batch_rows(shape: Shape, length: int, memory_mib: int | None) -> int:
@@ -49,22 +42,18 @@ def is_out_of_memory(error: BaseException) -> bool:
 class Scorer:
     def __init__(self, model: Transformer, memory_mib: int | None) -> None:
         rebuild = rebuilder(model)
-
-        def losses(values: Parameters, batch: Batch) -> Float[Array, "batch last"]:
-            return rebuild(values).losses(batch.tokens, batch.targets, length=batch.length)
-
-        self.losses = device.jit(losses)
+        self.score = device.jit(lambda values, batch: rebuild(values).score(**batch.inputs))
         self.shape, self.memory_mib = model.shape, memory_mib
 
     def __call__(
-        self, values: Parameters, windows: Windows, done: Callable[[int], None] | None = None
-    ) -> Totals:
-        """Raises MemoryError if not even one window fits. `done` hears the windows finished."""
-        rows = min(batch_rows(self.shape, windows.length, self.memory_mib), len(windows))
+        self, values: Parameters, examples: Examples, done: Callable[[int], None] | None = None
+    ) -> Sums:
+        """Raises MemoryError if not even one example fits. `done` hears how many are finished."""
+        rows = min(batch_rows(self.shape, sum(examples.widths), self.memory_mib), len(examples))
         while True:
-            batches = -(-len(windows) // rows)
+            batches = -(-len(examples) // rows)
             try:
-                return self._score(values, windows, -(-len(windows) // batches), done)
+                return self._sum(values, examples, -(-len(examples) // batches), done)
             except (jax.errors.JaxRuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
@@ -72,21 +61,22 @@ class Scorer:
                     raise MemoryError(str(error)) from None
                 rows //= 2
 
-    def _score(
-        self, values: Parameters, windows: Windows, rows: int, done: Callable[[int], None] | None
-    ) -> Totals:
-        def start(first: int) -> tuple[Batch, Array]:
-            batch = windows.batch(first, rows)
-            return batch, self.losses(values, batch)
+    def _sum(
+        self, values: Parameters, examples: Examples, rows: int, done: Callable[[int], None] | None
+    ) -> Sums:
+        def start(first: int) -> tuple[Batch, Scored]:
+            batch = examples.batch(first, rows)
+            return batch, self.score(values, batch)
 
-        nats, counts = np.zeros(windows.last), np.zeros(windows.last, int)
+        by_example, by_position = [], np.zeros((3, 1))
         running = start(0)
-        for end in range(rows, len(windows) + rows, rows):
-            batch, losses = running
-            if end < len(windows):
+        for end in range(rows, len(examples) + rows, rows):
+            batch, (nats, correct) = running
+            if end < len(examples):
                 running = start(end)  # keeps the device busy while this batch is summed
-            nats += np.where(batch.scored, np.asarray(losses, np.float64), 0).sum(0)
-            counts += np.sum(batch.scored, 0)
+            parts = np.where(batch.scored, np.array([nats, batch.scored, correct], np.float64), 0)
+            by_example.append(parts.sum(2))
+            by_position = by_position + parts.sum(1)
             if done:
-                done(min(end, len(windows)))
-        return Totals(nats, counts)
+                done(min(end, len(examples)))
+        return Sums(Totals(*np.hstack(by_example))[: len(examples)], Totals(*by_position))

@@ -57,7 +57,9 @@ class DeBERTa(Position):
             return distance
         exact, n = self.position_buckets // 2, np.arange(self.max_relative_positions)
         growth = np.log(np.maximum(n, exact) / exact) / np.log(n[-1] / exact)
-        of_distance = np.where(n <= exact, n, exact + np.ceil((exact - 1) * growth)).astype(np.int32)
+        of_distance = np.where(n <= exact, n, exact + np.ceil((exact - 1) * growth)).astype(
+            np.int32
+        )
         return jnp.sign(distance) * jnp.asarray(of_distance)[jnp.minimum(jnp.abs(distance), n[-1])]
 
     def _projected(self, strip: Strip) -> list[Float[Array, "1 rows heads head_width"]]:
@@ -65,7 +67,9 @@ class DeBERTa(Position):
         if not self.share_att_key:
             both = [jnp.einsum("brw,whd->brhd", table, w[layer]) for w in (self.query, self.key)]
         elif strip.project is None:
-            raise UsageError("deberta needs the layer's projections: pass `project`, or set share_att_key=False.")
+            raise UsageError(
+                "deberta needs the layer's projections: pass `project`, or set share_att_key=False."
+            )
         else:
             both = list(strip.project(table))
         return [per_query_head(x, self.dims.heads).astype(jnp.float32) for x in both]
@@ -74,6 +78,8 @@ class DeBERTa(Position):
         queries, keys = self._projected(strip)
         row = jnp.clip(self.bucket(strip.distance) + self.span, 0, 2 * self.span - 1)[:, None]
         to_position = jnp.einsum("bqhd,rhd->bhqr", strip.q, keys[0])
-        to_content = jnp.einsum("rhd,bkhd->bhrk", queries[0], per_query_head(strip.k, self.dims.heads))
+        to_content = jnp.einsum(
+            "rhd,bkhd->bhrk", queries[0], per_query_head(strip.k, self.dims.heads)
+        )
         terms = jnp.take_along_axis(to_position, row, 3) + jnp.take_along_axis(to_content, row, 2)
         return (super().score(strip) + self.dims.scale * terms) / 3**0.5

@@ -7,5 +7,6 @@ from posemb.position import Position
 
 
 class NoPE(Position):
-    bidirectional = False  # without a causal mask, the model could not see order at all
+    bidirectional = False
+    causal_reason = "nothing else would tell the model the order of its tokens"
     shift_invariant = True

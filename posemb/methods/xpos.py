@@ -24,7 +24,8 @@ REACH = 32
 
 
 class XPos(Position):
-    bidirectional = False  # keys to the right would be amplified instead of damped
+    bidirectional = False
+    causal_reason = "it would amplify the keys to the right instead of damping them"
     shift_invariant = True
 
     def __init__(

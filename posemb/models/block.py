@@ -1,51 +1,26 @@
-"""One pre-norm Transformer layer. Weights and the residual stream are float32 in every dtype."""
+"""One pre-norm Transformer layer, for every architecture. The residual stream is float32."""
 
-import jax
-import jax.numpy as jnp
+from typing import NamedTuple
+
 from flax import nnx
 from jaxtyping import Array, Float
 
 from posemb.attention.layout import Layout
-from posemb.attention.paths import self_attention
+from posemb.attention.masks import Visible
+from posemb.attention.paths import cross_attention, self_attention
+from posemb.models.layers import FeedForward, Linear, Norm, residual_linear
 from posemb.models.shape import Shape
-from posemb.position import Hidden, Position
+from posemb.position import Dims, Hidden, Position
 
-INIT_DEVIATION = 0.02
-NORM_EPSILON = 1e-5
-
-
-class Linear(nnx.Module):
-    def __init__(
-        self, shape: Shape, inputs: int, outputs: int, rngs: nnx.Rngs, gain: float = 1
-    ) -> None:
-        self.dtype = shape.dtype
-        draw = jax.random.normal(rngs.params(), (inputs, outputs))
-        self.kernel = nnx.Param(gain * INIT_DEVIATION * draw)
-
-    def __call__(self, x: Float[Array, "*tokens inputs"]) -> Float[Array, "*tokens outputs"]:
-        # With two token axes, XLA's CPU backend copies and transposes both operands of the weight
-        # gradient, which costs more than the product.
-        flat = x.reshape(-1, x.shape[-1]).astype(self.dtype)
-        return (flat @ self.kernel[...].astype(self.dtype)).reshape(*x.shape[:-1], -1)
+Heads = Float[Array, "batch length _heads head_width"]
+Last = Float[Array, "batch last width"]
 
 
-def residual_linear(shape: Shape, inputs: int, rngs: nnx.Rngs) -> Linear:
-    """Starts smaller in deeper models, as in GPT-2, so that the branches' sum does not grow."""
-    return Linear(shape, inputs, shape.width, rngs, gain=(2 * shape.layers) ** -0.5)
+class Memory(NamedTuple):
+    """The encoder's final states, and which of them each of the decoder's tokens sees."""
 
-
-class Norm(nnx.Module):
-    """LayerNorm. Flax's makes more passes over memory, and slows a CPU step by about 5%."""
-
-    def __init__(self, shape: Shape) -> None:
-        self.dtype = shape.dtype
-        self.scale, self.bias = nnx.Param(jnp.ones(shape.width)), nnx.Param(jnp.zeros(shape.width))
-
-    def __call__(self, x: Hidden) -> Hidden:
-        flat = x.reshape(-1, x.shape[-1])
-        flat -= flat.mean(-1, keepdims=True)
-        flat *= jax.lax.rsqrt((flat * flat).mean(-1, keepdims=True) + NORM_EPSILON)
-        return (flat * self.scale[...] + self.bias[...]).astype(self.dtype).reshape(x.shape)
+    states: Float[Array, "batch source_length width"]
+    visible: Visible
 
 
 class Attention(nnx.Module):
@@ -56,38 +31,51 @@ class Attention(nnx.Module):
         self.value = Linear(shape, shape.width, shape.kv_heads * shape.head_width, rngs)
         self.output = residual_linear(shape, shape.width, rngs)
 
-    def __call__(
-        self, x: Hidden, method: Position, layout: Layout, last: int
-    ) -> Float[Array, "batch last width"]:
-        q, k, v = (
-            project(x).reshape(*x.shape[:2], -1, self.head_width)
-            for project in (self.query, self.key, self.value)
-        )
-        out = self_attention(method, q, k, v, x, layout, last)
+    def within(
+        self, asking: Hidden, x: Hidden, method: Position, layout: Layout, last: int
+    ) -> Last:
+        def project(x: Hidden) -> tuple[Heads, Heads]:
+            return self._heads(self.query, x), self._heads(self.key, x)
+
+        out = self_attention(method, *self._qkv(asking, x), x, layout, last, project=project)
         return self.output(out.reshape(*out.shape[:2], -1))
 
+    def across(self, asking: Last, memory: Memory, dims: Dims) -> Last:
+        visible = Visible(*(edge[:, -asking.shape[1] :] for edge in memory.visible))
+        out = cross_attention(dims, *self._qkv(asking, memory.states), visible)
+        return self.output(out.reshape(*out.shape[:2], -1))
 
-class FeedForward(nnx.Module):
-    def __init__(self, shape: Shape, rngs: nnx.Rngs) -> None:
-        self.up = Linear(shape, shape.width, shape.feed_forward_width, rngs)
-        self.down = residual_linear(shape, shape.feed_forward_width, rngs)
+    def _qkv(self, asking: Last, x: Hidden) -> tuple[Array, Array, Array]:
+        return self._heads(self.query, asking), self._heads(self.key, x), self._heads(self.value, x)
 
-    def __call__(self, x: Hidden) -> Hidden:
-        # Recomputing the activation is cheaper than storing its widest intermediate arrays.
-        activation = jax.checkpoint(jax.nn.gelu)
-        return self.down(activation(self.up(x.reshape(-1, x.shape[-1])))).reshape(x.shape)
+    def _heads(self, linear: Linear, x: Hidden) -> Heads:
+        return linear(x).reshape(*x.shape[:2], -1, self.head_width)
 
 
 class Block(nnx.Module):
-    def __init__(self, shape: Shape, rngs: nnx.Rngs) -> None:
+    def __init__(self, shape: Shape, rngs: nnx.Rngs, reads_source: bool) -> None:
         self.attention_norm = Norm(shape)
         self.attention = Attention(shape, rngs)
+        if reads_source:
+            self.cross_attention_norm = Norm(shape)
+            self.cross_attention = Attention(shape, rngs)
         self.feed_forward_norm = Norm(shape)
         self.feed_forward = FeedForward(shape, rngs)
 
     def __call__(
-        self, x: Hidden, method: Position, layout: Layout, last: int
-    ) -> Float[Array, "batch last width"]:
-        """The new states of the `last` tokens."""
-        x = x[:, -last:] + self.attention(self.attention_norm(x), method, layout, last)
+        self,
+        x: Hidden,
+        keys_from: Hidden | None = None,
+        *,
+        method: Position,
+        layout: Layout,
+        last: int,
+        memory: Memory | None,
+    ) -> Last:
+        """The new states of the `last` tokens. Keys and values come from `x` unless given."""
+        asking = self.attention_norm(x)
+        asked = asking if keys_from is None else self.attention_norm(keys_from)
+        x = x[:, -last:] + self.attention.within(asking, asked, method, layout, last)
+        if memory is not None:
+            x += self.cross_attention.across(self.cross_attention_norm(x), memory, method.dims)
         return x + self.feed_forward(self.feed_forward_norm(x))

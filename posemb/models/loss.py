@@ -1,9 +1,11 @@
 """Cross-entropy in chunks of tokens, so that no length x vocabulary array is ever held."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 CHUNK_LOGITS = 1 << 20
 SMALLEST_CHUNK = 512  # tokens; fewer would leave a large vocabulary's matrix products inefficient
@@ -19,20 +21,27 @@ def logits(
     return jnp.matmul(states, head.astype(states.dtype), preferred_element_type=jnp.float32)
 
 
-def token_losses(
+class Scored(NamedTuple):
+    nats: Float[Array, "*tokens"]
+    correct: Bool[Array, "*tokens"]  # whether the target is the one most likely token
+
+
+def score(
     states: Float[Array, "batch length width"],
     head: Float[Array, "width vocabulary"],
     targets: Int[Array, "batch length"],
     chunk: int | None = None,
-) -> Float[Array, "batch length"]:
-    """Nats per target."""
-
-    def losses(token: tuple[Array, Array]) -> Array:
-        state, target = token
-        return optax.softmax_cross_entropy_with_integer_labels(logits(state, head), target)
+) -> Scored:
+    def of_tokens(tokens: tuple[Array, Array]) -> Scored:
+        scores, target = logits(tokens[0], head), tokens[1]
+        rivals = scores >= jnp.take_along_axis(scores, target[..., None], -1)
+        nats = optax.softmax_cross_entropy_with_integer_labels(scores, target)
+        return Scored(nats, rivals.sum(-1, dtype=jnp.float32) == 1)
 
     chunk = chunk or chunk_tokens(head.shape[1])
     tokens = states.reshape(targets.size, -1), targets.ravel()
     if targets.size <= chunk:
-        return losses(tokens).reshape(targets.shape)
-    return jax.lax.map(jax.checkpoint(losses), tokens, batch_size=chunk).reshape(targets.shape)
+        scored = of_tokens(tokens)
+    else:
+        scored = jax.lax.map(jax.checkpoint(of_tokens), tokens, batch_size=chunk)
+    return Scored(*(x.reshape(targets.shape) for x in scored))

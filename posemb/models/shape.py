@@ -16,6 +16,8 @@ class Shape:
     dtype: str = "float32"
     window: int | None = None
     remat: bool = False
+    enhanced_mask_decoder: bool = False
+    classes: int | None = None  # outputs of a classification head, in place of the vocabulary
 
     @property
     def head_width(self) -> int:

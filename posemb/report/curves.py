@@ -7,12 +7,16 @@ from collections.abc import Iterable
 
 from posemb.runs.results import Row
 
+METRICS = {"loss": "perplexity", "exact_match": "exact match", "accuracy": "token accuracy"}
+
 
 @dataclasses.dataclass(frozen=True)
 class Curve:
     name: str
     method: str
-    points: dict[int, float | str]  # mean loss, or the status that says why there is none
+    points: dict[
+        int, float | str
+    ]  # the metric's mean over seeds, or the status that says why there is none
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,10 +24,17 @@ class Panel:
     """Curves that were scored on the same targets by the same protocol."""
 
     protocol: str
+    metric: str  # loss, exact_match or accuracy
     targets: str
-    tokens: int
+    tokens: int | None  # if every point has the same number
     train_lengths: list[int]
     curves: list[Curve]
+
+    @property
+    def caption(self) -> str:
+        return (
+            f"{self.tokens:,} targets {self.targets}" if self.tokens else f"targets {self.targets}"
+        )
 
     @property
     def axis(self) -> list[int]:
@@ -37,26 +48,48 @@ def grouped(rows: Iterable[Row], *columns: str) -> list[list[Row]]:
     return list(groups.values())
 
 
-def panels(rows: list[Row], axis: str = "length") -> list[Panel]:
+def panels(rows: list[Row], protocol: str | None = None) -> list[Panel]:
+    """Rows of results.csv, or bins of the table that `protocol` names."""
     labels = {row["label"] for row in rows}
-    return [
-        Panel(
-            protocol=group[0].get("protocol", "by_position"),
-            targets=group[0]["targets"],
-            tokens=max(row["tokens"] for row in group),
-            train_lengths=sorted({row["train_length"] for row in group}),
-            curves=[_curve(some, axis, labels) for some in grouped(group, "label", "variant")],
-        )
-        for group in grouped(rows, "protocol", "targets")
-    ]
+    axis, found = "last" if protocol else "length", []
+    for group in grouped(
+        map(_placed, rows), "protocol", "targets", "length" if protocol == "by_distance" else ""
+    ):
+        counts = {row["tokens"] for row in group if row["status"] == "ok"}
+        answers = any(row.get("exact_match") is not None for row in group)
+        metrics = ("exact_match", "accuracy") if answers else ("loss",)
+        found += [
+            Panel(
+                protocol=protocol or group[0]["protocol"],
+                metric=metric,
+                targets=group[0]["targets"]
+                + (f", length {group[0]['length']}" * (protocol == "by_distance")),
+                tokens=min(counts) if len(counts) == 1 else None,
+                train_lengths=sorted({row["train_length"] for row in group}),
+                curves=[
+                    _curve(some, axis, metric, labels)
+                    for some in grouped(group, "label", "variant", "control")
+                ],
+            )
+            for metric in metrics[: 1 if protocol else None]
+        ]
+    return found
 
 
-def _curve(rows: list[Row], axis: str, labels: set[str]) -> Curve:
+def _placed(row: Row) -> Row:
+    """The control is drawn beside the curve that it controls."""
+    if row.get("protocol") == "shuffled_source":
+        return row | {"protocol": "source_length", "control": True}
+    return row
+
+
+def _curve(rows: list[Row], axis: str, metric: str, labels: set[str]) -> Curve:
     label, variant = rows[0]["label"], rows[0]["variant"]
     short = label.rpartition(" #")[0]
     # A label's hash is shown only where it is all that tells two apart.
     name = short if sum(other.rpartition(" #")[0] == short for other in labels) == 1 else label
     name += f" → {variant}" if variant else ""
+    name += ", shuffled source" if rows[0].get("control") else ""
     seeds = {row["seed"] for row in rows}
     name += f" ({len(seeds)} seeds)" if len(seeds) > 1 else ""
     points: dict[int, float | str] = {}
@@ -66,6 +99,6 @@ def _curve(rows: list[Row], axis: str, labels: set[str]) -> Curve:
         if failures or len(group) < len(seeds):
             points[group[0][axis]] = failures[0] if failures else "seeds_missing"
         else:
-            nats = math.fsum(row["loss"] * row["tokens"] for row in group)
-            points[group[0][axis]] = nats / sum(row["tokens"] for row in group)
+            total = math.fsum(row[metric] * row["tokens"] for row in group)
+            points[group[0][axis]] = total / sum(row["tokens"] for row in group)
     return Curve(name, rows[0]["method"], dict(sorted(points.items())))

@@ -1,4 +1,4 @@
-"""curves.png and positions.png."""
+"""curves.png, positions.png and distances.png."""
 
 import io
 import math
@@ -11,28 +11,34 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from posemb.report.curves import Curve, Panel, panels
+from posemb.report.curves import METRICS, Curve, Panel, panels
 from posemb.report.style import DASHES, style
-from posemb.runs.results import POSITIONS, RESULTS, Row
+from posemb.runs.results import TABLES, Row
 from posemb.runs.storage import write_bytes
 
+# For each protocol: its title, and what its x-axis counts.
 TITLES = {
-    "fixed_targets": "The same targets, under growing context",
-    "nonoverlapping": "Non-overlapping windows",
-    "by_position": "By position in the window",
+    "fixed_targets": ("The same targets, under growing context", "evaluation length"),
+    "nonoverlapping": ("Non-overlapping windows", "evaluation length"),
+    "source_length": ("Growing source", "source length"),
+    "target_length": ("Growing target", "target length"),
+    "by_length": ("Unseen problems", "prompt length"),
+    "by_position": ("By position in the window", "context"),
+    "by_distance": ("By the answer's distance", "distance"),
 }
 COLUMNS = 2
-GAP_ROW = 0.045  # of a panel's height, for each curve that has points with no number
+GAP_ROW = 0.09  # of a panel's height, for each curve that has points with no number
 
 
 def draw_run(folder: Path) -> None:
-    draw_all(folder, RESULTS.read(folder), POSITIONS.read(folder))
+    draw_all(folder, *(table.read(folder) for table in TABLES))
 
 
-def draw_all(folder: Path, results: list[Row], positions: list[Row]) -> None:
+def draw_all(folder: Path, results: list[Row], positions: list[Row], distances: list[Row]) -> None:
     for name, found in (
         ("curves.png", panels(results)),
-        ("positions.png", panels(positions, "last")),
+        ("positions.png", panels(positions, "by_position")),
+        ("distances.png", panels(distances, "by_distance")),
     ):
         if found:
             image = io.BytesIO()
@@ -64,38 +70,42 @@ def figure(found: list[Panel]) -> Figure:
 
 
 def _draw(axes: Axes, panel: Panel, looks: dict[str, dict[str, Any]]) -> None:
-    by_position = panel.protocol == "by_position"
-    axes.set_xscale("log", base=2)
-    axes.set_yscale("log")
+    shown = math.exp if panel.metric == "loss" else float
     seen = []
     for curve in panel.curves:
-        values = [math.nan if isinstance(v, str) else math.exp(v) for v in curve.points.values()]
+        values = [math.nan if isinstance(v, str) else shown(v) for v in curve.points.values()]
         axes.plot(
-            list(curve.points), values, markersize=4 if by_position else 6, **looks[curve.name]
+            list(curve.points), values, markersize=6 if len(values) <= 8 else 4, **looks[curve.name]
         )
         seen += [value for value in values if not math.isnan(value)]
     for length in panel.train_lengths:
         axes.axvline(length, color="grey", linestyle=":", zorder=0)
     gaps = [c for c in panel.curves if any(isinstance(v, str) for v in c.points.values())]
+    spacing = min(GAP_ROW, 0.6 / (len(gaps) + 0.3))
     for row, curve in enumerate(gaps):
-        _draw_gap(axes, curve, 1 - 2 * GAP_ROW * (row + 0.9), looks[curve.name]["color"])
-    low, high = min(seen, default=1) / 1.08, max(seen, default=10) * 1.08
-    room = min(2 * GAP_ROW * (len(gaps) + 0.3), 0.6) if gaps else 0
-    axes.set_ylim(low, low * (high / low) ** (1 / (1 - room)))
+        _draw_gap(axes, curve, 1 - spacing * (row + 0.9), looks[curve.name]["color"])
+    stretch = 1 / (1 - spacing * (len(gaps) + 0.3)) if gaps else 1  # leaves room for those rows
+    if panel.metric == "loss":
+        low, high = min(seen, default=1) / 1.08, min(max(seen, default=10) * 1.08, 1e100)
+        axes.set(yscale="log", ylim=(low, low * (high / low) ** stretch), ylabel="perplexity")
+        axes.yaxis.set_major_locator(_locator(high / low))
+    else:
+        axes.set(
+            ylim=(-0.04, 1.08 * stretch - 0.04),
+            yticks=[0, 0.25, 0.5, 0.75, 1],
+            ylabel=METRICS[panel.metric],
+        )
     ends = [*panel.axis, *panel.train_lengths]
+    axes.set_xscale("log", base=2)
     axes.set_xlim(min(ends) / 1.2, max(ends) * 1.2)
-    if not by_position and len(panel.axis) <= 8:
+    if len(panel.axis) <= 8 and panel.protocol != "by_distance":
         axes.set_xticks(panel.axis)
-    axes.yaxis.set_major_locator(_locator(high / low))
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(ticker.StrMethodFormatter("{x:,.7g}"))
         axis.set_minor_locator(ticker.NullLocator())
-    count = "" if by_position else f"{panel.tokens:,} "
-    axes.set_title(
-        f"{TITLES.get(panel.protocol, panel.protocol)}\n{count}targets {panel.targets}", fontsize=10
-    )
-    axes.set_xlabel("context, in tokens" if by_position else "evaluation length, in tokens")
-    axes.set_ylabel("perplexity")
+    title, counted = TITLES.get(panel.protocol, (panel.protocol, "length"))
+    axes.set_title(f"{title}\n{panel.caption}", fontsize=10)
+    axes.set_xlabel(f"{counted}, in tokens")
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
 

@@ -8,7 +8,7 @@ from posemb.errors import require
 from posemb.report.curves import grouped
 from posemb.report.figures import draw_all
 from posemb.runs.metrics import Metrics
-from posemb.runs.results import POSITIONS, RESULTS, Row
+from posemb.runs.results import RESULTS, TABLES, Row
 
 
 def _is_run(folder: Path) -> bool:
@@ -32,14 +32,15 @@ def report(runs: Sequence[Path], out: Path) -> list[Row]:
         not _is_run(out) and not out.is_file(),
         f"The report would overwrite {out}. Choose another folder for it.",
     )
-    results, positions = [], []
+    tables = [
+        [row | {"run": run.name} for run in runs for row in table.read(run)] for table in TABLES
+    ]
+    results = tables[0]
     for run in runs:
-        if not (rows := RESULTS.read(run)):
+        if not RESULTS.read(run):
             last = [{}, *Metrics(run).read()][-1]
             why = f"diverged at step {last['step']}" if "status" in last else "has no results yet"
             console.note(f"{run} {why}, and is missing from this report.")
-        results += [row | {"run": run.name} for row in rows]
-        positions += [row | {"run": run.name} for row in POSITIONS.read(run)]
     require(results, "None of these runs has results. Finish one with `posemb train`.")
     for same in grouped(results, "label", "seed", *RESULTS.key):
         require(
@@ -47,7 +48,8 @@ def report(runs: Sequence[Path], out: Path) -> list[Row]:
             f"{' and '.join(row['run'] for row in same)} are the same run with the same seed, "
             "which would count twice. Leave one out.",
         )
-    RESULTS.write(out, results)
-    POSITIONS.write(out, positions)
-    draw_all(out, results, positions)
+    for table, rows in zip(TABLES, tables, strict=True):
+        if rows:
+            table.write(out, rows)
+    draw_all(out, *tables)
     return results

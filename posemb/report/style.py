@@ -25,6 +25,7 @@ DASHES = ("-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1)), (0, (8, 3)))
 
 
 def style(method: str) -> tuple[str, str]:
+    """An encoder-decoder with two methods, named encoder/decoder, counts as another method."""
     number = zlib.crc32(method.encode())
     other = OTHER_COLOURS[number % len(OTHER_COLOURS)], OTHER_MARKERS[number % len(OTHER_MARKERS)]
     return STYLES.get(method, other)

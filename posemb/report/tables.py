@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from posemb.report.curves import panels
+from posemb.report.curves import METRICS, grouped, panels
 from posemb.runs.results import Row
 
 UNLIMITED = 10_000
@@ -28,19 +28,43 @@ def print_table(
 
 
 def print_results(rows: list[Row]) -> None:
+    with_bits = {row["targets"] for row in rows if row["bits_per_byte"] is not None}
     for panel in panels(rows):
+        bits = panel.targets in with_bits
         print_table(
-            f"Perplexity (bits per byte), {panel.protocol}, "
-            f"{panel.tokens:,} targets {panel.targets}",
+            f"{METRICS[panel.metric].capitalize()}{' (bits per byte)' * bits}, "
+            f"{panel.protocol}, {panel.caption}",
             ["length", *(f"{x}{'*' if x in panel.train_lengths else ''}" for x in panel.axis)],
-            [[c.name, *(_cell(c.points.get(x, "")) for x in panel.axis)] for c in panel.curves],
+            [
+                [c.name, *(_cell(c.points.get(x, ""), panel.metric, bits) for x in panel.axis)]
+                for c in panel.curves
+            ],
         )
     if any(row["length"] == row["train_length"] for row in rows):
         print("* training length")
+    for group in grouped([row for row in rows if row["gain"] is not None], "targets"):
+        lengths = sorted({row["length"] for row in group})
+        table = []
+        for run in grouped(group, "run", "label", "seed", "variant"):
+            cells = {
+                r["length"]: "{gain:.3f} [{gain_low:.3f}, {gain_high:.3f}]".format(**r) for r in run
+            }
+            table.append(
+                [f"{run[0]['run']} {run[0]['variant']}", *(cells.get(n, "") for n in lengths)]
+            )
+        title = (
+            "Nats per target that the true source saves over a shuffled one [paired 95% interval]"
+        )
+        print_table(title, ["length", *map(str, lengths)], table)
 
 
-def _cell(loss: float | str) -> str:
-    if isinstance(loss, str):
-        return loss
-    perplexity = math.exp(loss)
-    return f"{perplexity:{'.2f' if perplexity < 1e6 else '.2e'}} ({loss / math.log(2):.2f})"
+def _cell(value: float | str, metric: str, bits: bool) -> str:
+    if isinstance(value, str):
+        return value
+    if metric != "loss":
+        return f"{math.floor(1000 * value + 1e-9) / 10}%"  # only a perfect score reads 100
+    perplexity = math.exp(value)
+    return (
+        f"{perplexity:{'.2f' if perplexity < 1e6 else '.2e'}}"
+        + f" ({value / math.log(2):.2f})" * bits
+    )

@@ -5,10 +5,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from posemb.config import keys, lookup
+from posemb.config import keys, lookup, stacks
 from posemb.config.experiment import Experiment
 from posemb.config.files import FORMAT_VERSION, read_config
-from posemb.config.settings import Settings, shapes_training
+from posemb.config.settings import SOURCE_KEYS, Settings, shapes_training
 from posemb.data.corpus import Corpus, fingerprint
 from posemb.errors import UsageError, require
 from posemb.runs import storage
@@ -22,7 +22,9 @@ class RunFolder:
         self.path = Path(workdir).expanduser().resolve()
         self.config_path = self.path / "config.json"
         self.provenance_path = self.path / "provenance.json"
-        self.stored_method_path = self.path / "method.py.txt"  # so that nothing imports it
+
+    def stored_method(self, stack: str) -> Path:
+        return self.path / f"{stack}_method.py.txt"  # not .py, so that nothing imports it
 
     @property
     def holds_run(self) -> bool:
@@ -37,12 +39,15 @@ class RunFolder:
 
     def check(self, experiment: Experiment, corpus: Corpus) -> None:
         """Refuse, changing nothing, unless this experiment may start or resume here."""
-        code = experiment.method.code
+        codes = _user_code(experiment)
         for inner, outer, what in (
             (self.path, Path(experiment.settings.data.source), "workdir is inside the corpus"),
-            (code and code.path.resolve(), self.path, "method's file is inside the workdir"),
+            *(
+                (c.path.resolve(), self.path, "method's file is inside the workdir")
+                for c in codes.values()
+            ),
         ):
-            nested = inner and outer.is_absolute() and inner.is_relative_to(outer.resolve())
+            nested = outer.is_absolute() and inner.is_relative_to(outer.resolve())
             require(not nested, f"The {what}. Move one of them.")
         if not self.holds_run:
             require(not self.path.is_file(), f"The workdir {self.path} is a file. Name a folder.")
@@ -65,11 +70,12 @@ class RunFolder:
             f"{self.path} holds a run with a different config ({'; '.join(differences)}). "
             f"Choose another workdir, or resume that run with --config {self.config_path}.",
         )
-        require(
-            provenance["method_sha256"] == (code and code.digest),
-            f"The method's code has changed since this run began. Restore it from "
-            f"{self.stored_method_path}, or choose another workdir.",
-        )
+        for stack, code in codes.items():
+            require(
+                provenance["method_sha256"].get(stack) == code.digest,
+                f"The method's code has changed since this run began. Restore it from "
+                f"{self.stored_method(stack)}, or choose another workdir.",
+            )
         require(
             provenance["corpus_fingerprint"] == corpus.fingerprint,
             f"The corpus {experiment.settings.data.source} differs from the one this run began "
@@ -81,11 +87,11 @@ class RunFolder:
 
     def begin(self, experiment: Experiment, corpus: Corpus, parameters: int, step: int) -> None:
         """Record the run, or this launch of it. config.json comes last and marks it as whole."""
-        code = experiment.method.code
+        codes = _user_code(experiment)
         provenance: dict[str, Any] = {
             "label": _label(experiment, corpus),
             "parameters": parameters,
-            "method_sha256": code and code.digest,
+            "method_sha256": {stack: code.digest for stack, code in codes.items()},
             "corpus_fingerprint": corpus.fingerprint,
             "wandb_id": os.urandom(8).hex(),
             "launches": [],
@@ -99,8 +105,8 @@ class RunFolder:
             storage.write_json(self.provenance_path, provenance)
         except (PermissionError, NotADirectoryError, FileExistsError) as error:
             raise UsageError(f"Cannot write to {self.path}: {error}. Choose another.") from None
-        if code:
-            storage.write_bytes(self.stored_method_path, code.content)
+        for stack, code in codes.items():
+            storage.write_bytes(self.stored_method(stack), code.content)
         storage.write_json(
             self.path / "tokenizer" / "spec.json", {"type": experiment.settings.data.tokenizer}
         )
@@ -109,22 +115,38 @@ class RunFolder:
         )
 
 
+def _user_code(experiment: Experiment) -> dict[str, lookup.UserCode]:
+    return {stack: method.code for stack, method in experiment.methods.items() if method.code}
+
+
 def _recipe(flat: keys.Flat) -> keys.Flat:
     """The keys that decide the weights. Files count by their content, so they may move."""
-    recipe = {k: v for k, v in flat.items() if shapes_training(k) and k != "data.source"}
-    return json.loads(json.dumps(recipe | {keys.METHOD: flat[keys.METHOD].rpartition(":")[2]}))
+    recipe = {
+        key: value
+        for key, value in flat.items()
+        if shapes_training(key)
+        and value is not None
+        and key not in SOURCE_KEYS
+        and not stacks.is_method_key(key)
+    }
+    for stack, choice in stacks.choices(flat).items():
+        recipe[stacks.type_key(stack)] = choice.spec.rpartition(":")[2]
+        recipe |= keys.flatten(choice.options, stacks.options_prefix(stack))
+    return json.loads(json.dumps(recipe))
 
 
 def _label(experiment: Experiment, corpus: Corpus) -> str:
     """The method, its chosen options, and a hash of all that decides the weights but the seed."""
-    method = experiment.method
-    recipe = _recipe(experiment.flat) | {"seed": None}
-    code = method.code.digest if method.code else ""
-    digest = fingerprint([json.dumps(recipe, sort_keys=True), corpus.fingerprint, code])
-    known = lookup.options(method.cls)
-    chosen = [
-        f"{name}={value}"
-        for name, value in experiment.settings.model.position_options.items()
-        if known[name].default not in (None, value)
-    ]
-    return " ".join([method.name, *chosen, f"#{digest[:8]}"])
+    recipe = json.dumps(_recipe(experiment.flat) | {"seed": None}, sort_keys=True)
+    codes = [code.digest for code in _user_code(experiment).values()]
+    names = []
+    for stack, choice in stacks.choices(experiment.flat).items():
+        method = experiment.methods[stack]
+        known = lookup.options(method.cls)
+        chosen = [
+            f"{k}={v}" for k, v in choice.options.items() if known[k].default not in (None, v)
+        ]
+        names.append(" ".join([method.name, *chosen]))
+    return (
+        f"{'/'.join(dict.fromkeys(names))} #{fingerprint([recipe, corpus.fingerprint, *codes])[:8]}"
+    )

@@ -1,16 +1,17 @@
 """Opens a saved run, with overrides on top of its config."""
 
 import dataclasses
+import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from posemb import console
-from posemb.config import keys, lookup
+from posemb.config import keys, lookup, stacks
 from posemb.config.experiment import Experiment, resolve
-from posemb.config.keys import METHOD, OPTIONS
-from posemb.config.settings import FREE_PREFIXES
+from posemb.config.keys import METHOD
+from posemb.config.settings import FREE_PREFIXES, SOURCE_KEYS
 from posemb.data.tokenizer import ByteTokenizer
 from posemb.errors import UsageError, require
 from posemb.models.parameters import parameters, rebuilder
@@ -18,10 +19,15 @@ from posemb.models.transformer import Transformer
 from posemb.runs.checkpoints import Checkpoints
 from posemb.runs.folder import RunFolder
 
-# Overrides of these change what is measured, so they name a variant.
-VARIANT_KEYS = (METHOD, OPTIONS, "model.window", "model.dtype", "data.eval_source", "eval.split")
-# data.source may say where the same corpus is now.
-CHANGEABLE = (*VARIANT_KEYS, *FREE_PREFIXES, "data.source")
+# Overrides of these, and of a method or its options, change what is measured: they name a variant.
+VARIANT_KEYS = (
+    "model.window",
+    "model.dtype",
+    "data.eval_source",
+    "data.eval_target_source",
+    "eval.split",
+)
+CHANGEABLE = (*VARIANT_KEYS, *FREE_PREFIXES, *SOURCE_KEYS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,19 +47,25 @@ def open_run(
     saved, changes = folder.config(), keys.checked(overrides or {})
     for key, value in changes.items():
         require(
-            key.startswith(CHANGEABLE) or value == saved[key],
+            key.startswith(CHANGEABLE) or stacks.is_method_key(key) or value == saved[key],
             f"{key} was fixed when this run was trained. Remove the override, or train a new run.",
         )
-    digest = folder.provenance()["method_sha256"]
+    digests = folder.provenance()["method_sha256"]
+
+    def is_named(stack: str) -> bool:
+        named_for_all = METHOD in changes and stacks.follows(saved | changes, stack)
+        return named_for_all or bool(changes.get(stacks.type_key(stack)))
+
     require(
-        not use_stored_method or (digest and METHOD not in changes),
+        not use_stored_method or not all(map(is_named, digests)),
         "The stored copy is for a run's own user-written method, which is not the one asked for.",
     )
 
-    def find(spec: str) -> lookup.Method:
-        if METHOD in changes or ":" not in spec:
+    def find(stack: str, spec: str) -> lookup.Method:
+        if is_named(stack) or ":" not in spec:
             return lookup.find_method(spec)
-        return lookup.find_method(spec, _trained_code(folder, spec, digest, use_stored_method))
+        code = _trained_code(folder, stack, spec, digests.get(stack), use_stored_method)
+        return lookup.find_method(spec, code)
 
     experiment = resolve(saved, changes, find)
     checkpoints = Checkpoints(folder.path)
@@ -62,16 +74,18 @@ def open_run(
         raise UsageError(f"{folder.path} has no checkpoint yet. Run `posemb train` on it first.")
     fresh = experiment.build()
     model = rebuilder(fresh)(checkpoints.restore(step, "parameters", parameters(fresh)))
-    variant = _changed(saved, experiment, changes, digest)
+    variant = _changed(saved, experiment, digests)
     if step < experiment.settings.train.steps:
         console.note(f"This run is unfinished: using step {step} of {saved['train.steps']}.")
         variant.append(f"step={step}")
     return Run(folder, experiment, model, " ".join(variant))
 
 
-def _trained_code(folder: RunFolder, spec: str, digest: str, stored: bool) -> lookup.UserCode:
+def _trained_code(
+    folder: RunFolder, stack: str, spec: str, digest: str | None, stored: bool
+) -> lookup.UserCode:
     """The code that the run was trained with. A run's folder may come from anyone."""
-    copy = folder.stored_method_path
+    copy = folder.stored_method(stack)
     if stored:
         code = lookup.UserCode(copy, copy.read_bytes() if copy.is_file() else b"")
         require(code.digest == digest, f"{copy} is not the code that this run was trained with.")
@@ -91,23 +105,28 @@ def _trained_code(folder: RunFolder, spec: str, digest: str, stored: bool) -> lo
     return original
 
 
-def _changed(
-    saved: keys.Flat, now: Experiment, changes: keys.Flat, digest: str | None
-) -> list[str]:
-    words = []
-    code = now.method.code
-    if now.method.name != saved[METHOD].rpartition(":")[2] or (code and code.digest) != digest:
-        words.append(now.method.name + (f"#{code.digest[:8]}" if code else ""))
-    for key in sorted(changes):
-        value = now.flat[key]
-        if key != METHOD and key.startswith(VARIANT_KEYS) and _differ(value, saved.get(key)):
-            shown = Path(value).name if key == "data.eval_source" and value else value
+def _changed(saved: keys.Flat, now: Experiment, digests: dict[str, str]) -> list[str]:
+    """How what is measured differs from the run as it was trained."""
+    flat, by_stack = now.flat, {}
+    for stack, before in stacks.choices(saved).items():
+        method, words = now.methods[stack], []
+        digest = method.code and method.code.digest
+        if method.name != before.spec.rpartition(":")[2] or digest != digests.get(stack):
+            words.append(method.name + (f"#{digest[:8]}" if digest else ""))
+        known = lookup.options(method.cls)
+        for name, value in stacks.choice(flat, stack).options.items():
+            was = before.options.get(name, known[name].default)
+            if was != value and was != json.loads(json.dumps(value)):  # JSON has no tuples
+                words.append(f"{name}={value}")
+        by_stack[stack] = words
+    first, *others = by_stack.values()
+    alike = all(words == first for words in others)
+    words = first if alike else [f"{stack}.{w}" for stack, ws in by_stack.items() for w in ws]
+    for key in VARIANT_KEYS:
+        if flat[key] != saved[key]:
+            shown = Path(flat[key]).name if key.startswith("data.") and flat[key] else flat[key]
             words.append(f"{key.rpartition('.')[2]}={shown}")
     return words
-
-
-def _differ(value: Any, saved: Any) -> bool:
-    return value != (tuple(saved) if isinstance(saved, list) else saved)
 
 
 def load(

@@ -1,4 +1,4 @@
-"""The tidy tables of a run: results.csv and positions.csv."""
+"""The tidy tables of a run: results.csv, positions.csv and distances.csv."""
 
 import csv
 import dataclasses
@@ -15,6 +15,10 @@ Row = dict[str, Any]
 
 # A spreadsheet would run a cell that starts with one of these. A leading apostrophe keeps it text.
 QUOTED = ("=", "+", "-", "@", "\t", "\r", "'")
+ANSWERS = {"examples": int, "accuracy": float, "exact_match": float}
+GAINS = dict.fromkeys(("gain", "gain_low", "gain_high"), float)
+# Blank where they do not apply, or where the status says why there is no number.
+FIGURES = {"loss", "perplexity", "bits_per_byte", *ANSWERS, *GAINS}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +26,6 @@ class Table:
     name: str
     columns: dict[str, type]
     key: tuple[str, ...]  # a new row replaces the rows that agree with it in these
-    optional: tuple[str, ...]  # blank unless the status is ok
 
     def identity(self, row: Row) -> tuple[Any, ...]:
         return tuple(row[column] for column in self.key)
@@ -51,7 +54,7 @@ class Table:
             kind = self.columns.get(name, str)
             if kind is str:
                 row[name] = cell.removeprefix("'")
-            elif cell == "" and name in self.optional and cells.get("status", "ok") != "ok":
+            elif cell == "" and name in FIGURES and (name != "loss" or cells["status"] != "ok"):
                 row[name] = None
             else:
                 row[name] = kind(cell)
@@ -78,19 +81,20 @@ def _as_cell(value: Any) -> Any:
 
 
 _RUN = {"run": str, "label": str, "method": str, "variant": str, "seed": int}
+_BIN = {"train_length": int, "length": int, "first": int, "last": int, "tokens": int, "loss": float}
+_END = {"status": str, "targets": str}
 RESULTS = Table(
     "results.csv",
     _RUN
     | {"protocol": str, "train_length": int, "length": int, "tokens": int}
-    | {"loss": float, "perplexity": float, "bits_per_byte": float, "status": str, "targets": str},
+    | {"loss": float, "perplexity": float, "bits_per_byte": float}
+    | _END
+    | ANSWERS
+    | GAINS,
     key=("variant", "protocol", "targets", "length"),
-    optional=("loss", "perplexity", "bits_per_byte"),
 )
-POSITIONS = Table(
-    "positions.csv",
-    _RUN
-    | {"train_length": int, "length": int, "first": int, "last": int, "tokens": int}
-    | {"loss": float, "status": str, "targets": str},
-    key=("variant", "targets"),
-    optional=("loss",),
+POSITIONS = Table("positions.csv", _RUN | _BIN | _END, key=("variant", "targets"))
+DISTANCES = Table(
+    "distances.csv", _RUN | _BIN | _END | ANSWERS, key=("variant", "targets", "length")
 )
+TABLES = (RESULTS, POSITIONS, DISTANCES)

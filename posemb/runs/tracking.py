@@ -12,7 +12,7 @@ from posemb.config import keys
 from posemb.config.settings import Settings
 from posemb.runs.results import Row
 
-CURVE_METRICS = ("loss", "perplexity", "bits_per_byte")
+CURVE_METRICS = ("loss", "perplexity", "bits_per_byte", "accuracy", "exact_match", "gain")
 
 
 class Tracker:
@@ -45,7 +45,12 @@ class Tracker:
         for length in sorted({row["length"] for row in rows}):
             scored = [row for row in rows if row["length"] == length and row["status"] == "ok"]
             if scored:
-                values = {f"{r['protocol']}/{m}": r[m] for r in scored for m in CURVE_METRICS}
+                values = {
+                    f"{r['protocol']}/{m}": r[m]
+                    for r in scored
+                    for m in CURVE_METRICS
+                    if r[m] is not None
+                }
                 self._log({"length": length} | values)
 
     def log_positions(self, rows: list[Row]) -> None:
@@ -88,7 +93,9 @@ class Tracker:
             ),
         )
         axes = {"train": "step", "by_position": "position"}
-        for prefix, axis in (axes | dict.fromkeys(self._settings.eval.protocols, "length")).items():
+        for prefix, axis in (
+            axes | dict.fromkeys(self._settings.eval.protocols or (), "length")
+        ).items():
             run.define_metric(axis, hidden=True)
             run.define_metric(f"{prefix}/*", step_metric=axis)
         return run

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from posemb.config import keys
+from posemb.config import keys, stacks
 from posemb.config.experiment import resolve
+from posemb.config.objective import source_of
 from posemb.data.corpus import load_corpus
 from posemb.errors import require
 from posemb.report.merge import report
@@ -20,14 +21,14 @@ CONFIG = {"eval.protocols": ("fixed_targets", "nonoverlapping"), "wandb.group": 
 def demo(workdir: Path, overrides: Mapping[str, Any]) -> list[Row]:
     changes = keys.checked(overrides)
     require(
-        not any(key.startswith((keys.METHOD, keys.OPTIONS)) for key in changes),
+        not any(stacks.is_method_key(key) for key in changes),
         "The demo chooses its own methods. Use `posemb train` for another method or its options.",
     )
     root = RunFolder(workdir)
     require(not root.holds_run, f"{workdir} holds a single run. Choose another workdir.")
     experiments = [resolve(CONFIG | {keys.METHOD: method}, changes) for method in METHODS]
-    corpus = load_corpus(experiments[0].settings.data.source)
-    jobs = [Job(e, RunFolder(root.path / e.method.name), corpus) for e in experiments]
+    corpus = load_corpus(source_of(experiments[0].settings))
+    jobs = [Job(e, RunFolder(root.path / e.method_name), corpus) for e in experiments]
     for job in jobs:
         job.run()
     return report([job.folder.path for job in jobs], root.path)

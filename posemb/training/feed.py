@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import jax
 import numpy as np
 
-from posemb.data.batches import Batch
+from posemb.data.examples import Batch
 
 PREFETCHED = 2
 

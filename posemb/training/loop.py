@@ -11,7 +11,7 @@ import numpy as np
 
 from posemb import console
 from posemb.config.settings import Train
-from posemb.data.batches import Batch
+from posemb.data.examples import Batch
 from posemb.errors import RunError
 from posemb.models.parameters import Parameters
 from posemb.runs.checkpoints import Checkpoints
@@ -27,6 +27,7 @@ REFRESH_SECONDS = 2  # slow steps are read back sooner than log_every, to keep t
 class Loop:
     title: str
     train: Train
+    tokens_per_step: int  # inputs, padding included
     take_steps: Callable[[State, Batch, int], tuple[State, Stats]]
     feed: Feed
     validate: Callable[[Parameters], float]
@@ -85,7 +86,7 @@ class Loop:
         return fetched
 
     def _record(self, step: int, steps: list[Stats], seconds: float) -> dict[str, Any]:
-        per_step = self.train.batch_size * self.train.length
+        per_step = self.tokens_per_step
         return {
             "step": step,
             "tokens": step * per_step,

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from posemb import console
 from posemb.config.experiment import Experiment, resolve
+from posemb.config.objective import source_of
 from posemb.data.batches import TrainingBatches
 from posemb.data.corpus import Corpus, load_corpus
 from posemb.evaluation.plan import plan_evaluation, plan_validation
@@ -30,7 +31,7 @@ def train(
 ) -> list[Row]:
     """Train, then evaluate, and return the result rows. Called again, it resumes."""
     experiment = resolve(config, overrides)
-    return Job(experiment, RunFolder(workdir), load_corpus(experiment.settings.data.source)).run()
+    return Job(experiment, RunFolder(workdir), load_corpus(source_of(experiment.settings))).run()
 
 
 class Job:
@@ -41,15 +42,16 @@ class Job:
         folder.check(experiment, corpus)
         self.experiment, self.folder, self.corpus = experiment, folder, corpus
         self.batches = TrainingBatches(
-            corpus.splits["train"], train.length, train.batch_size, settings.seed
+            corpus, experiment.objective, train.batch_size, settings.seed
         )
-        self.validation = plan_validation(settings, corpus).windows(train.length)
+        self.validation = plan_validation(settings, corpus)
         self.plan = plan_evaluation(settings, corpus, corpus.trained_digests)
 
     def run(self) -> list[Row]:
         settings, folder = self.experiment.settings, self.folder
         model, checkpoints = self.experiment.build(), Checkpoints(folder.path)
         state, done = initial_state(model), checkpoints.latest() or 0
+        widths = self.experiment.objective.widths
         unfinished = done < settings.train.steps
         if done:
             values = checkpoints.restore(done, "parameters", state.parameters)
@@ -57,14 +59,13 @@ class Job:
             state = State(jnp.int32(done), values, moments)
             console.note(f"{folder.path.name}: {done} of {settings.train.steps} steps are done.")
         if unfinished:
-            feed = Feed(self.batches, steps_per_call(model, settings.train))
+            feed = Feed(self.batches, steps_per_call(model, settings.train.batch_size, widths))
             # Compiled before the folder exists, so that a faulty method leaves nothing behind.
             steps = repeated(make_step(model, settings.train, settings.seed))
             steps = steps.lower(state, feed.stacked(range(1))[1], 1).compile()
             console.note(
-                f"{folder.path.name}: {self.experiment.method.name}, {count(state.parameters):,} "
-                f"parameters, {self.batches.epochs(settings.train.steps):.2g} epochs of "
-                f"{len(self.batches.stream):,} tokens."
+                f"{folder.path.name}: {self.experiment.method_name}, {count(state.parameters):,} "
+                f"parameters, {self.batches.describe(settings.train.steps)}."
             )
         folder.begin(self.experiment, self.corpus, count(state.parameters), done)
         provenance = folder.provenance()
@@ -75,9 +76,10 @@ class Job:
                 state = Loop(
                     title=folder.path.name,
                     train=settings.train,
+                    tokens_per_step=settings.train.batch_size * sum(widths),
                     take_steps=steps,
                     feed=feed,
-                    validate=lambda values: scorer(values, self.validation).loss,
+                    validate=lambda values: scorer(values, self.validation).by_example.loss,
                     checkpoints=checkpoints,
                     metrics=Metrics(folder.path),
                     tracker=tracker,

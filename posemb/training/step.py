@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from posemb.attention import device
 from posemb.config.experiment import STEP_STREAM, seed_key
 from posemb.config.settings import Train
-from posemb.data.batches import Batch
+from posemb.data.examples import Batch, Widths
 from posemb.models.parameters import Parameters, parameters, rebuilder
 from posemb.models.transformer import Transformer
 
@@ -73,7 +73,7 @@ def summed_gradients(
 
     @jax.value_and_grad
     def nats(values: Parameters, batch: Batch) -> Float[Array, ""]:
-        losses = rebuild(values).losses(batch.tokens, batch.targets, length=batch.length, key=key)
+        losses = rebuild(values).score(**batch.inputs, key=key).nats
         return jnp.where(batch.scored, losses, 0).sum()
 
     if micro_batches == 1:
@@ -113,7 +113,7 @@ def make_step(model: Transformer, train: Train, seed: int) -> Step:
     return step
 
 
-def steps_per_call(model: Transformer, train: Train) -> int:
+def steps_per_call(model: Transformer, rows: int, widths: Widths) -> int:
     """A CPU takes several steps per call, if they are short enough to keep progress visible.
 
     It gets fresh scratch memory from the system on each call, and touching that for the first
@@ -121,7 +121,7 @@ def steps_per_call(model: Transformer, train: Train) -> int:
     """
     if device.platform() != "cpu":
         return 1
-    flops = 3 * model.shape.flops_per_token(train.length) * train.batch_size * train.length
+    flops = 3 * model.shape.flops_per_token(max(widths)) * rows * sum(widths)
     return min(max(int(CALL_FLOPS / flops), 1), MOST_STEPS_PER_CALL)
 
 

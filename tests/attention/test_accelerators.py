@@ -12,7 +12,7 @@ from posemb import console
 from posemb.attention import device, fused
 from posemb.attention.masks import Mask
 from posemb.config.experiment import resolve
-from posemb.data.batches import Batch
+from posemb.data.examples import Batch
 from posemb.training.step import initial_state, make_step, repeated
 from tests.attention.reference import allowed, dense, with_gradients
 from tests.helpers import METHOD, close, make, normal

@@ -25,7 +25,11 @@ def scratch(*arguments):
 
 @pytest.mark.parametrize("name", METHODS)
 def test_memory_is_linear_and_the_program_does_not_grow(name):
-    options = {"learned_absolute": {"overflow": "wrap"}, "axial": {"overflow": "wrap"}, "deberta": {"share_att_key": False}}
+    options = {
+        "learned_absolute": {"overflow": "wrap"},
+        "axial": {"overflow": "wrap"},
+        "deberta": {"share_att_key": False},
+    }
     method = make(name, **options.get(name, {}))
     short, long = lowered(method, 1 << 14), lowered(method, 1 << 16)
     assert len(long.as_text().splitlines()) <= len(short.as_text().splitlines())

@@ -90,7 +90,10 @@ def test_changing_the_method_keeps_the_options_it_takes_and_says_the_rest(capsys
         ({"train.warmup_steps": 600}, "must be below train.steps"),
         ({"eval.lengths": ()}, "must list lengths"),
         ({"eval.targets_per_window": 65}, "exceeds the shortest length"),
-        ({"eval.targets_per_window": 4, "eval.protocols": "nonoverlapping"}, "applies only to"),
+        (
+            {"eval.targets_per_window": 4, "eval.protocols": "nonoverlapping"},
+            "does nothing for nonoverlapping",
+        ),
         ({"seed": -1}, "seed must be from 0"),
     ],
 )
@@ -156,4 +159,4 @@ def test_the_reference_lists_exactly_the_keys():
     listed = set(
         re.findall(r"^\| `([\w.]+)`", (ROOT / "docs" / "config.md").read_text(), re.MULTILINE)
     )
-    assert listed == {*keys.TYPES, *keys.ALIASES, OPTION + "NAME"}
+    assert listed == {*keys.TYPES, *keys.ALIASES, *(p + "NAME" for p in keys.OPEN_PREFIXES)}

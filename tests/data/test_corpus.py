@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from posemb import UsageError
 from posemb.data.batches import TrainingBatches
-from posemb.data.corpus import load_corpus
+from posemb.data.corpus import Corpus, load_corpus
+from posemb.data.objectives import Objective
 from posemb.data.sources import Document, read_documents
 from posemb.data.tokenizer import ByteTokenizer
 from tests.helpers import write_corpus
@@ -103,7 +104,12 @@ def test_bytes_round_trip(text):
 
 def test_batches_are_a_pure_function_of_seed_and_step_and_cover_each_epoch():
     def batches(seed):
-        return TrainingBatches([Document("", bytes(range(41)))], 4, 2, seed)
+        return TrainingBatches(
+            Corpus("", [], {"train": [Document("", bytes(range(41)))]}),
+            Objective("causal_lm", "decoder", 4),
+            2,
+            seed,
+        )
 
     forward = [batch.tokens for batch in map(batches(0), range(15))]
     np.testing.assert_array_equal(

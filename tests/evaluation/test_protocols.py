@@ -81,7 +81,7 @@ def test_short_documents_name_the_longest_usable_length():
 
 
 def score(model, windows):
-    return scoring.Scorer(model, None)(parameters(model), windows)
+    return scoring.Scorer(model, None)(parameters(model), windows).by_position
 
 
 @pytest.mark.parametrize(
@@ -123,15 +123,17 @@ def test_uneven_batches_and_real_zero_bytes_are_summed_not_averaged(monkeypatch,
 def test_a_batch_that_does_not_fit_is_halved():
     model, windows = small_model(), FixedTargets(counting_text([50], 8), 20, 2).windows(8)
     scorer = scoring.Scorer(model, None)
-    real = scorer.losses
+    real = scorer.score
 
     def at_most_two(values, batch):
         if len(batch.tokens) > 2:
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
         return real(values, batch)
 
-    scorer.losses = at_most_two
-    assert scorer(parameters(model), windows).loss == pytest.approx(score(model, windows).loss)
+    scorer.score = at_most_two
+    assert scorer(parameters(model), windows).by_example.loss == pytest.approx(
+        score(model, windows).loss
+    )
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="accelerators take larger steps")
@@ -139,7 +141,7 @@ def test_a_batch_that_does_not_fit_is_halved():
 def test_a_batch_fills_the_memory_budget_and_no_more(method, length):
     model = posemb.build({METHOD: method})
     ids = jnp.zeros((scoring.batch_rows(model.shape, length, 256), length), jnp.int32)
-    lowered = scoring.Scorer(model, 256).losses.lower(
+    lowered = scoring.Scorer(model, 256).score.lower(
         parameters(model), scoring.Batch(ids, ids, ids == 0)
     )
     assert 64 < lowered.compile().memory_analysis().temp_size_in_bytes / 2**20 <= 256

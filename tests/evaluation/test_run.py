@@ -85,14 +85,14 @@ def test_a_method_that_breaks_far_out_gets_a_status_and_no_number(run, tmp_path)
 
 
 def test_running_out_of_memory_costs_only_that_length(run, monkeypatch):
-    real = Scorer._score
+    real = Scorer._sum
 
     def limited(self, values, windows, *rest):
         if windows.length > 8:
             raise MemoryError
         return real(self, values, windows, *rest)
 
-    monkeypatch.setattr(Scorer, "_score", limited)
+    monkeypatch.setattr(Scorer, "_sum", limited)
     assert [row["status"] for row in posemb.evaluate(run)] == ["ok", "out_of_memory"]
 
 

@@ -236,7 +236,9 @@ def test_shaw_with_its_value_term_matches_a_float64_loop(causal):
     found = posemb.attend(method, q, k, v)[0, :, 0]
     for i in range(10):
         rows = {j: min(max(j - i, -3), 3) + 3 for j in range(i + 1 if causal else 10)}
-        weights = softmax(np.array([q[0, i, 0] @ (k[0, j, 0] + to_key[r]) / 2 for j, r in rows.items()]))
+        weights = softmax(
+            np.array([q[0, i, 0] @ (k[0, j, 0] + to_key[r]) / 2 for j, r in rows.items()])
+        )
         close(found[i], sum(weights[j] * (v[0, j, 0] + to_value[r]) for j, r in rows.items()))
 
 

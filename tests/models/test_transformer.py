@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import posemb
-from posemb.models.loss import token_losses
+from posemb.models.loss import score
 from posemb.models.parameters import named, parameters, rebuilder
 from tests.helpers import METHOD, METHODS, SMALL, close, normal, small_model, softmax, tokens
 
@@ -47,7 +47,7 @@ def test_logits_and_losses_match_a_float64_model(length, last):
     expected = forward_in_float64(weights, ids[0, :-1], 2, [2**-4, 2**-8])
     close(jax.jit(lambda: model(ids[:, :-1]))()[0], expected, 1e-4)
     nats = -np.log(softmax(expected))[np.arange(length), ids[0, 1:]]
-    close(jax.jit(lambda: model.losses(ids[:, :-1], ids[:, -last:]))()[0], nats[-last:], 1e-4)
+    close(jax.jit(lambda: model.score(ids[:, :-1], ids[:, -last:]).nats)()[0], nats[-last:], 1e-4)
 
 
 def test_shared_weights_start_the_same_for_every_method():
@@ -96,7 +96,7 @@ def test_remat_and_bfloat16_keep_the_loss_and_its_gradient(change, tolerance):
     def result(model):
         rebuild, ids = rebuilder(model), tokens(2, 151)
         loss = jax.value_and_grad(
-            lambda values: rebuild(values).losses(ids[:, :-1], ids[:, 1:]).mean()
+            lambda values: rebuild(values).score(ids[:, :-1], ids[:, 1:]).nats.mean()
         )
         return jax.jit(loss)(parameters(model)), str(jax.make_jaxpr(loss)(parameters(model)))
 
@@ -117,9 +117,7 @@ def test_chunked_loss_equals_the_whole_and_never_holds_all_logits():
     )
 
     def loss(chunk):
-        return jax.jit(
-            jax.value_and_grad(lambda *x: token_losses(*x, targets, chunk).sum(), (0, 1))
-        )
+        return jax.jit(jax.value_and_grad(lambda *x: score(*x, targets, chunk).nats.sum(), (0, 1)))
 
     close(loss(4)(states, head), loss(10)(states, head))
     shapes = ("10x257", "8x257", "2x4x257")
@@ -127,10 +125,17 @@ def test_chunked_loss_equals_the_whole_and_never_holds_all_logits():
     assert "10x257" in loss(10).lower(states, head).as_text()
 
 
+def test_a_tie_is_not_a_correct_prediction():
+    states = jnp.array([[[1.0, 0, 0], [1, 0, 0], [1, 1, 0]]])
+    assert score(states, jnp.eye(3), jnp.array([[0, 1, 0]])).correct.tolist() == [
+        [True, False, False]
+    ]
+
+
 def test_a_large_vocabulary_at_a_long_length_needs_little_memory():
     arguments = jnp.zeros((1, 32768, 8)), jnp.zeros((8, 50257)), jnp.zeros((1, 32768), int)
     compiled = (
-        jax.jit(jax.grad(lambda *x: token_losses(*x).sum(), (0, 1))).lower(*arguments).compile()
+        jax.jit(jax.grad(lambda *x: score(*x).nats.sum(), (0, 1))).lower(*arguments).compile()
     )
     assert compiled.memory_analysis().temp_size_in_bytes < 32768 * 50257 * 4 / 10
 
@@ -142,7 +147,7 @@ def test_a_large_vocabulary_at_a_long_length_needs_little_memory():
         ({"tokens": np.array([[-1, 2]])}, "from 0 to 255"),
         ({"tokens": np.array([1, 2])}, r"shape \[batch, length\]"),
         ({"tokens": tokens(1, 9)}, "defined up to 8 tokens"),
-        ({"tokens": tokens(1, 2), "source": tokens(1, 2)}, "takes no source"),
+        ({"tokens": tokens(1, 2), "source": tokens(1, 2)}, "Only an encoder-decoder"),
     ],
 )
 def test_bad_input_is_refused(arguments, message):

@@ -20,7 +20,14 @@ def row(length=8, loss=1.0, **changes):
     numbers = dict.fromkeys(("loss", "perplexity", "bits_per_byte"), loss)
     place = {"protocol": "fixed_targets", "targets": "abc", "train_length": 8, "length": length}
     who = {"run": "r", "label": "rope #1", "method": "rope", "variant": "", "seed": 0}
-    return who | place | numbers | {"tokens": 10, "status": "ok"} | changes
+    return (
+        dict.fromkeys(RESULTS.columns)
+        | who
+        | place
+        | numbers
+        | {"tokens": 10, "status": "ok"}
+        | changes
+    )
 
 
 def test_only_seeds_are_pooled_and_other_targets_get_their_own_panel():
@@ -58,7 +65,7 @@ def test_each_built_in_method_has_its_own_look():
 
 def test_names_stay_text_in_figures_and_tables(tmp_path, capsys):
     rows = [row(label=r"[bold]$\broken$ #1")]
-    draw_all(tmp_path, rows, [])
+    draw_all(tmp_path, rows, [], [])
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
     print_results(rows)
     assert r"[bold]$\broken$" in capsys.readouterr().out

@@ -57,7 +57,7 @@ def test_the_guide_runs_as_written(tiny, tmp_path, monkeypatch):
 
 
 def test_evaluation_uses_the_original_while_it_is_unchanged(own_run, original):
-    assert (own_run / "method.py.txt").read_text() == original.read_text()
+    assert (own_run / "decoder_method.py.txt").read_text() == original.read_text()
     assert posemb.evaluate(own_run)[0]["variant"] == ""
     assert executed() == str(original)
 
@@ -72,11 +72,11 @@ def test_the_stored_copy_runs_only_on_request(own_run, original, change, tmp_pat
     assert main(["report", str(own_run), "--out", str(tmp_path / "report")]) == 0
     assert not executed()
     assert main(["eval", "--workdir", str(own_run), "--use-stored-method"]) == 0
-    assert executed().endswith("method.py.txt")
+    assert executed().endswith("decoder_method.py.txt")
 
 
 def test_a_config_cannot_pass_off_a_file_in_the_run_as_the_original(own_run):
-    shutil.copy(own_run / "method.py.txt", own_run / "m.py")
+    shutil.copy(own_run / "decoder_method.py.txt", own_run / "m.py")
     config = json.loads((own_run / "config.json").read_text())
     config["model"]["position_embedding_type"] = f"{own_run}/m.py:LogDistance"
     (own_run / "config.json").write_text(json.dumps(config))
@@ -86,7 +86,7 @@ def test_a_config_cannot_pass_off_a_file_in_the_run_as_the_original(own_run):
 
 
 def test_an_altered_copy_is_refused(own_run):
-    (own_run / "method.py.txt").write_text(MARK)
+    (own_run / "decoder_method.py.txt").write_text(MARK)
     with pytest.raises(posemb.UsageError, match="not the code that this run was trained with"):
         posemb.load(own_run, use_stored_method=True)
     assert not executed()
@@ -109,7 +109,7 @@ def test_a_method_in_a_package_with_inherited_options(tmp_path, monkeypatch):
     )
     found = resolve({METHOD: "lab.ideas:Mine", OPTION + "twist": "2.5", OPTION + "base": "50"})
     assert found.settings.model.position_options["twist"] == 2.5
-    assert found.build_position().base == 50
+    assert found.build_position("decoder").base == 50
 
 
 @pytest.mark.parametrize(

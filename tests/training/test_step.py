@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from posemb.config.experiment import resolve
-from posemb.data.batches import Batch
+from posemb.data.examples import Batch
 from posemb.models.parameters import named, parameters, rebuilder
 from posemb.training.step import decayed, initial_state, make_step, schedule, summed_gradients
 from tests.helpers import METHOD, OPTION, SMALL, close, small_model, tokens
@@ -30,7 +30,7 @@ def test_three_steps_match_clipped_adamw_in_float64():
         jax.jit(make_step(model, train, 0)),
     )
     gradient = jax.jit(
-        jax.grad(lambda values: rebuild(values).losses(BATCH.tokens, BATCH.targets).mean())
+        jax.grad(lambda values: rebuild(values).score(BATCH.tokens, BATCH.targets).nats.mean())
     )
     weights = {name: np.float64(x) for name, x in named(state.parameters).items()}
     m, v = dict.fromkeys(weights, 0), dict.fromkeys(weights, 0)

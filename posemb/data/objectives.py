@@ -1,0 +1,161 @@
+"""What a model is asked to predict, and how text or a prompt and its answer become an example."""
+
+import dataclasses
+import functools
+import itertools
+from typing import Literal
+
+import numpy as np
+
+from posemb.data.examples import Example, Ids, Widths
+from posemb.data.tasks import Task
+from posemb.data.tokenizer import ByteTokenizer
+
+Architecture = Literal["decoder", "encoder_decoder", "encoder"]
+Name = Literal[
+    "causal_lm", "prefix_lm", "masked_lm", "span_corruption", "continuation", "pairs", "task"
+]
+ARCHITECTURES: dict[str, tuple[Architecture, ...]] = {
+    "causal_lm": ("decoder",),
+    "prefix_lm": ("decoder",),
+    "masked_lm": ("encoder",),
+    "continuation": ("encoder_decoder",),
+    "span_corruption": ("encoder_decoder",),
+    "pairs": ("decoder", "encoder_decoder"),
+    "task": ("decoder", "encoder_decoder", "encoder"),
+}
+
+# Special tokens follow the tokenizer's own, so no text can spell one.
+BYTES = ByteTokenizer.vocabulary_size
+START, END, MASK, FIRST_SENTINEL = range(BYTES, BYTES + 4)
+MASKED_SHARE, REPLACED_SHARE = 0.8, 0.1  # of BERT's chosen tokens; the rest stay as they are
+
+
+def joined(*parts: Ids | int) -> Ids:
+    return np.concatenate([np.atleast_1d(part).astype(np.int32) for part in parts])
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    name: Name
+    architecture: Architecture
+    length: int
+    source_length: int = 0
+    mask_rate: float = 0.0
+    mean_span: float = 0.0
+    task: Task | None = None
+
+    @property
+    def vocabulary(self) -> int:
+        if self.name in ("causal_lm", "prefix_lm"):
+            return BYTES
+        return FIRST_SENTINEL + (self.spans.count if self.name == "span_corruption" else 0)
+
+    @property
+    def classes(self) -> int | None:
+        """How many answers a classification head chooses between, if the model has one."""
+        return len(self.task.classes) if self.task and self.architecture == "encoder" else None
+
+    @property
+    def widths(self) -> Widths:
+        """Of a training batch. These are the training lengths that position methods are given."""
+        if self.task:
+            return self.answer_widths(self.length, self.task.answer_length(self.length))
+        if self.name == "pairs":
+            return self.answer_widths(self.source_length, self.length)
+        if self.name == "span_corruption":
+            return Widths(self.spans.noise + self.spans.count + 1, self.length)
+        return Widths(self.length, self.source_length)
+
+    @property
+    def window(self) -> int:
+        """Tokens of text behind one training example."""
+        if self.name == "span_corruption":
+            return self.length + self.spans.removed
+        extra = {"masked_lm": 0, "continuation": self.source_length - 1}
+        return self.length + extra.get(self.name, 1)
+
+    @functools.cached_property
+    def spans(self) -> "Spans":
+        """The corruption of the longest text whose source still fits the training length."""
+        options = (Spans.of(n, self.mask_rate, self.mean_span) for n in itertools.count(2))
+        return list(itertools.takewhile(lambda s: s.region - s.removed <= self.length, options))[-1]
+
+    def from_text(self, ids: Ids, random: np.random.Generator) -> Example:
+        """A training example, from `window` tokens."""
+        if self.name == "masked_lm":
+            chosen = np.zeros(len(ids), bool)
+            chosen[
+                random.choice(len(ids), max(round(self.mask_rate * len(ids)), 1), replace=False)
+            ] = True
+            draw = random.random(len(ids))
+            shown = np.where(
+                draw < MASKED_SHARE + REPLACED_SHARE, random.integers(BYTES, size=len(ids)), ids
+            )
+            return Example(
+                np.where(chosen, np.where(draw < MASKED_SHARE, MASK, shown), ids), ids, chosen
+            )
+        if self.name == "continuation":
+            return continuation(ids[: -self.length], ids[-self.length :])
+        if self.name == "span_corruption":
+            return self.spans.corrupt(ids, random)
+        if self.name == "prefix_lm":
+            prefix = int(random.integers(1, self.length + 1))
+            return Example(ids[:-1], ids[1:], np.arange(1, len(ids)) >= prefix, prefix=prefix)
+        return Example(ids[:-1], ids[1:], np.ones(self.length, bool))
+
+    def answer_widths(self, prompt: int, answer: int) -> Widths:
+        if self.architecture == "encoder_decoder":
+            return Widths(answer + 1, prompt + 1)
+        return Widths(prompt + 1 + (answer if self.architecture == "decoder" else 0))
+
+    def from_answer(self, prompt: Ids, answer: Ids) -> Example:
+        """Only the answer is scored, and the token that ends it."""
+        if self.architecture == "encoder":
+            assert self.task is not None
+            label = self.task.classes.index(answer[0])
+            return Example(joined(prompt, END), np.array([label]), np.ones(1, bool))
+        if self.architecture == "encoder_decoder":
+            return continuation(prompt, joined(answer, END))
+        ids = joined(prompt, START, answer, END)
+        return Example(ids[:-1], ids[1:], np.arange(len(ids) - 1) >= len(prompt))
+
+
+def continuation(context: Ids, targets: Ids) -> Example:
+    """The end token is what tells a symmetric encoder which end the decoder goes on from."""
+    tokens = joined(START, targets[:-1])
+    return Example(tokens, targets, np.ones(len(targets), bool), source=joined(context, END))
+
+
+@dataclasses.dataclass(frozen=True)
+class Spans:
+    """T5's span corruption: of the last `region` tokens, `noise` are cut out in `count` spans."""
+
+    region: int
+    noise: int
+    count: int
+
+    @classmethod
+    def of(cls, region: int, rate: float, mean_span: float) -> "Spans":
+        noise = min(max(round(region * rate), 1), region - 1)
+        return cls(region, noise, min(max(round(noise / mean_span), 1), noise, region - noise))
+
+    @property
+    def removed(self) -> int:
+        """How much shorter the source is than its text, given its sentinels and end token."""
+        return self.noise - self.count - 1
+
+    def corrupt(self, ids: Ids, random: np.random.Generator) -> Example:
+        def partition(total: int) -> Ids:
+            cuts = np.sort(random.choice(total - 1, self.count - 1, replace=False)) + 1
+            return np.diff([0, *cuts, total])
+
+        kept, cut = partition(self.region - self.noise), partition(self.noise)
+        kept[0] += len(ids) - self.region
+        pieces = np.split(ids, np.cumsum(np.stack([kept, cut], 1))[:-1])
+        source: list[Ids | int] = []
+        targets: list[Ids | int] = []
+        for i in range(self.count):
+            source += [pieces[2 * i], FIRST_SENTINEL + i]
+            targets += [FIRST_SENTINEL + i, pieces[2 * i + 1]]
+        return continuation(joined(*source), joined(*targets, END))

@@ -1,0 +1,156 @@
+"""Each text objective's protocols. docs/encoders.md defines those beyond causal_lm."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from posemb import console
+from posemb.data.corpus import fingerprint
+from posemb.data.examples import Example, Ids
+from posemb.data.objectives import BYTES, MASK, Objective, continuation
+from posemb.data.sources import Document
+from posemb.errors import require
+from posemb.evaluation.protocols import FixedTargets, Nonoverlapping, Text, say_if_short
+from posemb.evaluation.series import Made, Series
+
+
+@dataclasses.dataclass(frozen=True)
+class OnText:
+    objective: Objective
+    documents: list[Document]
+    split: str
+    lengths: tuple[int, ...]
+    targets: int
+    given_per_window: int | None = None
+    keys: tuple[str, str] = ("eval.lengths", "eval.targets")  # what the user would change
+
+    def series(self, protocol: str) -> Series:
+        if self.objective.name == "masked_lm":
+            return self._masked()
+        if self.objective.name == "span_corruption":
+            return self._corrupted()
+        if self.objective.name == "continuation":
+            return self._growing_target() if protocol == "target_length" else self._growing_source()
+        if protocol == "nonoverlapping":
+            spans = Nonoverlapping(self.text(), self.targets)
+            self._say_if_short(spans.count)
+            return Series(spans.fingerprint, spans.windows, self.objective.length)
+        fixed = FixedTargets(self.text(), self.targets, self._per_window(self.lengths[0] // 4))
+        self._say_if_short(fixed.count)
+        prefixed = self.objective.name == "prefix_lm"
+        return Series(
+            self._tagged(fixed.fingerprint) if prefixed else fixed.fingerprint,
+            lambda length: dataclasses.replace(fixed.windows(length), prefixed=prefixed),
+            self.objective.length,
+        )
+
+    def text(self, extra: int = 1) -> Text:
+        """The documents that hold the longest length and `extra` tokens more."""
+        text = Text(self.documents, self.lengths[-1], self.split, self.keys[0], extra)
+        console.note_once(
+            f"{len(text.documents)} of {len(self.documents)} {self.split} documents "
+            f"reach length {self.lengths[-1]}."
+        )
+        return text
+
+    def _per_window(self, default: int) -> int:
+        return self.given_per_window or max(default, 1)
+
+    def _say_if_short(self, found: int) -> None:
+        say_if_short(f"The {self.split} text", found, self.targets, self.keys[1])
+
+    def _tagged(self, digest: str, *settings: object) -> str:
+        return fingerprint([digest, self.objective.name, *map(str, settings)])[:12]
+
+    def _spread(
+        self, extra: int, stride: int, per_window: int, *settings: object
+    ) -> tuple[list[Ids], str]:
+        """The text of each window at the longest length, and a fingerprint."""
+        text = self.text(extra)
+        starts = text.starts(stride, -(-self.targets // per_window))
+        self._say_if_short(len(starts) * per_window)
+        digest = text.fingerprint(starts, np.full_like(starts, text.longest))
+        windows = [text.stream[start : start + text.longest + 1] for start in starts]
+        return windows, self._tagged(digest, per_window, *settings)
+
+    def _masked(self) -> Series:
+        """The scored tokens lie in a central core. The context is masked too, as in training."""
+        rate, longest = self.objective.mask_rate, self.lengths[-1]
+        count = self._per_window(round(rate * self.lengths[0] / 2))
+        core = min(math.ceil(count / rate), self.lengths[0])
+        require(
+            count <= max(rate * self.lengths[0], 1),
+            f"eval.targets_per_window={count} is more than data.mask_rate of the "
+            "shortest length. Lower it.",
+        )
+        windows, digest = self._spread(0, core, count, rate, core)
+        core_start = longest // 2 - core // 2
+
+        def example(number: int, length: int) -> Example:
+            random, ids = np.random.default_rng(number), windows[number].astype(np.int32)
+            scored = np.zeros(longest, bool)
+            scored[core_start + random.choice(core, count, replace=False)] = True
+            hidden = random.random(longest) < rate
+            hidden[core_start : core_start + core] = False
+            start = longest // 2 - length // 2
+            tail = slice(core_start, start + length)
+            return Example(
+                np.where(hidden | scored, MASK, ids)[start : tail.stop], ids[tail], scored[tail]
+            )
+
+        return Series(
+            digest, lambda n: Made(len(windows), lambda i: example(i, n)), self.objective.length
+        )
+
+    def _corrupted(self) -> Series:
+        """The same spans are cut from each window's end. Sentinels are not scored."""
+        spans = self.objective.spans
+        windows, digest = self._spread(spans.removed, spans.region, spans.noise, spans)
+
+        def example(number: int, length: int) -> Example:
+            whole = spans.corrupt(
+                windows[number][-(length + spans.removed) :], np.random.default_rng(number)
+            )
+            return dataclasses.replace(whole, scored=whole.targets < BYTES)
+
+        return Series(
+            digest, lambda n: Made(len(windows), lambda i: example(i, n)), self.objective.length
+        )
+
+    def _growing_source(self) -> Series:
+        """The same few targets follow a longer and longer source, which counts its end token."""
+        count = self._per_window(min(self.lengths[0], self.objective.length) // 4)
+        require(
+            count <= self.objective.length,
+            f"eval.targets_per_window={count} would stretch the decoder too. "
+            "Keep it within train.length.",
+        )
+        windows, digest = self._spread(count - 1, count, count)
+
+        def example(number: int, length: int) -> Example:
+            context, targets = np.split(windows[number], [-count])
+            return continuation(context[len(context) - (length - 1) :], targets)
+
+        return Series(
+            digest,
+            lambda n: Made(len(windows), lambda i: example(i, n)),
+            self.objective.source_length,
+        )
+
+    def _growing_target(self) -> Series:
+        """The same source is continued further and further, and the last few tokens are scored."""
+        count, context = self._per_window(self.lengths[0] // 4), self.objective.source_length - 1
+        windows, digest = self._spread(context, count, count, context)
+
+        def example(number: int, length: int) -> Example:
+            whole = continuation(
+                windows[number][:context], windows[number][context : context + length]
+            )
+            return dataclasses.replace(
+                whole, targets=whole.targets[-count:], scored=whole.scored[-count:]
+            )
+
+        return Series(
+            digest, lambda n: Made(len(windows), lambda i: example(i, n)), self.objective.length
+        )

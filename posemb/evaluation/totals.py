@@ -1,0 +1,60 @@
+"""Sums of losses and counts, and the figures that follow from them."""
+
+import dataclasses
+import math
+import sys
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+from scipy import stats
+
+from posemb.runs.results import Row
+
+LARGEST_LOSS = math.log(sys.float_info.max)  # whose perplexity is still finite
+
+
+@dataclasses.dataclass(frozen=True)
+class Totals:
+    """One entry per example, or per position."""
+
+    nats: Float[np.ndarray, " entries"]
+    counts: Float[np.ndarray, " entries"]
+    correct: Float[np.ndarray, " entries"]
+
+    def __getitem__(self, some: Any) -> "Totals":
+        return Totals(self.nats[some], self.counts[some], self.correct[some])
+
+    @property
+    def loss(self) -> float:
+        return float(self.nats.sum() / self.counts.sum())
+
+
+def summary(totals: Totals | str, answers: bool = False) -> Row:
+    """A row's figures, or the status that says why there are none. `answers` adds accuracies."""
+    if isinstance(totals, str):
+        return {"tokens": 0, "status": totals}
+    if not totals.counts.any():
+        return summary("no_examples")
+    if not totals.loss < LARGEST_LOSS:
+        return summary("non_finite")
+    row = {"tokens": int(totals.counts.sum()), "loss": totals.loss, "status": "ok"}
+    if answers:
+        row["examples"] = len(totals.counts)
+        row["accuracy"] = float(totals.correct.sum() / totals.counts.sum())
+        row["exact_match"] = float(np.mean(totals.correct == totals.counts))
+    return row
+
+
+def source_gain(true: Totals, shuffled: Totals) -> Row:
+    """Nats per target that the true source saves, with a paired 95% interval over examples."""
+    saved, counts = shuffled.nats - true.nats, true.counts
+    gain = saved.sum() / counts.sum()
+    # The standard error of a ratio of sums, since examples may differ in their number of targets.
+    error = stats.sem(saved - gain * counts) / counts.mean()
+    margin = stats.t.ppf(0.975, len(counts) - 1) * error
+    return {
+        "gain": float(gain),
+        "gain_low": float(gain - margin),
+        "gain_high": float(gain + margin),
+    }

@@ -1,0 +1,68 @@
+"""Methods per stack, and keys that belong to one objective."""
+
+import json
+
+import pytest
+
+import posemb
+from posemb.config import keys, stacks
+from posemb.config.experiment import resolve
+from tests.helpers import METHOD, OPTION
+
+SEQ2SEQ = {"model.architecture": "encoder_decoder"}
+ENCODER, DECODER = (stacks.type_key(stack) for stack in keys.STACKS)
+
+
+def chosen(config, overrides=None):
+    return stacks.choices(resolve(config, overrides).flat)
+
+
+def test_a_stack_with_no_type_follows_the_model():
+    found = chosen(
+        SEQ2SEQ
+        | {
+            OPTION + "base": 500,
+            ENCODER: "alibi",
+            "model.encoder.position_options.asymmetric": "true",
+        }
+    )
+    assert found["encoder"] == stacks.Choice("alibi", {"asymmetric": True})
+    assert (found["decoder"].spec, found["decoder"].options["base"]) == ("rope", 500)
+    assert resolve({DECODER: "alibi"}).settings == resolve({METHOD: "alibi"}).settings
+
+
+def test_each_table_has_its_stacks_length_and_a_stored_config_takes_overrides():
+    first = resolve(SEQ2SEQ | {METHOD: "learned_absolute", "train.source_length": 100})
+    stored = json.loads(json.dumps(keys.nest(first.flat)))
+    assert resolve(stored).settings == first.settings
+    found = [choice.options for choice in chosen(stored, {OPTION + "overflow": "wrap"}).values()]
+    assert found == [{"max_position_embeddings": n, "overflow": "wrap"} for n in (100, 64)]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (SEQ2SEQ | {METHOD: "xpos"}, "amplify the keys to the right.*an encoder lacks"),
+        ({"model.architecture": "encoder", METHOD: "nope"}, "order of its tokens"),
+        ({"data.objective": "prefix_lm", METHOD: "xpos"}, "a prefix LM lacks"),
+        ({ENCODER: "alibi"}, "has no encoder"),
+        (SEQ2SEQ | {ENCODER: "rope", DECODER: "rope", OPTION + "base": 5}, "would do nothing"),
+        ({"data.objective": "masked_lm"}, "needs model.architecture=encoder"),
+        ({"data.mask_rate": 0.2}, "does nothing for causal_lm"),
+        ({"train.source_length": 8}, "does nothing for causal_lm"),
+        ({"data.source": "task:cpy"}, "Did you mean 'copy'"),
+        ({"data.source": "task:parity", "data.symbols": 4}, "does nothing for task:parity"),
+        ({"data.source": "task:copy", "eval.targets": 4}, "does nothing for task:copy"),
+        ({"data.source": "task:copy", "model.architecture": "encoder"}, "can only classify"),
+        ({"data.source": "task:passkey", "train.length": 6}, "at least 7"),
+        (SEQ2SEQ | {"eval.protocols": "nonoverlapping"}, "can hold source_length"),
+        (SEQ2SEQ | {"eval.protocols": "shuffled_source"}, "List both"),
+        (
+            {"model.architecture": "encoder", METHOD: "axial", "model.enhanced_mask_decoder": True},
+            "at the input",
+        ),
+    ],
+)
+def test_mistakes_are_refused_with_the_reason(overrides, message):
+    with pytest.raises(posemb.UsageError, match=message):
+        resolve({}, overrides)

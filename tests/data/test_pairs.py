@@ -1,0 +1,82 @@
+import pytest
+
+from posemb import UsageError
+from posemb.data.batches import TrainingBatches
+from posemb.data.corpus import load_corpus
+from posemb.data.objectives import Objective
+from posemb.data.pairs import PairFiles
+
+PAIRS = [(b'say "a"', "é\u2028".encode() + b"1"), (b"b", b"2")]
+TSV = 'say "a"\té\u20281\nb\t2\n'
+
+
+def read(folder, files, **options):
+    for name, content in files.items():
+        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return [
+        (p.source, p.target)
+        for p in PairFiles(*(str(folder / name) for name in files), **options).read()
+    ]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"a.tsv": TSV},
+        {"a.TSV": "\ufeff" + TSV.replace("\n", "\r\n\r\n").rstrip()},
+        {"a.tsv": TSV.encode("utf-16")},
+        {"a.tsv": 'id\tTarget\tsource\n1\té\u20281\tsay "a"\n2\t2\tb'},
+        {
+            "a.jsonl": '{"source": "say \\"a\\"", "target": "é\u20281"}\n\n'
+            '{"target": "2", "source": "b"}'
+        },
+        {"a.en": 'say "a"\nb\n', "a.fr": "é\u20281\r\n2"},
+    ],
+)
+def test_every_form_gives_the_same_pairs(tmp_path, files):
+    assert read(tmp_path, files) == PAIRS
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"a.tsv": "a\tb\n\nc\n"}, "line 3, has 1 tab-separated"),
+        ({"a.tsv": "a\tb\tc"}, "line 1, has 3 tab-separated"),
+        ({"a.jsonl": '{"source": "a", "target": "b"}\n{'}, "line 2, is not valid JSON"),
+        (
+            {"a.jsonl": '{"en": "a", "fr": "b"}'},
+            r"line 1, has no text under 'source'.*\['en', 'fr'\]",
+        ),
+        ({"a.jsonl": '{"source": "\\ud800", "target": "b"}'}, "line 1, is not valid JSON"),
+        ({"a.en": "a\nb\nc", "a.fr": "1\n2"}, "line 3 has no partner"),
+        ({"a.tsv": ""}, "holds no pairs"),
+        ({"a.txt": "a\tb"}, "Pairs come from"),
+    ],
+)
+def test_broken_files_are_refused_with_the_line(tmp_path, files, message):
+    with pytest.raises(UsageError, match=message):
+        read(tmp_path, files)
+
+
+def test_empty_sides_are_counted_and_keep_parallel_files_aligned(tmp_path, capsys):
+    assert read(tmp_path, {"a.en": "a\n\nc\nd", "a.fr": "1\n2\n \n4"}) == [
+        (b"a", b"1"),
+        (b"d", b"4"),
+    ]
+    assert "Left out 2 pair(s) with an empty side" in capsys.readouterr().err
+
+
+def test_long_pairs_are_counted_never_cut_and_a_source_stays_in_one_split(tmp_path, capsys):
+    (tmp_path / "a.tsv").write_text(
+        "".join(f"{i}\t{t}\n" for i in range(100) for t in ("ok", "too long"))
+    )
+    corpus = load_corpus(PairFiles(str(tmp_path / "a.tsv")))
+    sources = [{pair.source for pair in split} for split in corpus.pairs.values()]
+    assert all(sources)
+    assert sum(map(len, sources)) == 100
+    batch = TrainingBatches(
+        corpus, Objective("pairs", "encoder_decoder", 4, 4), len(sources[0]), 0
+    )(0)
+    assert f"Left out {len(sources[0])} pair(s) of the training split" in capsys.readouterr().err
+    assert {bytes(row[2:4].tolist()) for row in batch.targets} == {b"ok"}
+    assert len({row.tobytes() for row in batch.source}) == len(sources[0])
