@@ -9,7 +9,11 @@ class UsageError(ValueError):
 
 
 class RunError(RuntimeError):
-    """Valid work that could not be finished, such as a run that diverged."""
+    """Valid work that could not be finished."""
+
+
+class DivergedError(RunError):
+    """Training met a number that is not finite."""
 
 
 def suggest(name: str, valid: Collection[str]) -> str:

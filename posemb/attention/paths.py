@@ -14,6 +14,7 @@ from posemb.attention.masks import Visible
 from posemb.attention.strips import KeySide, QuerySide, checked_bias, in_strips, one_strip, take
 from posemb.attention.tiles import in_tiles
 from posemb.attention.walk import Tiling
+from posemb.errors import require
 from posemb.position import At, Dims, Hidden, Keys, Outputs, Position, Project, Queries, Values
 
 Path = Literal["dense", "strips", "tiles"]
@@ -53,7 +54,12 @@ def self_attention(
     `force` lets checks pick the path: "dense", a strip size, or a tiling.
     """
     at, mask, scale = layout.at, layout.mask, method.dims.scale
-    q, k, extras = method.encode(q, k, x, at)
+    encoded = method.encode(q, k, x, at)
+    require(
+        len(encoded) == 3,
+        f"{type(method).__name__}.encode must return q, k and extras, which may be None.",
+    )
+    q, k, extras = encoded
     batch, length, heads, _ = q.shape
     last = length if last is None else last
     # Tiles skip the hidden half and so win back the unwanted queries, unless those are most.

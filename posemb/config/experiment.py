@@ -1,6 +1,7 @@
 """Turns a config and its overrides into checked settings, a method and a model."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -19,7 +20,7 @@ from posemb.data.objectives import Objective
 from posemb.errors import require, suggest
 from posemb.models.shape import Shape
 from posemb.models.transformer import Transformer
-from posemb.position import Dims, Position
+from posemb.position import HOOKS, Dims, Position
 
 # Each use of the seed has its own stream, so that a method's draws cannot shift the other weights.
 WEIGHTS_STREAM, METHOD_STREAM, STEP_STREAM = range(3)
@@ -78,6 +79,11 @@ class Experiment:
             f"{method.name} adds absolute positions at the input, and the enhanced mask decoder is "
             "for models that do not. Unset model.enhanced_mask_decoder.",
         )
+        require(
+            not method.code or any(position.hooks(layer) for layer in range(dims.layers)),
+            f"{method.name} overrides no hook, so it would do nothing. Check its methods' names "
+            f"against {', '.join(HOOKS)}; or use nope.",
+        )
         return position
 
     def build(self) -> Transformer:
@@ -88,7 +94,8 @@ class Experiment:
 
 
 def construct(cls: type[Position], dims: Dims, rngs: nnx.Rngs, options: Flat) -> Position:
-    position = cls(dims, rngs, **options)
+    by_name = "rngs" in inspect.signature(cls.__init__).parameters  # it may be keyword-only
+    position = cls(dims, rngs=rngs, **options) if by_name else cls(dims, rngs, **options)
     require(
         hasattr(position, "dims"),
         f"{cls.__name__}.__init__ must call super().__init__(dims, rngs).",
@@ -114,14 +121,29 @@ def resolve(
             method.spec, checked_options(method.name, method.cls, options)
         )
     draft = Experiment(keys.to_settings(stacks.with_choices(flat, chosen)), methods)
+    derived = {
+        stack: _worked_out(draft.build_position(stack), found.options)
+        for stack, found in chosen.items()
+    }
     for stack, found in chosen.items():
-        position = draft.build_position(stack)
-        # An option left at None takes what the method worked out and stored under the same name.
-        for name, value in found.options.items():
-            worked_out = getattr(position, name, None)
-            if value is None and isinstance(worked_out, int | float | str | tuple):
-                found.options[name] = worked_out
-    return Experiment(keys.to_settings(stacks.with_choices(flat, chosen)), methods)
+        found.options.update(derived[stack])
+    experiment = Experiment(keys.to_settings(stacks.with_choices(flat, chosen)), methods)
+    for stack in filter(derived.get, derived):
+        require(
+            _worked_out(experiment.build_position(stack), dict.fromkeys(derived[stack]))
+            == derived[stack],
+            f"{methods[stack].name} stores something other than an option's value under that "
+            f"option's name ({', '.join(derived[stack])}). Rename the attribute.",
+        )
+    return experiment
+
+
+def _worked_out(position: Position, options: Flat) -> Flat:
+    """An option left at None takes what the method has stored under the same name."""
+    stored = {
+        name: getattr(position, name, None) for name, value in options.items() if value is None
+    }
+    return {name: v for name, v in stored.items() if isinstance(v, int | float | str | tuple)}
 
 
 def _inherited(before: stacks.Choice, spec: str, method: Method) -> Flat:

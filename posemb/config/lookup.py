@@ -99,6 +99,11 @@ def find_method(spec: str, code: UserCode | None = None) -> Method:
         + suggest(name, list(_defined_in(module))),
     )
     require(
+        cls.__module__ == module.__name__,
+        f"{code.path} only imports {name}, so its code could change unnoticed. "
+        f"Write {cls.__module__}:{cls.__name__} instead.",
+    )
+    require(
         len(inspect.signature(cls.__init__).parameters) >= 3,
         f"{name}.__init__ must start with (self, dims, rngs).",
     )

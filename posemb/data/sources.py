@@ -87,6 +87,15 @@ def _files(source: str) -> list[Path]:
             subfolders[:] = [name for name in subfolders if not name.startswith(".")]
             files.update(Path(folder, name) for name in names if not name.startswith("."))
     _say_left_out("hidden", hidden)
+    # Runs kept among the text would otherwise change the corpus that they were trained on.
+    runs = {
+        f
+        for f in {f for path in files for f in path.parents}
+        if (f / "provenance.json").exists() and (f / "tokenizer").is_dir()
+    }
+    of_runs = {path for path in files if not runs.isdisjoint(path.parents)}
+    _say_left_out("run", [str(path) for path in of_runs])
+    files -= of_runs
     for path in files:
         require(
             path.suffix.lower() not in RECORD_SUFFIXES,

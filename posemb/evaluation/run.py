@@ -70,22 +70,33 @@ class Evaluation:
             "train_length": settings.train.length,
         }
 
+    def _places(self) -> list[Row]:
+        """The rows to fill in."""
+        return [
+            dict.fromkeys(RESULTS.columns)
+            | self.common
+            | {"protocol": name, "length": length}
+            | {"targets": series.fingerprint, "train_length": series.train_length}
+            for name, series in self.plan.protocols.items()
+            for length in self.plan.lengths
+        ]
+
+    def record_divergence(self) -> None:
+        """Rows with no number, so that a report cannot average the surviving seeds alone."""
+        RESULTS.add(self.path, [row | summary("non_finite") for row in self._places()])
+
     def finish(self, tracker: Tracker, reuse: bool) -> list[Row]:
-        """With `reuse`, rows that an earlier launch measured are not measured again."""
+        """With `reuse`, numbers that an earlier launch measured are not measured again."""
         earlier, earlier_positions = RESULTS.read(self.path), POSITIONS.read(self.path)
         known = {
-            RESULTS.identity(r): r for r in earlier if reuse and r["status"] != "out_of_memory"
+            RESULTS.identity(row): row
+            for row in earlier
+            if reuse and row["status"] in ("ok", "unsupported")
         }
         rows, measured = [], False
-        for (name, series), length in itertools.product(
-            self.plan.protocols.items(), self.plan.lengths
-        ):
-            row = (
-                dict.fromkeys(RESULTS.columns) | self.common | {"protocol": name, "length": length}
-            )
-            row |= {"targets": series.fingerprint, "train_length": series.train_length}
+        for row in self._places():
             if RESULTS.identity(row) not in known:
-                row |= self._measure(row, series.at(length))
+                row |= self._measure(row, self.plan.protocols[row["protocol"]].at(row["length"]))
                 RESULTS.add(self.path, [row])
                 measured = True
             rows.append(known.get(RESULTS.identity(row), row))

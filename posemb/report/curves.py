@@ -88,6 +88,7 @@ def _curve(rows: list[Row], axis: str, metric: str, labels: set[str]) -> Curve:
     short = label.rpartition(" #")[0]
     # A label's hash is shown only where it is all that tells two apart.
     name = short if sum(other.rpartition(" #")[0] == short for other in labels) == 1 else label
+    name += f" [{rows[0]['unequal']}]" if rows[0].get("unequal") else ""
     name += f" → {variant}" if variant else ""
     name += ", shuffled source" if rows[0].get("control") else ""
     seeds = {row["seed"] for row in rows}

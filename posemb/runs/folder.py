@@ -12,7 +12,7 @@ from posemb.config.settings import SOURCE_KEYS, Settings, shapes_training
 from posemb.data.corpus import Corpus, fingerprint
 from posemb.errors import UsageError, require
 from posemb.runs import storage
-from posemb.runs.provenance import environment
+from posemb.runs.provenance import environment, read_provenance
 
 
 class RunFolder:
@@ -32,45 +32,52 @@ class RunFolder:
 
     def config(self) -> keys.Flat:
         require(self.holds_run, f"{self.path} holds no run. Name a folder made by `posemb train`.")
-        return keys.flatten(Settings()) | keys.checked(read_config(self.config_path))
+        written = keys.checked(read_config(self.config_path))
+        flat, trained = keys.flatten(Settings()) | written, self.provenance()["recipe"]
+        # Keys that a later version adds are in neither file.
+        now = {key: v for key, v in _recipe(flat).items() if key in trained or key in written}
+        require(
+            now == trained,
+            f"{self.config_path} was edited after the run began ({_differences(trained, now)}). "
+            "Undo that, and give a changed config a workdir of its own.",
+        )
+        return flat
 
     def provenance(self) -> dict[str, Any]:
-        return storage.read_json(self.provenance_path)
+        return read_provenance(self.path)
+
+    def find_method(self, stack: str, spec: str) -> lookup.Method:
+        """Load a method to train here. Files in a run's folder may come from anyone."""
+        code = lookup.read_user_code(spec)
+        require(
+            not (code and code.path.resolve().is_relative_to(self.path)),
+            f"The method's file in {spec} is inside the workdir. Move one of them.",
+        )
+        return lookup.find_method(spec, code)
 
     def check(self, experiment: Experiment, corpus: Corpus) -> None:
         """Refuse, changing nothing, unless this experiment may start or resume here."""
-        codes = _user_code(experiment)
-        for inner, outer, what in (
-            (self.path, Path(experiment.settings.data.source), "workdir is inside the corpus"),
-            *(
-                (c.path.resolve(), self.path, "method's file is inside the workdir")
-                for c in codes.values()
-            ),
-        ):
-            nested = outer.is_absolute() and inner.is_relative_to(outer.resolve())
-            require(not nested, f"The {what}. Move one of them.")
+        source = Path(experiment.settings.data.source)
+        require(
+            not (source.is_absolute() and self.path.is_relative_to(source.resolve())),
+            "The workdir is inside the corpus. Move one of them.",
+        )
         if not self.holds_run:
             require(not self.path.is_file(), f"The workdir {self.path} is a file. Name a folder.")
-            # provenance.json is written first, so with it this is our own start, cut short.
-            others = [p for p in self.path.glob("*") if not p.name.startswith(".")]
+            others = {p.name for p in self.path.glob("*") if not p.name.startswith(".")}
             require(
-                not others or self._was_being_created(),
+                not others or self._was_being_created(others),
                 f"{self.path} holds other files and no run. Choose a new or empty workdir.",
             )
             return
-        saved, provenance = _recipe(self.config()), self.provenance()
-        wanted = _recipe(experiment.flat)
-        differences = [
-            f"{key}: {saved.get(key)!r} there, {wanted.get(key)!r} here"
-            for key in saved | wanted
-            if saved.get(key) != wanted.get(key)
-        ]
+        provenance = self.provenance()
+        differences = _differences(_recipe(self.config()), _recipe(experiment.flat))
         require(
             not differences,
-            f"{self.path} holds a run with a different config ({'; '.join(differences)}). "
+            f"{self.path} holds a run with a different config ({differences}). "
             f"Choose another workdir, or resume that run with --config {self.config_path}.",
         )
-        for stack, code in codes.items():
+        for stack, code in _user_code(experiment).items():
             require(
                 provenance["method_sha256"].get(stack) == code.digest,
                 f"The method's code has changed since this run began. Restore it from "
@@ -82,14 +89,21 @@ class RunFolder:
             "with. Restore it, or choose another workdir.",
         )
 
-    def _was_being_created(self) -> bool:
-        return self.provenance_path.is_file() and "trained_documents" in self.provenance()
+    def _was_being_created(self, names: set[str]) -> bool:
+        """Whether these are just the files that `begin` writes before config.json."""
+        early = {
+            self.provenance_path.name,
+            "tokenizer",
+            *(self.stored_method(s).name for s in keys.STACKS),
+        }
+        return self.provenance_path.name in names and names <= early and bool(self.provenance())
 
     def begin(self, experiment: Experiment, corpus: Corpus, parameters: int, step: int) -> None:
         """Record the run, or this launch of it. config.json comes last and marks it as whole."""
         codes = _user_code(experiment)
         provenance: dict[str, Any] = {
             "label": _label(experiment, corpus),
+            "recipe": _recipe(experiment.flat),
             "parameters": parameters,
             "method_sha256": {stack: code.digest for stack, code in codes.items()},
             "corpus_fingerprint": corpus.fingerprint,
@@ -133,6 +147,13 @@ def _recipe(flat: keys.Flat) -> keys.Flat:
         recipe[stacks.type_key(stack)] = choice.spec.rpartition(":")[2]
         recipe |= keys.flatten(choice.options, stacks.options_prefix(stack))
     return json.loads(json.dumps(recipe))
+
+
+def _differences(saved: keys.Flat, wanted: keys.Flat) -> str:
+    differing = (key for key in saved | wanted if saved.get(key) != wanted.get(key))
+    return "; ".join(
+        f"{key}: {saved.get(key)!r} there, {wanted.get(key)!r} here" for key in differing
+    )
 
 
 def _label(experiment: Experiment, corpus: Corpus) -> str:

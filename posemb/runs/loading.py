@@ -10,8 +10,8 @@ from typing import Any
 from posemb import console
 from posemb.config import keys, lookup, stacks
 from posemb.config.experiment import Experiment, resolve
-from posemb.config.keys import METHOD
-from posemb.config.settings import FREE_PREFIXES, SOURCE_KEYS
+from posemb.config.settings import FREE_PREFIXES, SOURCE_KEYS, Settings
+from posemb.config.validation import completed
 from posemb.data.tokenizer import ByteTokenizer
 from posemb.errors import UsageError, require
 from posemb.models.parameters import parameters, rebuilder
@@ -19,15 +19,9 @@ from posemb.models.transformer import Transformer
 from posemb.runs.checkpoints import Checkpoints
 from posemb.runs.folder import RunFolder
 
-# Overrides of these, and of a method or its options, change what is measured: they name a variant.
-VARIANT_KEYS = (
-    "model.window",
-    "model.dtype",
-    "data.eval_source",
-    "data.eval_target_source",
-    "eval.split",
-)
-CHANGEABLE = (*VARIANT_KEYS, *FREE_PREFIXES, *SOURCE_KEYS)
+# With the method and its options, these decide what is measured, and so name a variant.
+MODEL_KEYS = ("model.window", "model.dtype")
+CHANGEABLE = (*MODEL_KEYS, "data.eval_", *FREE_PREFIXES, *SOURCE_KEYS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,16 +39,17 @@ def open_run(
 ) -> Run:
     folder = RunFolder(workdir)
     saved, changes = folder.config(), keys.checked(overrides or {})
-    for key, value in changes.items():
+    wanted = completed(saved | changes)
+    for key in changes:
         require(
-            key.startswith(CHANGEABLE) or stacks.is_method_key(key) or value == saved[key],
+            key.startswith(CHANGEABLE) or stacks.is_method_key(key) or wanted[key] == saved[key],
             f"{key} was fixed when this run was trained. Remove the override, or train a new run.",
         )
     digests = folder.provenance()["method_sha256"]
 
     def is_named(stack: str) -> bool:
-        named_for_all = METHOD in changes and stacks.follows(saved | changes, stack)
-        return named_for_all or bool(changes.get(stacks.type_key(stack)))
+        """Whether the user has asked for a method other than the one that the run names."""
+        return stacks.choice(wanted, stack).spec != stacks.choice(saved, stack).spec
 
     require(
         not use_stored_method or not all(map(is_named, digests)),
@@ -74,7 +69,7 @@ def open_run(
         raise UsageError(f"{folder.path} has no checkpoint yet. Run `posemb train` on it first.")
     fresh = experiment.build()
     model = rebuilder(fresh)(checkpoints.restore(step, "parameters", parameters(fresh)))
-    variant = _changed(saved, experiment, digests)
+    variant = _changed(saved, experiment, digests) + text_variant(experiment.settings)
     if step < experiment.settings.train.steps:
         console.note(f"This run is unfinished: using step {step} of {saved['train.steps']}.")
         variant.append(f"step={step}")
@@ -122,11 +117,16 @@ def _changed(saved: keys.Flat, now: Experiment, digests: dict[str, str]) -> list
     first, *others = by_stack.values()
     alike = all(words == first for words in others)
     words = first if alike else [f"{stack}.{w}" for stack, ws in by_stack.items() for w in ws]
-    for key in VARIANT_KEYS:
-        if flat[key] != saved[key]:
-            shown = Path(flat[key]).name if key.startswith("data.") and flat[key] else flat[key]
-            words.append(f"{key.rpartition('.')[2]}={shown}")
-    return words
+    return words + [
+        f"{k.removeprefix('model.')}={flat[k]}" for k in MODEL_KEYS if flat[k] != saved[k]
+    ]
+
+
+def text_variant(settings: Settings) -> list[str]:
+    """Names any text but the test split, however it was asked for."""
+    if settings.data.eval_source:
+        return [f"eval_source={Path(settings.data.eval_source).name}"]
+    return [] if settings.eval.split == "test" else [f"split={settings.eval.split}"]
 
 
 def load(

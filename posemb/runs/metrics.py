@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from posemb.errors import UsageError
 from posemb.runs.storage import write_bytes
 
 
@@ -14,7 +15,10 @@ class Metrics:
     def read(self) -> list[dict[str, Any]]:
         """Every whole line. A process killed while writing leaves a last one with no newline."""
         lines = self.path.read_text().split("\n")[:-1] if self.path.exists() else []
-        return [json.loads(line) for line in lines if line.strip()]
+        try:
+            return [json.loads(line) for line in lines if line.strip()]
+        except json.JSONDecodeError as error:
+            raise UsageError(f"{self.path} has a damaged line: {error.doc!r}. Remove it.") from None
 
     def rewind(self, step: int) -> None:
         """Forget the steps after a checkpoint, which are about to be taken again."""

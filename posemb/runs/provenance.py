@@ -1,4 +1,4 @@
-"""What software and hardware a run met."""
+"""provenance.json: what a run was made from, and what software and hardware it met."""
 
 import contextlib
 import datetime
@@ -9,12 +9,34 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-import jax
+from posemb.errors import require
+from posemb.runs.storage import read_json
 
 PACKAGES = ("posemb", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+FIELDS = {
+    "label",
+    "recipe",
+    "method_sha256",
+    "corpus_fingerprint",
+    "trained_documents",
+    "wandb_id",
+    "launches",
+}
+
+
+def read_provenance(folder: Path) -> dict[str, Any]:
+    path = folder / "provenance.json"
+    found = read_json(path)
+    require(
+        isinstance(found, dict) and found.keys() >= FIELDS,
+        f"{path} is not a run's, or is damaged. Restore it from a copy.",
+    )
+    return found
 
 
 def environment() -> dict[str, Any]:
+    import jax  # a report reads provenance without it
+
     versions = {"python": platform.python_version()}
     for package in PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):

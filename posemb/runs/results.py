@@ -71,9 +71,13 @@ class Table:
         write_bytes(folder / self.name, text.getvalue().encode())
 
     def add(self, folder: Path, rows: list[Row]) -> None:
+        """Running out of memory says nothing about the model, so it replaces no number."""
+        earlier = self.read(folder)
+        starved = {self.identity(row) for row in rows if row["status"] == "out_of_memory"}
+        spared = starved & {self.identity(row) for row in earlier if row["status"] == "ok"}
+        rows = [row for row in rows if self.identity(row) not in spared]
         replaced = {self.identity(row) for row in rows}
-        kept = [row for row in self.read(folder) if self.identity(row) not in replaced]
-        self.write(folder, kept + rows)
+        self.write(folder, [row for row in earlier if self.identity(row) not in replaced] + rows)
 
 
 def _as_cell(value: Any) -> Any:

@@ -9,7 +9,7 @@ from posemb.config.experiment import resolve
 from posemb.config.objective import source_of
 from posemb.data.corpus import load_corpus
 from posemb.errors import require
-from posemb.report.merge import report
+from posemb.report.merge import check_destination, report
 from posemb.runs.folder import RunFolder
 from posemb.runs.results import Row
 from posemb.training.run import Job
@@ -25,7 +25,7 @@ def demo(workdir: Path, overrides: Mapping[str, Any]) -> list[Row]:
         "The demo chooses its own methods. Use `posemb train` for another method or its options.",
     )
     root = RunFolder(workdir)
-    require(not root.holds_run, f"{workdir} holds a single run. Choose another workdir.")
+    check_destination(root.path)
     experiments = [resolve(CONFIG | {keys.METHOD: method}, changes) for method in METHODS]
     corpus = load_corpus(source_of(experiments[0].settings))
     jobs = [Job(e, RunFolder(root.path / e.method_name), corpus) for e in experiments]

@@ -12,7 +12,7 @@ import numpy as np
 from posemb import console
 from posemb.config.settings import Train
 from posemb.data.examples import Batch
-from posemb.errors import RunError
+from posemb.errors import DivergedError
 from posemb.models.parameters import Parameters
 from posemb.runs.checkpoints import Checkpoints
 from posemb.runs.metrics import Metrics
@@ -106,7 +106,7 @@ class Loop:
         self.metrics.append({"step": step, "status": "non_finite"})
         kept = self.checkpoints.latest()
         saved = f"The checkpoint of step {kept} is kept." if kept else "No checkpoint was due yet."
-        raise RunError(
+        raise DivergedError(
             f"The {what} is not finite at step {step}. {saved} "
             "Try a lower train.learning_rate, in a new workdir."
         )

@@ -1,5 +1,6 @@
 """`posemb.train`: check everything, then train or resume, then evaluate."""
 
+import dataclasses
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -11,13 +12,14 @@ from posemb.config.experiment import Experiment, resolve
 from posemb.config.objective import source_of
 from posemb.data.batches import TrainingBatches
 from posemb.data.corpus import Corpus, load_corpus
+from posemb.errors import DivergedError
 from posemb.evaluation.plan import plan_evaluation, plan_validation
 from posemb.evaluation.run import Evaluation
 from posemb.evaluation.scoring import Scorer
 from posemb.models.parameters import count, rebuilder
 from posemb.runs.checkpoints import Checkpoints
 from posemb.runs.folder import RunFolder
-from posemb.runs.loading import Run
+from posemb.runs.loading import Run, text_variant
 from posemb.runs.metrics import Metrics
 from posemb.runs.results import Row
 from posemb.runs.tracking import Tracker
@@ -30,8 +32,9 @@ def train(
     config: Any, workdir: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None
 ) -> list[Row]:
     """Train, then evaluate, and return the result rows. Called again, it resumes."""
-    experiment = resolve(config, overrides)
-    return Job(experiment, RunFolder(workdir), load_corpus(source_of(experiment.settings))).run()
+    folder = RunFolder(workdir)
+    experiment = resolve(config, overrides, folder.find_method)
+    return Job(experiment, folder, load_corpus(source_of(experiment.settings))).run()
 
 
 class Job:
@@ -70,20 +73,30 @@ class Job:
         folder.begin(self.experiment, self.corpus, count(state.parameters), done)
         provenance = folder.provenance()
         run_id = provenance["wandb_id"] if unfinished else None
+        run = Run(folder, self.experiment, model, " ".join(text_variant(settings)))
         with Tracker(folder.path, settings, provenance["label"], run_id) as tracker:
             if unfinished:
-                scorer = Scorer(model, settings.eval.memory_mib)
-                state = Loop(
-                    title=folder.path.name,
-                    train=settings.train,
-                    tokens_per_step=settings.train.batch_size * sum(widths),
-                    take_steps=steps,
-                    feed=feed,
-                    validate=lambda values: scorer(values, self.validation).by_example.loss,
-                    checkpoints=checkpoints,
-                    metrics=Metrics(folder.path),
-                    tracker=tracker,
-                ).run(state)
-            trained = Run(folder, self.experiment, rebuilder(model)(state.parameters))
+                state = self._train(run, state, steps, feed, tracker)
+            run = dataclasses.replace(run, model=rebuilder(model)(state.parameters))
             del model, state  # the first weights and the moments leave room for long windows
-            return Evaluation(trained, self.plan).finish(tracker, reuse=True)
+            return Evaluation(run, self.plan).finish(tracker, reuse=not unfinished)
+
+    def _train(self, run: Run, state: State, steps: Any, feed: Feed, tracker: Tracker) -> State:
+        settings, path = self.experiment.settings, self.folder.path
+        scorer = Scorer(run.model, settings.eval.memory_mib)
+        loop = Loop(
+            title=path.name,
+            train=settings.train,
+            tokens_per_step=settings.train.batch_size * sum(self.experiment.objective.widths),
+            take_steps=steps,
+            feed=feed,
+            validate=lambda values: scorer(values, self.validation).by_example.loss,
+            checkpoints=Checkpoints(path),
+            metrics=Metrics(path),
+            tracker=tracker,
+        )
+        try:
+            return loop.run(state)
+        except DivergedError:
+            Evaluation(run, self.plan).record_divergence()
+            raise

@@ -95,18 +95,19 @@ def make_step(model: Transformer, train: Train, seed: int) -> Step:
         targets = jnp.sum(batch.scored)
         gradients = optax.tree.scale(1 / jnp.maximum(targets, 1), sums)
         rate = rate_at(state.step + 1)
-        optimiser = optax.chain(
-            optax.clip_by_global_norm(train.clip_norm),
-            optax.adamw(
-                rate, train.beta1, train.beta2, weight_decay=train.weight_decay, mask=decayed
-            ),
-        )
         # Only the moments are kept between steps, so checkpoints do not depend on optax's layout.
-        memory = optax.tree.set(optimiser.init(state.parameters), count=state.step, **state.moments)
-        updates, memory = optimiser.update(gradients, memory, state.parameters)
+        memory = optax.ScaleByAdamState(count=state.step, **state.moments)
+        clipped, _ = optax.clip_by_global_norm(train.clip_norm).update(
+            gradients, optax.EmptyState()
+        )
+        direction, memory = optax.scale_by_adam(train.beta1, train.beta2).update(clipped, memory)
+        finish = optax.chain(
+            optax.add_decayed_weights(train.weight_decay, decayed), optax.scale(-rate)
+        )
+        updates, _ = finish.update(direction, finish.init(state.parameters), state.parameters)
         updated = rebuild(optax.apply_updates(state.parameters, updates))
         updated.constrain()
-        moments = {name: optax.tree.get(memory, name) for name in state.moments}
+        moments = {"mu": memory.mu, "nu": memory.nu}
         stats = Stats(nats, targets, optax.tree.norm(gradients), rate)
         return State(state.step + 1, parameters(updated), moments), stats
 

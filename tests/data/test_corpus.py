@@ -70,6 +70,13 @@ def test_files_as_people_save_them(tmp_path, saved):
     assert [document.text for document in read_documents(str(tmp_path))] == [TEXT.encode()]
 
 
+def test_a_run_kept_among_the_text_is_not_part_of_it(run, tmp_path):
+    (tmp_path / "a.txt").write_text("text")
+    assert [document.text for document in read_documents(str(tmp_path / "**" / "*.txt"))] == [
+        b"text"
+    ]
+
+
 def test_what_is_left_out_is_said(tmp_path, capsys):
     for name, content in {
         "a": b"text",

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import posemb
+from posemb.config import keys
 from posemb.data.corpus import load_corpus
 from posemb.evaluation.scoring import Scorer
 from posemb.runs.results import POSITIONS, RESULTS
@@ -93,7 +94,20 @@ def test_running_out_of_memory_costs_only_that_length(run, monkeypatch):
         return real(self, values, windows, *rest)
 
     monkeypatch.setattr(Scorer, "_sum", limited)
+    before = RESULTS.read(run), POSITIONS.read(run)
     assert [row["status"] for row in posemb.evaluate(run)] == ["ok", "out_of_memory"]
+    assert (sorted(RESULTS.read(run), key=lambda r: r["length"]), POSITIONS.read(run)) == before
+
+
+def test_the_config_that_trained_a_run_also_evaluates_it(run, tiny):
+    assert posemb.evaluate(run, keys.flatten(posemb.default_config()) | tiny) == RESULTS.read(run)
+
+
+def test_validation_rows_are_named_however_they_were_asked_for(run, tiny):
+    assert (
+        posemb.train(tiny | {"eval.split": "validation"}, run)[0]["variant"] == "split=validation"
+    )
+    assert posemb.evaluate(run)[0]["variant"] == "split=validation"
 
 
 def test_other_text_and_a_moved_corpus(run, corpus, tmp_path):

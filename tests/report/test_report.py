@@ -88,7 +88,11 @@ def test_a_damaged_table_is_refused(tmp_path, old, new):
 
 
 def test_a_report_neither_counts_a_run_twice_nor_overwrites_one(run, tmp_path):
-    assert merge.report(merge.find_runs([run, tmp_path]), tmp_path / "out") == RESULTS.read(run)
+    merged = merge.report(merge.find_runs([run, tmp_path]), tmp_path / "out")
+    assert merged == [row | {"unequal": ""} for row in RESULTS.read(run)]
+    (tmp_path / "results.csv").write_text("my,own\n1,2\n")
+    with pytest.raises(UsageError, match="would overwrite"):
+        merge.report([run], tmp_path)
     with pytest.raises(UsageError, match="would overwrite"):
         merge.report([run], run)
     shutil.copytree(run, tmp_path / "copy")

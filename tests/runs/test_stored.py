@@ -21,7 +21,7 @@ def stored(request, tmp_path, monkeypatch):
 
 def same(rows, expected):
     for row, before in zip(rows, expected, strict=True):
-        assert row["loss"] == pytest.approx(before["loss"], abs=1e-4)
+        assert row["loss"] == pytest.approx(before["loss"], abs=1e-5)
         assert all(row[name] == before[name] for name in ("label", "variant", "targets", "tokens"))
 
 
@@ -29,6 +29,10 @@ def test_a_stored_run_evaluates_to_its_stored_results_and_reports(stored):
     expected = RESULTS.read(stored)
     same(posemb.evaluate(stored), expected)
     assert main(["report", str(stored)]) == 0
+    # The tolerance is tight enough to notice a change in the position method.
+    assert (
+        abs(posemb.evaluate(stored, {"model.window": 4})[-1]["loss"] - expected[-1]["loss"]) > 1e-3
+    )
 
 
 def test_a_stored_run_resumes_to_its_stored_results(stored):

@@ -82,6 +82,11 @@ def test_a_config_cannot_pass_off_a_file_in_the_run_as_the_original(own_run):
     (own_run / "config.json").write_text(json.dumps(config))
     with pytest.raises(posemb.UsageError, match="part of the run's folder"):
         posemb.evaluate(own_run)
+    for command in ("train", "eval"):
+        assert (
+            main([command, "--workdir", str(own_run), "--config", str(own_run / "config.json")])
+            == 2
+        )
     assert not executed()
 
 
@@ -104,7 +109,7 @@ def test_a_method_in_a_package_with_inherited_options(tmp_path, monkeypatch):
     (tmp_path / "lab" / "__init__.py").write_text("from posemb.methods.rope import RoPE")
     (tmp_path / "lab" / "ideas.py").write_text(
         "from . import RoPE\nclass Mine(RoPE):\n"
-        "    def __init__(self, dims, rngs, twist=1, **rest):\n"
+        "    def __init__(self, dims, *, rngs, twist=1, **rest):\n"
         "        super().__init__(dims, rngs, **rest)\n"
     )
     found = resolve({METHOD: "lab.ideas:Mine", OPTION + "twist": "2.5", OPTION + "base": "50"})
@@ -116,6 +121,18 @@ def test_a_method_in_a_package_with_inherited_options(tmp_path, monkeypatch):
     ("source", "message"),
     [
         ("x = (", "SyntaxError"),
+        ("from posemb.methods.rope import RoPE as M", "only imports M.*posemb.methods.rope:RoPE"),
+        ("import posemb\nclass M(posemb.Position):\n def biases(self): pass", "overrides no hook"),
+        (
+            "import posemb\nclass M(posemb.Position):\n def encode(self, q, k, *_): return q, k",
+            "q, k and extras",
+        ),
+        (
+            "from posemb.methods.alibi import ALiBi\nclass M(ALiBi):\n"
+            " def __init__(self, dims, rngs, base=None):\n"
+            "  super().__init__(dims, rngs)\n  self.base = 2 * (base or 1)",
+            "Rename the attribute",
+        ),
         ("\nimport not_installed_anywhere", "line 2: ModuleNotFoundError"),
         ("class M: pass", "no subclass of posemb.Position named 'M'"),
         (

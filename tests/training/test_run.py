@@ -5,8 +5,11 @@ import pytest
 
 import posemb
 from posemb.cli.main import main
+from posemb.config.files import read_config
 from posemb.data.batches import TrainingBatches
 from posemb.models.parameters import parameters
+from posemb.report import merge
+from posemb.report.curves import panels
 from posemb.runs.checkpoints import Checkpoints
 from posemb.runs.metrics import Metrics
 from posemb.runs.results import RESULTS
@@ -87,6 +90,17 @@ def test_another_config_or_corpus_is_refused_and_nothing_is_overwritten(run, tin
     assert snapshot(run) == before
 
 
+def test_an_edited_or_missing_config_cannot_pass_old_weights_off_as_new(run, tiny):
+    path = run / "config.json"
+    path.write_text(path.read_text().replace('"steps": 12', '"steps": 150'))
+    for attempt in (lambda: posemb.train(read_config(path), run), lambda: posemb.evaluate(run)):
+        with pytest.raises(posemb.UsageError, match=r"was edited.*train\.steps: 12 there"):
+            attempt()
+    path.unlink()
+    with pytest.raises(posemb.UsageError, match="holds other files"):
+        posemb.train(tiny | {METHOD: "alibi"}, run)
+
+
 def test_labels_pool_seeds_and_nothing_else(run, tiny, tmp_path):
     def label(name, change):
         return posemb.train(tiny | change, tmp_path / name)[0]["label"]
@@ -94,6 +108,11 @@ def test_labels_pool_seeds_and_nothing_else(run, tiny, tmp_path):
     first = RESULTS.read(run)[0]["label"]
     assert label("seed", {"seed": 1, "train.log_every": 3}) == first
     assert label("rate", {"train.learning_rate": 0.01}) != first
+    (panel,) = panels(merge.report(merge.find_runs([tmp_path]), tmp_path / "report"))
+    assert [curve.name.partition(" [")[2] for curve in panel.curves] == [
+        "learning_rate=0.01]",
+        "learning_rate=0.003] (2 seeds)",
+    ]
 
 
 def test_a_non_finite_loss_names_its_step_and_keeps_the_last_checkpoint(tiny, tmp_path, capsys):
@@ -102,11 +121,11 @@ def test_a_non_finite_loss_names_its_step_and_keeps_the_last_checkpoint(tiny, tm
         "class Fuse(posemb.Position):\n"
         "    def __init__(self, dims, rngs):\n"
         "        super().__init__(dims, rngs)\n"
-        "        self.steps = nnx.Param(jnp.zeros(()))\n"
+        "        self.mu = nnx.Param(jnp.zeros(()))\n"
         "    def constrain(self):\n"
-        "        self.steps[...] += 1\n"
+        "        self.mu[...] += 1\n"
         "    def embed(self, x, at):\n"
-        "        return x + jnp.where(self.steps[...] == 8 + 1, jnp.nan, 0)\n"
+        "        return x + jnp.where(self.mu[...] == 8 + 1, jnp.nan, 0)\n"
     )
     workdir, config = (
         tmp_path / "run",
@@ -114,8 +133,9 @@ def test_a_non_finite_loss_names_its_step_and_keeps_the_last_checkpoint(tiny, tm
     )
     assert main(["train", "--workdir", str(workdir), *flags(config)]) == 1
     assert "not finite at step 10. The checkpoint of step 8 is kept" in capsys.readouterr().err
-    assert weights(workdir)["decoder"]["position"]["steps"] == 8
+    assert weights(workdir)["decoder"]["position"]["mu"] == 8
     assert Metrics(workdir).read()[-1] == {"step": 10, "status": "non_finite"}
+    assert [row["status"] for row in RESULTS.read(workdir)] == ["non_finite"] * 2
 
 
 def test_a_failed_final_save_is_an_error_and_the_one_before_restores(
