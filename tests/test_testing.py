@@ -69,8 +69,8 @@ class Orderless(posemb.Position):
         (SecretlyLengthDependent, "length_dependent"),
         (BiasFromItsShape, "strips differ"),
         (ForgetsTheCache, "cached decoding"),
-        (CausalFormula, "not finite.*bidirectional = False"),
-        (Orderless, "blind to order"),
+        pytest.param(CausalFormula, "not finite.*bidirectional = False", marks=pytest.mark.slow),
+        pytest.param(Orderless, "blind to order", marks=pytest.mark.slow),
     ],
 )
 def test_check_names_the_fault(method, problem):

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
+from etils import epath
 
 from posemb.errors import RunError, require
 from posemb.models.parameters import named
@@ -49,7 +50,7 @@ class Checkpoints:
         wanted, path = named(like), self.path / str(step) / item
         with ocp.StandardCheckpointer() as reader:
             try:
-                stored = reader.metadata(path).item_metadata.tree
+                stored = reader.handler.metadata(epath.Path(path)).tree
                 misfits = _misfits(wanted, stored)
                 values = {} if misfits else reader.restore(path, wanted)
             except Exception as error:  # Orbax reports damage with many kinds of error

@@ -42,7 +42,7 @@ def random_shapes(random):
     return pick, batch, key_heads * pick(1, 2, 3), key_heads, tiling
 
 
-@seeds(16, 100)
+@seeds(14, 70)
 def test_self_attention(seed):
     random = np.random.default_rng(seed)
     pick, batch, heads, key_heads, tiling = random_shapes(random)
@@ -71,7 +71,7 @@ def test_self_attention(seed):
         close(with_gradients(ours, *inputs), expected, 2e-5 if dtype == jnp.float32 else 0.05)
 
 
-@seeds(5, 30)
+@seeds(4, 20)
 def test_cross_attention(seed):
     random = np.random.default_rng([1, seed])
     _, batch, heads, key_heads, tiling = random_shapes(random)

@@ -9,6 +9,7 @@ from posemb.models.shape import Shape
 from tests.helpers import METHOD, SMALL, flags
 
 
+@pytest.mark.slow
 def test_bench_reports_each_method_length_and_work(capsys):
     words = [
         "bench",

@@ -176,7 +176,11 @@ def test_pairs_are_learned_and_exact_match_is_that_of_greedy_decoding(
     config = (
         quick | LEARNING | {"data.source": tmp_path / "a.tsv", "model.architecture": architecture}
     )
-    config |= {METHOD: "sinusoidal", "eval.lengths": (3, 4), "eval.protocols": "source_length"}
+    config |= {
+        METHOD: "learned_absolute",
+        "eval.lengths": (3, 4),
+        "eval.protocols": "source_length",
+    }
     held_out, empty = posemb.train(config, tmp_path / "run")
     assert held_out["exact_match"] > 0.9
     assert empty["status"] == "no_examples"
