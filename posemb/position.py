@@ -1,6 +1,7 @@
 """The interface that every position method implements."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -23,6 +24,7 @@ Distances = Int[Array, "*shape"]
 Bias = Float[Array, "heads *shape"]
 Extras = Any  # None, or a pytree of [batch, length, ...] arrays
 Encoded = tuple[Queries, Keys, Extras]
+Project = Callable[[Hidden], tuple[Queries, Keys]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +66,7 @@ class Strip:
     mask: Bool[Array, "#batch 1 queries keys"]
     q_at: At
     k_at: At
+    project: Project | None = None  # applies the layer's query and key matrices
 
     @property
     def distance(self) -> Int[Array, "#batch queries keys"]:
@@ -75,11 +78,12 @@ class Strip:
 class Position(nnx.Module):
     """A position method. Override any of the hooks; with none, this is NoPE.
 
-    A subclass is built as `Method(dims, rngs, **options)`. The four attributes below declare
+    A subclass is built as `Method(dims, rngs, **options)`. The attributes below declare
     what it can do, on the class or the instance, and `posemb.testing.check` tests them.
     """
 
     bidirectional: bool = True  # usable without a causal mask
+    causal_reason: str = "it declares bidirectional = False"  # told to whoever tries anyway
     max_length: int | None = None  # the longest document it is defined for
     shift_invariant: bool = False  # adding a constant to all positions changes nothing
     length_dependent: bool = False  # reads `At.length`, so later tokens affect earlier ones

@@ -14,7 +14,8 @@ from posemb.attention.masks import Visible
 from posemb.attention.strips import KeySide, QuerySide, checked_bias, in_strips, one_strip, take
 from posemb.attention.tiles import in_tiles
 from posemb.attention.walk import Tiling
-from posemb.position import At, Dims, Hidden, Keys, Outputs, Position, Queries, Values
+from posemb.errors import require
+from posemb.position import At, Dims, Hidden, Keys, Outputs, Position, Project, Queries, Values
 
 Path = Literal["dense", "strips", "tiles"]
 
@@ -46,13 +47,19 @@ def self_attention(
     layout: Layout,
     last: int | None = None,
     force: Literal["dense"] | int | Tiling | None = None,
+    project: Project | None = None,
 ) -> Outputs:
     """Attention for every query, or only for the `last` ones.
 
     `force` lets checks pick the path: "dense", a strip size, or a tiling.
     """
     at, mask, scale = layout.at, layout.mask, method.dims.scale
-    q, k, extras = method.encode(q, k, x, at)
+    encoded = method.encode(q, k, x, at)
+    require(
+        len(encoded) == 3,
+        f"{type(method).__name__}.encode must return q, k and extras, which may be None.",
+    )
+    q, k, extras = encoded
     batch, length, heads, _ = q.shape
     last = length if last is None else last
     # Tiles skip the hidden half and so win back the unwanted queries, unless those are most.
@@ -61,17 +68,17 @@ def self_attention(
     keys = KeySide(k, v, extras, at)
     path = choose_path(method, at.layer, count, length) if force is None else force
     if path == "dense":
-        out = one_strip(method, queries, keys)
+        out = one_strip(method, queries, keys, project)
     elif path == "strips" or isinstance(path, int):
         size = path if isinstance(path, int) else device.strip_size(batch, heads, length)
-        out = in_strips(method, queries, keys, mask, size)
+        out = in_strips(method, queries, keys, mask, size, project)
     else:
         biases = fused = None
         if "bias" in method.hooks(at.layer):
             distance = jnp.arange(0 if mask.causal else 1 - length, length)
             biases = checked_bias(method, distance, at.layer)
             biases = jnp.pad(biases, ((0, 0), (2 * length - 1 - len(distance), 0)))
-        elif force is None:
+        elif force is None and not layout.prefixed:
             fused = try_fused(q, k, v, at.segment if layout.segmented else None, mask, scale)
         if not isinstance(path, Tiling):
             reach = length if mask.reach is None else min(length, mask.reach + 1)

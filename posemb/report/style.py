@@ -13,6 +13,9 @@ STYLES = {
     "kerple": ("#44AA99", "P"),
     "sandwich": ("#DDCC77", "h"),
     "relative": ("#999933", "d"),
+    "shaw": ("#999933", "o"),
+    "transformer_xl": ("#CC6677", "s"),
+    "deberta": ("#332288", "D"),
     "nope": ("#000000", "."),
 }
 # Other methods draw from Tol's vibrant scheme, and from markers that no built-in one has.
@@ -22,6 +25,7 @@ DASHES = ("-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1)), (0, (8, 3)))
 
 
 def style(method: str) -> tuple[str, str]:
+    """An encoder-decoder with two methods, named encoder/decoder, counts as another method."""
     number = zlib.crc32(method.encode())
     other = OTHER_COLOURS[number % len(OTHER_COLOURS)], OTHER_MARKERS[number % len(OTHER_MARKERS)]
     return STYLES.get(method, other)

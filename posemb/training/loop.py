@@ -11,8 +11,8 @@ import numpy as np
 
 from posemb import console
 from posemb.config.settings import Train
-from posemb.data.batches import Batch
-from posemb.errors import RunError
+from posemb.data.examples import Batch
+from posemb.errors import DivergedError
 from posemb.models.parameters import Parameters
 from posemb.runs.checkpoints import Checkpoints
 from posemb.runs.metrics import Metrics
@@ -27,6 +27,7 @@ REFRESH_SECONDS = 2  # slow steps are read back sooner than log_every, to keep t
 class Loop:
     title: str
     train: Train
+    tokens_per_step: int  # inputs, padding included
     take_steps: Callable[[State, Batch, int], tuple[State, Stats]]
     feed: Feed
     validate: Callable[[Parameters], float]
@@ -85,7 +86,7 @@ class Loop:
         return fetched
 
     def _record(self, step: int, steps: list[Stats], seconds: float) -> dict[str, Any]:
-        per_step = self.train.batch_size * self.train.length
+        per_step = self.tokens_per_step
         return {
             "step": step,
             "tokens": step * per_step,
@@ -105,7 +106,7 @@ class Loop:
         self.metrics.append({"step": step, "status": "non_finite"})
         kept = self.checkpoints.latest()
         saved = f"The checkpoint of step {kept} is kept." if kept else "No checkpoint was due yet."
-        raise RunError(
+        raise DivergedError(
             f"The {what} is not finite at step {step}. {saved} "
             "Try a lower train.learning_rate, in a new workdir."
         )

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from posemb.attention import device
 from posemb.config.experiment import STEP_STREAM, seed_key
 from posemb.config.settings import Train
-from posemb.data.batches import Batch
+from posemb.data.examples import Batch, Widths
 from posemb.models.parameters import Parameters, parameters, rebuilder
 from posemb.models.transformer import Transformer
 
@@ -73,7 +73,7 @@ def summed_gradients(
 
     @jax.value_and_grad
     def nats(values: Parameters, batch: Batch) -> Float[Array, ""]:
-        losses = rebuild(values).losses(batch.tokens, batch.targets, length=batch.length, key=key)
+        losses = rebuild(values).score(**batch.inputs, key=key).nats
         return jnp.where(batch.scored, losses, 0).sum()
 
     if micro_batches == 1:
@@ -95,25 +95,26 @@ def make_step(model: Transformer, train: Train, seed: int) -> Step:
         targets = jnp.sum(batch.scored)
         gradients = optax.tree.scale(1 / jnp.maximum(targets, 1), sums)
         rate = rate_at(state.step + 1)
-        optimiser = optax.chain(
-            optax.clip_by_global_norm(train.clip_norm),
-            optax.adamw(
-                rate, train.beta1, train.beta2, weight_decay=train.weight_decay, mask=decayed
-            ),
-        )
         # Only the moments are kept between steps, so checkpoints do not depend on optax's layout.
-        memory = optax.tree.set(optimiser.init(state.parameters), count=state.step, **state.moments)
-        updates, memory = optimiser.update(gradients, memory, state.parameters)
+        memory = optax.ScaleByAdamState(count=state.step, **state.moments)
+        clipped, _ = optax.clip_by_global_norm(train.clip_norm).update(
+            gradients, optax.EmptyState()
+        )
+        direction, memory = optax.scale_by_adam(train.beta1, train.beta2).update(clipped, memory)
+        finish = optax.chain(
+            optax.add_decayed_weights(train.weight_decay, decayed), optax.scale(-rate)
+        )
+        updates, _ = finish.update(direction, finish.init(state.parameters), state.parameters)
         updated = rebuild(optax.apply_updates(state.parameters, updates))
         updated.constrain()
-        moments = {name: optax.tree.get(memory, name) for name in state.moments}
+        moments = {"mu": memory.mu, "nu": memory.nu}
         stats = Stats(nats, targets, optax.tree.norm(gradients), rate)
         return State(state.step + 1, parameters(updated), moments), stats
 
     return step
 
 
-def steps_per_call(model: Transformer, train: Train) -> int:
+def steps_per_call(model: Transformer, rows: int, widths: Widths) -> int:
     """A CPU takes several steps per call, if they are short enough to keep progress visible.
 
     It gets fresh scratch memory from the system on each call, and touching that for the first
@@ -121,7 +122,7 @@ def steps_per_call(model: Transformer, train: Train) -> int:
     """
     if device.platform() != "cpu":
         return 1
-    flops = 3 * model.shape.flops_per_token(train.length) * train.batch_size * train.length
+    flops = 3 * model.shape.flops_per_token(max(widths)) * rows * sum(widths)
     return min(max(int(CALL_FLOPS / flops), 1), MOST_STEPS_PER_CALL)
 
 
