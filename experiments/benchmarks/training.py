@@ -59,21 +59,32 @@ def peer(method: str, rows: int, length: int, flash: bool, compiled: bool) -> Ca
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument(
+        "--untuned",
+        action="store_true",
+        help="only T5's bias at 2,048 tokens, eagerly, with the system's allocator",
+    )
     arguments = parser.parse_args()
-    common.keep_freed_memory()
+    cases = list(itertools.product(((8, 256), (1, 2048)), PEER_OPTIONS))
+    if arguments.untuned:
+        cases = cases[-1:]
+    else:
+        common.keep_freed_memory()
     torch.set_flush_denormal(True)
     square = torch.randn(1024, 1024)
     torch_rate = 2 * 1024**3 / median_seconds({0: lambda: square @ square}, 30)[0]
     rates = {"posemb": matmul_rate("float32"), "x-transformers": torch_rate}
     results = []
-    for (rows, length), method in itertools.product(((8, 256), (1, 2048)), PEER_OPTIONS):
+    for (rows, length), method in cases:
         torch.compiler.reset()
         sizes = {"model.width": WIDTH, "model.layers": LAYERS, "model.heads": HEADS}
         sizes |= {"train.length": length, "train.batch_size": rows}
         ours = work.training(resolve(sizes | {"model.position_embedding_type": method}))
         calls = {("posemb", ""): ours.call}
         # x-transformers refuses its fused attention with T5's bias.
-        for flash, compiled in itertools.product({False, method != "relative"}, (False, True)):
+        for flash, compiled in itertools.product(
+            {False, method != "relative"}, {False, not arguments.untuned}
+        ):
             setting = f"{'fused' if flash else 'plain'} {'compiled' if compiled else 'eager'}"
             calls["x-transformers", setting] = peer(method, rows, length, flash, compiled)
         seconds = median_seconds(calls, arguments.repeats)
@@ -89,7 +100,8 @@ def main() -> None:
                 | {"matmul_gflops": round(rates[side] / 1e9)}
                 | {"matmul_share": round(speed * ours.flops / ours.tokens / rates[side], 2)}
             )
-        common.save("training", results, ("jax", "torch", "x-transformers"))
+        name = "training_untuned" if arguments.untuned else "training"
+        common.save(name, results, ("jax", "torch", "x-transformers"))
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ METRICS = {"loss": "perplexity", "exact_match": "exact match", "accuracy": "toke
 class Curve:
     name: str
     method: str
+    control: bool
     points: dict[
         int, float | str
     ]  # the metric's mean over seeds, or the status that says why there is none
@@ -102,4 +103,4 @@ def _curve(rows: list[Row], axis: str, metric: str, labels: set[str]) -> Curve:
         else:
             total = math.fsum(row[metric] * row["tokens"] for row in group)
             points[group[0][axis]] = total / sum(row["tokens"] for row in group)
-    return Curve(name, rows[0]["method"], dict(sorted(points.items())))
+    return Curve(name, rows[0]["method"], "control" in rows[0], dict(sorted(points.items())))

@@ -54,7 +54,12 @@ def figure(found: list[Panel]) -> Figure:
         alike = sum(look["color"] == colour for look in looks.values())
         looks.setdefault(
             curve.name,
-            {"color": colour, "marker": marker, "linestyle": DASHES[alike % len(DASHES)]},
+            {
+                "color": colour,
+                "marker": marker,
+                "markerfacecolor": "white" if curve.control else colour,
+                "linestyle": DASHES[alike % len(DASHES)],
+            },
         )
     columns = min(len(found), COLUMNS)
     rows = math.ceil(len(found) / columns)
