@@ -2,7 +2,7 @@
 
     posemb train --config configs/encoder.py --workdir runs/encoder
 
-Takes about 2 minutes on 2 CPU cores.
+Takes about 1.5 minutes on 2 CPU cores.
 """
 
 import posemb

@@ -2,7 +2,7 @@
 
     posemb train --config configs/encoder_decoder.py --workdir runs/encoder_decoder
 
-Takes about 2 minutes on 2 CPU cores, and draws both lengths out to 256.
+Takes about 1.5 minutes on 2 CPU cores, and draws both lengths out to 256.
 """
 
 import posemb
