@@ -2,7 +2,7 @@
 
     posemb train --config configs/copy_task.py --workdir runs/copy
 
-Takes about 1.5 minutes on 2 CPU cores. The table ends at 32, so try other methods for longer prompts.
+Takes about 1.5 minutes on 2 CPU cores. Longer prompts need a method with no table.
 """
 
 import posemb

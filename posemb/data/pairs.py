@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from posemb.errors import UsageError, require
 from posemb.text import read_text
 
 SUFFIXES = (".tsv", ".jsonl", ".ndjson")
+QUOTED = re.compile(r'"(?:[^"]|"")*"')
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,8 +66,11 @@ class PairFiles:
         return zip(range(1, len(sources) + 1), sources, targets, strict=True)
 
     def _tsv(self, path: Path) -> Iterator[tuple[int, str, str]]:
-        """Quotes are text. A first line that names both keys is a header, and picks the columns."""
+        """A first line that names both keys is a header, and picks the columns."""
         rows = [(number, line.split("\t")) for number, line in _lines(path)]
+        # Quotes are text, unless every cell is wrapped in them, as some exporters do.
+        if all(QUOTED.fullmatch(cell) for _, cells in rows for cell in cells):
+            rows = [(n, [cell[1:-1].replace('""', '"') for cell in cells]) for n, cells in rows]
         width, columns = 2, [0, 1]
         header = [cell.strip().strip('"').lower() for cell in rows[0][1]] if rows else []
         if all(key.lower() in header for key in self.keys):
@@ -84,6 +89,10 @@ class PairFiles:
                 len(cells) == width,
                 f"{path}, line {number}, has {len(cells)} tab-separated fields, not {width}. "
                 "Fix the line, or use JSON Lines for text that holds tabs or newlines.",
+            )
+            require(
+                {cell.strip().lower() for cell in cells} != {key.lower() for key in self.keys},
+                f"{path}, line {number}, looks like a header. Keep only one, on the first line.",
             )
             yield number, cells[columns[0]], cells[columns[1]]
 

@@ -23,6 +23,7 @@ def read(folder, files, **options):
     "files",
     [
         {"a.tsv": TSV},
+        {"a.tsv": '"source"\t"target"\n"say ""a"""\t"é\u20281"\n"b"\t"2"'},
         {"a.TSV": "\ufeff" + TSV.replace("\n", "\r\n\r\n").rstrip()},
         {"a.tsv": TSV.encode("utf-16")},
         {"a.tsv": 'id\tTarget\tsource\n1\té\u20281\tsay "a"\n2\t2\tb'},
@@ -49,6 +50,7 @@ def test_every_form_gives_the_same_pairs(tmp_path, files):
         ),
         ({"a.jsonl": '{"source": "\\ud800", "target": "b"}'}, "line 1, is not valid JSON"),
         ({"a.en": "a\nb\nc", "a.fr": "1\n2"}, "line 3 has no partner"),
+        ({"a.tsv": "Title\t\nsource\ttarget\na\tb"}, "line 2, looks like a header"),
         ({"a.tsv": ""}, "holds no pairs"),
         ({"a.txt": "a\tb"}, "Pairs come from"),
     ],
