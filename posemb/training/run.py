@@ -47,8 +47,8 @@ class Job:
         self.batches = TrainingBatches(
             corpus, experiment.objective, train.batch_size, settings.seed
         )
-        self.validation = plan_validation(settings, corpus)
         self.plan = plan_evaluation(settings, corpus, corpus.trained_digests)
+        self.validation = plan_validation(settings, corpus)
 
     def run(self) -> list[Row]:
         settings, folder = self.experiment.settings, self.folder

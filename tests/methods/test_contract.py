@@ -37,7 +37,7 @@ OTHER_VALUES = {
     "transformer_xl": {"clamp_len": (7, {})},
     "deberta": {
         "position_buckets": (0, {}),
-        "max_relative_positions": (20, {"position_buckets": 4}),
+        "max_relative_positions": (20, {"position_buckets": 8}),
         "share_att_key": (False, {}),
     },
     "kerple": {"variant": ("power", {})},

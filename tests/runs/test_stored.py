@@ -37,7 +37,7 @@ def test_a_stored_run_evaluates_to_its_stored_results_and_reports(stored):
 
 def test_a_stored_run_resumes_to_its_stored_results(stored):
     expected = RESULTS.read(stored)
-    shutil.rmtree(stored / "checkpoints" / "12")
+    shutil.rmtree(stored / "checkpoints" / "200")
     (stored / "results.csv").unlink()
     assert main(["train", "--workdir", str(stored), "--config", str(stored / "config.json")]) == 0
     same(RESULTS.read(stored), expected)
