@@ -1,7 +1,7 @@
 """The errors that posemb raises on purpose, and the wording they share."""
 
 import difflib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 
 class UsageError(ValueError):
@@ -36,3 +36,10 @@ def require_positive(**values: float | None) -> None:
     """Refuse any value that is set and not above zero."""
     for name, value in values.items():
         require(value is None or value > 0, f"{name} must be above 0, not {value}.")
+
+
+def require_divides(config: Mapping[str, int], part: str, whole: str) -> None:
+    require(
+        config[whole] % config[part] == 0,
+        f"{part}={config[part]} does not divide {whole}={config[whole]}. Change either.",
+    )

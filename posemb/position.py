@@ -104,8 +104,8 @@ class Position(nnx.Module):
         cls = type(self)
         return frozenset(h for h in HOOKS if getattr(cls, h) is not getattr(Position, h))
 
-    def positions(self, index: PerToken, key: PRNGKeyArray) -> PerToken:
-        """Choose integer positions, once per stack. `key` is new at each training step."""
+    def positions(self, index: PerToken, key: PRNGKeyArray | None) -> PerToken:
+        """Choose integer positions, once per stack. Only a training step has a `key`."""
         return index
 
     def embed(self, x: Hidden, at: At) -> Hidden:

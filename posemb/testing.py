@@ -19,8 +19,8 @@ from posemb.attention.masks import Mask
 from posemb.attention.paths import can_tile, self_attention, true_precision
 from posemb.attention.strips import KeySide, QuerySide, one_strip, take
 from posemb.attention.walk import Tiling
-from posemb.config.experiment import checked_options, construct
 from posemb.config.lookup import find_method
+from posemb.config.options import checked_options, construct
 from posemb.models.parameters import Parameters, named, parameters, rebuilder
 from posemb.position import Dims, Hidden, Position
 

@@ -8,8 +8,8 @@ import numpy as np
 from flax import nnx
 
 import posemb
-from posemb.config.experiment import checked_options
 from posemb.config.lookup import find_method
+from posemb.config.options import checked_options
 from posemb.models.parameters import parameters, rebuilder
 
 ROOT = Path(__file__).parents[1]

@@ -52,7 +52,7 @@ def lay_out(
     total = documents.length
     if length is not None:
         total = jnp.zeros_like(total) + _per_row(length)
-    position = method.positions(documents.index, jax.random.key(0) if key is None else key)
+    position = method.positions(documents.index, key)
     require(
         jnp.issubdtype(position.dtype, jnp.integer),
         f"{name}.positions must return integers, not {position.dtype}. Scale them in another hook.",

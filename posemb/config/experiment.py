@@ -1,26 +1,25 @@
 """Turns a config and its overrides into checked settings, a method and a model."""
 
 import dataclasses
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 from flax import nnx
 
-from posemb import console
 from posemb.config import keys, lookup, stacks
 from posemb.config.keys import Flat
 from posemb.config.lookup import Method
 from posemb.config.objective import objective_of
+from posemb.config.options import checked_options, construct, inherited, worked_out
 from posemb.config.settings import Settings
 from posemb.config.validation import completed
-from posemb.config.values import fit
 from posemb.data.objectives import Objective
-from posemb.errors import require, suggest
+from posemb.data.tokenizer import ByteTokenizer
+from posemb.errors import require
 from posemb.models.shape import Shape
 from posemb.models.transformer import Transformer
-from posemb.position import HOOKS, Dims, Position
+from posemb.position import HOOKS, Position
 
 # Each use of the seed has its own stream, so that a method's draws cannot shift the other weights.
 WEIGHTS_STREAM, METHOD_STREAM, STEP_STREAM = range(3)
@@ -34,6 +33,10 @@ def seed_key(seed: int, stream: int) -> jax.Array:
 class Experiment:
     settings: Settings  # with every default and option filled in
     methods: dict[str, Method]  # by stack
+    tokenizer: ByteTokenizer = dataclasses.field(default_factory=ByteTokenizer)
+
+    def with_tokenizer(self, tokenizer: ByteTokenizer) -> "Experiment":
+        return dataclasses.replace(self, tokenizer=tokenizer)
 
     @property
     def flat(self) -> Flat:
@@ -52,7 +55,13 @@ class Experiment:
     def shape(self) -> Shape:
         names = {field.name for field in dataclasses.fields(Shape)}
         sizes = {k: v for k, v in vars(self.settings.model).items() if k in names and v is not None}
-        return Shape(self.objective.vocabulary, classes=self.objective.classes, **sizes)
+        needed = self.objective.vocabulary
+        vocabulary = self.settings.model.vocabulary_size or needed
+        require(
+            vocabulary >= needed,
+            f"model.vocabulary_size={vocabulary} is below the {needed} tokens in use. Unset it.",
+        )
+        return Shape(vocabulary, classes=self.objective.classes, **sizes)
 
     def build_position(self, stack: str) -> Position:
         objective, method = self.objective, self.methods[stack]
@@ -93,16 +102,6 @@ class Experiment:
         )
 
 
-def construct(cls: type[Position], dims: Dims, rngs: nnx.Rngs, options: Flat) -> Position:
-    by_name = "rngs" in inspect.signature(cls.__init__).parameters  # it may be keyword-only
-    position = cls(dims, rngs=rngs, **options) if by_name else cls(dims, rngs, **options)
-    require(
-        hasattr(position, "dims"),
-        f"{cls.__name__}.__init__ must call super().__init__(dims, rngs).",
-    )
-    return position
-
-
 def resolve(
     config: Any,
     overrides: Mapping[str, Any] | None = None,
@@ -115,14 +114,14 @@ def resolve(
     methods, chosen = {}, {}
     for stack, wanted in stacks.choices(flat).items():
         method = methods[stack] = find(stack, wanted.spec)
-        options = _inherited(stacks.choice(base, stack), wanted.spec, method)
+        options = inherited(stacks.choice(base, stack), wanted.spec, method)
         options |= stacks.given_options(changes, stack, stacks.follows(flat, stack))
         chosen[stack] = stacks.Choice(
             method.spec, checked_options(method.name, method.cls, options)
         )
     draft = Experiment(keys.to_settings(stacks.with_choices(flat, chosen)), methods)
     derived = {
-        stack: _worked_out(draft.build_position(stack), found.options)
+        stack: worked_out(draft.build_position(stack), found.options)
         for stack, found in chosen.items()
     }
     for stack, found in chosen.items():
@@ -130,47 +129,12 @@ def resolve(
     experiment = Experiment(keys.to_settings(stacks.with_choices(flat, chosen)), methods)
     for stack in filter(derived.get, derived):
         require(
-            _worked_out(experiment.build_position(stack), dict.fromkeys(derived[stack]))
+            worked_out(experiment.build_position(stack), dict.fromkeys(derived[stack]))
             == derived[stack],
             f"{methods[stack].name} stores something other than an option's value under that "
             f"option's name ({', '.join(derived[stack])}). Rename the attribute.",
         )
     return experiment
-
-
-def _worked_out(position: Position, options: Flat) -> Flat:
-    """An option left at None takes what the method has stored under the same name."""
-    stored = {
-        name: getattr(position, name, None) for name, value in options.items() if value is None
-    }
-    return {name: v for name, v in stored.items() if isinstance(v, int | float | str | tuple)}
-
-
-def _inherited(before: stacks.Choice, spec: str, method: Method) -> Flat:
-    """The config's options, less those that a method chosen by an override does not take."""
-    dropped = (
-        before.options.keys() - lookup.options(method.cls).keys() if spec != before.spec else ()
-    )
-    if dropped:
-        console.note(
-            f"Dropped the options that {method.name} does not take: {', '.join(sorted(dropped))}."
-        )
-    return {name: value for name, value in before.options.items() if name not in dropped}
-
-
-def checked_options(name: str, cls: type[Position], given: Flat) -> Flat:
-    """Every option of the method: the given ones, checked, and the defaults of the rest."""
-    known = lookup.options(cls)
-    for option in given:
-        require(option in known, f"{name} takes no option {option!r}. {suggest(option, known)}")
-    options = {}
-    for option, parameter in known.items():
-        value = given.get(option, parameter.default)
-        require(value is not parameter.empty, f"{name} needs the option {option}. Set it.")
-        if value is not None or parameter.default is not None:
-            value = fit(f"{name}'s option {option}", value, parameter.annotation)
-        options[option] = value
-    return options
 
 
 def build(config: Any) -> Transformer:

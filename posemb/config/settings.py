@@ -1,9 +1,10 @@
 """Every config key, with its type and default. docs/config.md says what each one does."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Literal
 
-from posemb.data import objectives
+from posemb.config.data_keys import FREE_DATA_KEYS, Data
+from posemb.config.model_keys import Model
 
 Protocol = Literal[
     "fixed_targets",
@@ -13,45 +14,6 @@ Protocol = Literal[
     "shuffled_source",
     "by_length",
 ]
-
-
-@dataclasses.dataclass(frozen=True)
-class Stack:
-    position_embedding_type: str | None = None
-    position_options: dict[str, Any] = dataclasses.field(default_factory=dict)
-
-
-@dataclasses.dataclass(frozen=True)
-class Model:
-    architecture: objectives.Architecture = "decoder"
-    width: int = 128
-    layers: int = 2
-    heads: int = 4
-    kv_heads: int | None = None
-    feed_forward_width: int | None = None
-    dtype: Literal["float32", "bfloat16"] = "float32"
-    window: int | None = None
-    remat: bool = False
-    enhanced_mask_decoder: bool | None = None
-    position_embedding_type: str = "rope"
-    position_options: dict[str, Any] = dataclasses.field(default_factory=dict)
-    encoder: Stack = dataclasses.field(default_factory=Stack)
-    decoder: Stack = dataclasses.field(default_factory=Stack)
-
-
-@dataclasses.dataclass(frozen=True)
-class Data:
-    source: str = "builtin"
-    eval_source: str | None = None
-    tokenizer: Literal["bytes"] = "bytes"
-    objective: objectives.Name | None = None
-    mask_rate: float | None = None
-    mean_span: float | None = None
-    symbols: int | None = None
-    target_source: str | None = None
-    eval_target_source: str | None = None
-    source_key: str | None = None
-    target_key: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,7 +60,7 @@ class Wandb:
 class Settings:
     seed: int = 0
     model: Model = dataclasses.field(default_factory=Model)
-    data: Data = Data()
+    data: Data = dataclasses.field(default_factory=Data)
     train: Train = Train()
     eval: Eval = Eval()
     wandb: Wandb = Wandb()
@@ -107,8 +69,7 @@ class Settings:
 # Keys that leave the trained weights as they are, but for rounding. A resumed run may change them.
 FREE_PREFIXES = ("eval.", "wandb.")
 FREE_KEYS = {
-    "data.eval_source",
-    "data.eval_target_source",
+    *FREE_DATA_KEYS,
     "model.remat",
     "train.micro_batches",
     "train.log_every",
@@ -116,8 +77,6 @@ FREE_KEYS = {
     "train.validation_targets",
     "train.checkpoint_every",
 }
-# A corpus is known by its fingerprint, so these may say where it is now.
-SOURCE_KEYS = ("data.source", "data.target_source")
 
 
 def shapes_training(key: str) -> bool:

@@ -1,38 +1,31 @@
 """Fills in the defaults that follow from other keys, and refuses values that cannot work."""
 
+from posemb.config.data_keys import with_data
 from posemb.config.keys import Flat
+from posemb.config.model_keys import with_model
 from posemb.config.objective import with_objective
-from posemb.data.sources import absolute
-from posemb.errors import require, require_positive
+from posemb.errors import require, require_divides, require_positive
 
 DEFAULT_MULTIPLES = (1, 2, 4, 8, 16)
 LONGEST = 1 << 24  # past this, float32 no longer tells neighbouring distances apart
 
 POSITIVE = (
-    *("model.width", "model.layers", "model.heads", "model.kv_heads", "model.feed_forward_width"),
-    *("model.window", "train.length", "train.batch_size", "train.steps", "train.micro_batches"),
+    *("train.length", "train.batch_size", "train.steps", "train.micro_batches"),
     *("train.learning_rate", "train.clip_norm", "train.log_every", "train.validate_every"),
     *("train.validation_targets", "train.checkpoint_every"),
     *("train.source_length", "eval.targets_per_window", "eval.examples", "eval.memory_mib"),
 )
 NOT_NEGATIVE = ("train.warmup_steps", "train.weight_decay", "eval.targets", "eval.position_windows")
-PATHS = ("data.source", "data.target_source", "data.eval_source", "data.eval_target_source")
 
 
 def completed(flat: Flat) -> Flat:
     require_positive(**{key: flat[key] for key in POSITIVE})
     derived = {
-        "model.kv_heads": flat["model.heads"],
-        "model.feed_forward_width": 4 * flat["model.width"],
         "train.warmup_steps": flat["train.steps"] // 10,
         "eval.lengths": tuple(flat["train.length"] * n for n in DEFAULT_MULTIPLES),
     }
     flat = flat | {key: value for key, value in derived.items() if flat[key] is None}
-    flat = with_objective(flat)
-    for key in PATHS:
-        if flat[key] is not None:
-            require(flat[key], f"{key} is empty. Give 'builtin', a text file, a folder or a glob.")
-            flat[key] = absolute(flat[key])
+    flat = with_data(with_objective(with_model(flat)))
     flat["eval.lengths"] = tuple(sorted(set(flat["eval.lengths"])))
     flat["eval.protocols"] = tuple(dict.fromkeys(flat["eval.protocols"]))
     _check_ranges(flat)
@@ -48,15 +41,7 @@ def _check_ranges(flat: Flat) -> None:
     require(
         0 <= flat["train.final_rate_fraction"] <= 1, "train.final_rate_fraction must be 0 to 1."
     )
-    for part, whole in (
-        ("model.heads", "model.width"),
-        ("model.kv_heads", "model.heads"),
-        ("train.micro_batches", "train.batch_size"),
-    ):
-        require(
-            flat[whole] % flat[part] == 0,
-            f"{part}={flat[part]} does not divide {whole}={flat[whole]}. Change either.",
-        )
+    require_divides(flat, "train.micro_batches", "train.batch_size")
     require(
         flat["train.warmup_steps"] < flat["train.steps"],
         f"train.warmup_steps={flat['train.warmup_steps']} must be below "

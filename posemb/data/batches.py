@@ -56,13 +56,16 @@ class TrainingBatches:
             self._example, self.size = self._from_text, room // self._stride + 1
             self._slack = room % self._stride
 
-    def __call__(self, step: int) -> Batch:
-        """The batch that follows `step` finished steps."""
-        random = np.random.default_rng([self.seed, EXAMPLE_STREAM, step])
-        numbers = range(step * self.batch_size, (step + 1) * self.batch_size)
+    def __call__(self, step: int, rows: slice = slice(None)) -> Batch:
+        """These rows of the batch that follows `step` finished steps."""
+        numbers = range(step * self.batch_size, (step + 1) * self.batch_size)[rows]
         ragged = self.objective.name in ("pairs", "task")
         return collate(
-            [self._example(n, random) for n in numbers], self.objective.widths if ragged else None
+            [
+                self._example(n, np.random.default_rng([self.seed, EXAMPLE_STREAM, n]))
+                for n in numbers
+            ],
+            self.objective.widths if ragged else None,
         )
 
     def describe(self, steps: int) -> str:

@@ -8,6 +8,7 @@ from posemb import console
 from posemb.data.pairs import Pair, PairFiles
 from posemb.data.sources import Document, read_documents
 from posemb.data.tasks import Task, split_of
+from posemb.data.tokenizer import ByteTokenizer
 
 SPLITS = ("train", "validation", "test")
 # Dealt over the documents, longest first, so that each split gets one of the three longest.
@@ -22,6 +23,7 @@ class Corpus:
     trained_digests: list[str]  # of every file or pair that gives text to training
     splits: dict[str, list[Document]] = dataclasses.field(default_factory=dict)
     pairs: dict[str, list[Pair]] = dataclasses.field(default_factory=dict)
+    tokenizer: ByteTokenizer = dataclasses.field(default_factory=ByteTokenizer)
 
 
 def fingerprint(digests: Iterable[str]) -> str:

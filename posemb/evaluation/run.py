@@ -11,9 +11,6 @@ from typing import Any
 import numpy as np
 
 from posemb import console
-from posemb.config.objective import source_of
-from posemb.data.corpus import load_corpus
-from posemb.errors import require
 from posemb.evaluation.plan import CONTROL, CONTROLLED, Plan, plan_evaluation
 from posemb.evaluation.protocols import Nonoverlapping
 from posemb.evaluation.scoring import Scorer, Sums
@@ -21,6 +18,7 @@ from posemb.evaluation.series import Examples, Made
 from posemb.evaluation.totals import Totals, source_gain, summary
 from posemb.models.parameters import parameters
 from posemb.report.figures import draw_run
+from posemb.runs.corpus import read_record, trained_corpus
 from posemb.runs.loading import Run, open_run
 from posemb.runs.results import DISTANCES, POSITIONS, RESULTS, Row
 from posemb.runs.tracking import Tracker
@@ -41,14 +39,8 @@ def evaluate(
     settings, provenance = run.experiment.settings, run.folder.provenance()
     corpus = None
     if settings.data.eval_source is None or "data.source" in (overrides or {}):
-        corpus = load_corpus(source_of(settings))
-        require(
-            corpus.fingerprint == provenance["corpus_fingerprint"],
-            f"The corpus {settings.data.source} differs from the one this run was trained on, so "
-            "its test split may hold training text. Point data.source to the original (for "
-            "'builtin', use the same Python version), or set data.eval_source to other text.",
-        )
-    plan = plan_evaluation(settings, corpus, provenance["trained_documents"])
+        corpus = trained_corpus(settings, run.folder.path, provenance["corpus_fingerprint"])
+    plan = plan_evaluation(settings, corpus, read_record(run.folder.path).trained)
     with Tracker(run.folder.path, settings, provenance["label"], None, run.variant) as tracker:
         return Evaluation(run, plan).finish(tracker, reuse=False)
 

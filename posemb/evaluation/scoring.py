@@ -71,7 +71,8 @@ class Scorer:
         by_example, by_position = [], np.zeros((3, 1))
         running = start(0)
         for end in range(rows, len(examples) + rows, rows):
-            batch, (nats, correct) = running
+            batch, scored = running
+            nats, correct = scored.nats, scored.correct
             if end < len(examples):
                 running = start(end)  # keeps the device busy while this batch is summed
             parts = np.where(batch.scored, np.array([nats, batch.scored, correct], np.float64), 0)

@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from posemb.config import keys, lookup, stacks
+from posemb.config.data_keys import SOURCE_KEYS
 from posemb.config.experiment import Experiment
 from posemb.config.files import FORMAT_VERSION, read_config
-from posemb.config.settings import SOURCE_KEYS, Settings, shapes_training
+from posemb.config.settings import Settings, shapes_training
 from posemb.data.corpus import Corpus, fingerprint
 from posemb.errors import UsageError, require
 from posemb.runs import storage
+from posemb.runs.corpus import write_record
 from posemb.runs.provenance import environment, read_provenance
 
 
@@ -94,6 +96,7 @@ class RunFolder:
         early = {
             self.provenance_path.name,
             "tokenizer",
+            "corpus",
             *(self.stored_method(s).name for s in keys.STACKS),
         }
         return self.provenance_path.name in names and names <= early and bool(self.provenance())
@@ -109,7 +112,6 @@ class RunFolder:
             "corpus_fingerprint": corpus.fingerprint,
             "wandb_id": os.urandom(8).hex(),
             "launches": [],
-            "trained_documents": [digest[:16] for digest in corpus.trained_digests],
         }
         if self.holds_run:
             provenance = self.provenance()
@@ -121,9 +123,7 @@ class RunFolder:
             raise UsageError(f"Cannot write to {self.path}: {error}. Choose another.") from None
         for stack, code in codes.items():
             storage.write_bytes(self.stored_method(stack), code.content)
-        storage.write_json(
-            self.path / "tokenizer" / "spec.json", {"type": experiment.settings.data.tokenizer}
-        )
+        write_record(self.path, experiment.settings, corpus)
         storage.write_json(
             self.config_path, {"format_version": FORMAT_VERSION} | keys.nest(experiment.flat)
         )

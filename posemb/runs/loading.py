@@ -9,8 +9,10 @@ from typing import Any
 
 from posemb import console
 from posemb.config import keys, lookup, stacks
+from posemb.config.data_keys import FREE_DATA_KEYS, SOURCE_KEYS
 from posemb.config.experiment import Experiment, resolve
-from posemb.config.settings import FREE_PREFIXES, SOURCE_KEYS, Settings
+from posemb.config.model_keys import VARIANT_KEYS
+from posemb.config.settings import FREE_PREFIXES, Settings
 from posemb.config.validation import completed
 from posemb.data.tokenizer import ByteTokenizer
 from posemb.errors import UsageError, require
@@ -19,9 +21,7 @@ from posemb.models.transformer import Transformer
 from posemb.runs.checkpoints import Checkpoints
 from posemb.runs.folder import RunFolder
 
-# With the method and its options, these decide what is measured, and so name a variant.
-MODEL_KEYS = ("model.window", "model.dtype")
-CHANGEABLE = (*MODEL_KEYS, "data.eval_", *FREE_PREFIXES, *SOURCE_KEYS)
+CHANGEABLE = (*VARIANT_KEYS, *FREE_DATA_KEYS, *FREE_PREFIXES, *SOURCE_KEYS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,7 +118,7 @@ def _changed(saved: keys.Flat, now: Experiment, digests: dict[str, str]) -> list
     alike = all(words == first for words in others)
     words = first if alike else [f"{stack}.{w}" for stack, ws in by_stack.items() for w in ws]
     return words + [
-        f"{k.removeprefix('model.')}={flat[k]}" for k in MODEL_KEYS if flat[k] != saved[k]
+        f"{k.removeprefix('model.')}={flat[k]}" for k in VARIANT_KEYS if flat[k] != saved[k]
     ]
 
 

@@ -18,7 +18,6 @@ FIELDS = {
     "recipe",
     "method_sha256",
     "corpus_fingerprint",
-    "trained_documents",
     "wandb_id",
     "launches",
 }

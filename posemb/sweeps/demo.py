@@ -6,10 +6,9 @@ from typing import Any
 
 from posemb.config import keys, stacks
 from posemb.config.experiment import resolve
-from posemb.config.objective import source_of
-from posemb.data.corpus import load_corpus
 from posemb.errors import require
 from posemb.report.merge import check_destination, report
+from posemb.runs.corpus import prepare_corpus
 from posemb.runs.folder import RunFolder
 from posemb.runs.results import Row
 from posemb.training.run import Job
@@ -27,7 +26,7 @@ def demo(workdir: Path, overrides: Mapping[str, Any]) -> list[Row]:
     root = RunFolder(workdir)
     check_destination(root.path)
     experiments = [resolve(CONFIG | {keys.METHOD: method}, changes) for method in METHODS]
-    corpus = load_corpus(source_of(experiments[0].settings))
+    corpus = prepare_corpus(experiments[0].settings)
     jobs = [Job(e, RunFolder(root.path / e.method_name), corpus) for e in experiments]
     for job in jobs:
         job.run()

@@ -9,15 +9,15 @@ import jax.numpy as jnp
 
 from posemb import console
 from posemb.config.experiment import Experiment, resolve
-from posemb.config.objective import source_of
 from posemb.data.batches import TrainingBatches
-from posemb.data.corpus import Corpus, load_corpus
+from posemb.data.corpus import Corpus
 from posemb.errors import DivergedError
 from posemb.evaluation.plan import plan_evaluation, plan_validation
 from posemb.evaluation.run import Evaluation
 from posemb.evaluation.scoring import Scorer
 from posemb.models.parameters import count, rebuilder
 from posemb.runs.checkpoints import Checkpoints
+from posemb.runs.corpus import prepare_corpus
 from posemb.runs.folder import RunFolder
 from posemb.runs.loading import Run, text_variant
 from posemb.runs.metrics import Metrics
@@ -34,7 +34,7 @@ def train(
     """Train, then evaluate, and return the result rows. Called again, it resumes."""
     folder = RunFolder(workdir)
     experiment = resolve(config, overrides, folder.find_method)
-    return Job(experiment, folder, load_corpus(source_of(experiment.settings))).run()
+    return Job(experiment, folder, prepare_corpus(experiment.settings, folder.path)).run()
 
 
 class Job:
@@ -42,6 +42,7 @@ class Job:
 
     def __init__(self, experiment: Experiment, folder: RunFolder, corpus: Corpus) -> None:
         settings, train = experiment.settings, experiment.settings.train
+        experiment = experiment.with_tokenizer(corpus.tokenizer)
         folder.check(experiment, corpus)
         self.experiment, self.folder, self.corpus = experiment, folder, corpus
         self.batches = TrainingBatches(

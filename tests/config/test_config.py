@@ -156,7 +156,9 @@ def test_shipped_configs_are_valid_and_state_their_command(path):
 
 
 def test_the_reference_lists_exactly_the_keys():
-    listed = set(
-        re.findall(r"^\| `([\w.]+)`", (ROOT / "docs" / "config.md").read_text(), re.MULTILINE)
+    pages = "".join(
+        (ROOT / "docs" / f"{page}.md").read_text() for page in ("config", "data", "models")
     )
+    tables = re.findall(r"^\| key \| default.*\n((?:\|.*\n)+)", pages, re.MULTILINE)
+    listed = set(re.findall(r"^\| `([\w.]+)`", "".join(tables), re.MULTILINE))
     assert listed == {*keys.TYPES, *keys.ALIASES, *(p + "NAME" for p in keys.OPEN_PREFIXES)}
