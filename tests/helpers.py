@@ -5,6 +5,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 from flax import nnx
 
 import posemb
@@ -15,6 +16,9 @@ from posemb.models.parameters import parameters, rebuilder
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
 METHODS = posemb.methods.__all__
+# To parametrise by: the quick suite leaves out these methods, and `make test-all` takes them too.
+SLOW_METHODS = {"ntk", "dynamic_ntk", "yarn", "llama3", "longrope", "p_rope"}
+EACH_METHOD = [pytest.param(m, marks=[pytest.mark.slow] * (m in SLOW_METHODS)) for m in METHODS]
 METHOD, OPTION = "model.position_embedding_type", "model.position_options."
 SMALL = {"model.width": 16, "model.layers": 1, "model.heads": 2, "train.length": 8}
 TINY = SMALL | {

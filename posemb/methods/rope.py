@@ -7,62 +7,51 @@ p turns by p base^(-2k/r). `half` pairs channels (k, k + r/2), `adjacent` pairs 
 Position interpolation (Chen et al. 2023, arXiv 2306.15595) uses p = i / s for
 s = seq_len_interpolation_factor, as Megatron and transformers do. NeMo 1.23 instead uses
 p = i / max(s, T / original_length) in a document of T tokens: that is `dynamic_linear`.
+s = `auto` means max(1, T / original_length), which is the same as `dynamic_linear` with s = 1.
+
+Checked against: transformers (Llama), NeMo, megatron-core, x-transformers, rotary-embedding-torch
 """
+
+from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
 
 from posemb import rotary
 from posemb.errors import require, require_positive
-from posemb.position import At, Dims, Encoded, Hidden, Keys, Position, Queries
+from posemb.methods._rotary import Factor, Rotary
+from posemb.position import At, Dims
 
 
-class RoPE(Position):
-    shift_invariant = True
-
+class RoPE(Rotary):
     def __init__(
         self,
         dims: Dims,
         rngs: nnx.Rngs,
-        base: float = 10000.0,
-        pairing: rotary.Pairing = "half",
-        rotary_percentage: float = 1.0,
-        seq_len_interpolation_factor: float = 1.0,
+        seq_len_interpolation_factor: Factor = 1.0,
         dynamic_linear: bool = False,
         original_length: int | None = None,
+        **options: Any,
     ) -> None:
-        super().__init__(dims, rngs)
-        require_positive(
-            base=base,
-            seq_len_interpolation_factor=seq_len_interpolation_factor,
-            original_length=original_length,
-        )
+        super().__init__(dims, rngs, **options)
+        factor = seq_len_interpolation_factor
         require(
-            0 < rotary_percentage <= 1,
-            f"rotary_percentage is a fraction above 0 and up to 1, not {rotary_percentage}.",
+            not (dynamic_linear and factor == "auto"),
+            "seq_len_interpolation_factor=auto already follows the length. Unset dynamic_linear.",
         )
-        self.rotary_width = int(dims.head_width * rotary_percentage)
+        self.length_dependent = dynamic_linear or factor == "auto"
+        self.factor = 1.0 if factor == "auto" else factor
+        require_positive(seq_len_interpolation_factor=self.factor, original_length=original_length)
         require(
-            self.rotary_width > 0 and self.rotary_width % 2 == 0,
-            f"The rotary width must be even and positive, but head width {dims.head_width} x "
-            f"rotary_percentage {rotary_percentage} gives {self.rotary_width}. Change either.",
+            self.length_dependent or original_length is None,
+            "original_length applies only with dynamic_linear=True or "
+            "seq_len_interpolation_factor=auto. Unset it.",
         )
-        require(
-            dynamic_linear or original_length is None,
-            "original_length applies only with dynamic_linear=True. Unset it.",
+        self.original_length = (
+            (original_length or dims.train_length) if self.length_dependent else None
         )
-        self.base, self.pairing, self.factor = base, pairing, seq_len_interpolation_factor
-        self.length_dependent = dynamic_linear
-        self.original_length = (original_length or dims.train_length) if dynamic_linear else None
 
-    def angles(self, at: At) -> Float[Array, "#batch length pairs"]:
-        frequencies = rotary.frequencies(self.rotary_width, self.base)
+    def frequencies(self, at: At) -> rotary.AnyFrequencies:
         if self.original_length is None:
-            return rotary.angles(at.position, frequencies / self.factor)
-        factor = jnp.maximum(self.factor, at.length / self.original_length)
-        return (at.position / factor)[..., None] * jnp.asarray(frequencies, jnp.float32)
-
-    def encode(self, q: Queries, k: Keys, x: Hidden | None, at: At) -> Encoded:
-        angle = self.angles(at)
-        return rotary.rotate(q, angle, self.pairing), rotary.rotate(k, angle, self.pairing), None
+            return self.unscaled / self.factor
+        return self.unscaled / jnp.maximum(self.factor, at.length / self.original_length)[..., None]

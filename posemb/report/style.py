@@ -16,6 +16,12 @@ STYLES = {
     "shaw": ("#999933", "o"),
     "transformer_xl": ("#CC6677", "s"),
     "deberta": ("#332288", "D"),
+    "ntk": ("#332288", "^"),
+    "dynamic_ntk": ("#88CCEE", "v"),
+    "yarn": ("#882255", "o"),
+    "llama3": ("#44AA99", "s"),
+    "longrope": ("#DDCC77", "D"),
+    "p_rope": ("#AA4499", "p"),
     "nope": ("#000000", "."),
 }
 # Other methods draw from Tol's vibrant scheme, and from markers that no built-in one has.

@@ -1,5 +1,7 @@
 """What holds for every method found in the package."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -8,10 +10,29 @@ import posemb
 from posemb.cli.main import split_overrides
 from posemb.config import lookup
 from posemb.config.experiment import resolve
-from tests.helpers import METHOD, METHODS, OPTION, SMALL, flags, perturbed, tokens
+from tests.helpers import EACH_METHOD, METHOD, METHODS, OPTION, SMALL, flags, perturbed, tokens
 
 # For each option: a value other than its default, and any options that it needs beside it.
+ROTARY = {"base": (50, {}), "pairing": ("adjacent", {}), "rotary_percentage": (0.5, {})}
+SCALED = ROTARY | {"factor": (7, {}), "original_length": (4, {"factor": "auto"})}
 OTHER_VALUES = {
+    "ntk": SCALED,
+    "dynamic_ntk": SCALED,
+    "p_rope": SCALED | {"proportion": (0.25, {})},
+    "yarn": SCALED
+    | {
+        "attention_factor": (2, {}),
+        "beta_fast": (1, {"original_length": 128, "factor": 4}),
+        "beta_slow": (0.01, {}),
+        "truncate": (False, {"beta_slow": 0.05}),
+    },
+    "llama3": SCALED | {"low_freq_factor": (0.01, {}), "high_freq_factor": (2, {})},
+    "longrope": SCALED
+    | {
+        "short_factor": ((1, 2, 3, 4), {"original_length": 32}),
+        "long_factor": ((1, 2, 3, 4), {}),
+        "attention_factor": (2, {}),
+    },
     "learned_absolute": {
         "max_position_embeddings": (12, {"overflow": "clamp"}),
         "overflow": ("wrap", {"overflow": "clamp"}),
@@ -44,10 +65,14 @@ OTHER_VALUES = {
     "sandwich": {"width": (128, {}), "first_frequency": (0, {})},
     "relative": {"num_buckets": (8, {}), "max_distance": (20, {}), "gain": (3, {})},
 }
-OPTIONS = [(name, o) for name in METHODS for o in lookup.options(lookup.find_method(name).cls)]
+OPTIONS = [
+    pytest.param(name, option, marks=method.marks)
+    for name, method in zip(METHODS, EACH_METHOD, strict=True)
+    for option in lookup.options(lookup.find_method(name).cls)
+]
 
 
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", EACH_METHOD)
 def test_method_passes_the_public_check(name):
     posemb.testing.check(name)
 
@@ -71,13 +96,17 @@ def test_variant_passes_the_public_check(name, options):
     posemb.testing.check(name, **options)
 
 
+@functools.cache
+def logits(*words):
+    model = perturbed(resolve({}, split_overrides(list(words))[1]).build())
+    return jax.jit(lambda: model(tokens(1, 24)))()
+
+
 @pytest.mark.parametrize(("name", "option"), OPTIONS)
 def test_every_option_changes_the_logits_from_the_command_line(name, option):
-    def logits(options):
-        config = SMALL | {METHOD: name} | {OPTION + key: value for key, value in options.items()}
-        _, overrides = split_overrides(flags(config))
-        model = perturbed(resolve({}, overrides).build())
-        return jax.jit(lambda: model(tokens(1, 24)))()
-
     value, beside = OTHER_VALUES[name][option]
-    assert np.abs(logits(beside) - logits(beside | {option: value})).max() > 1e-3
+    before, after = (
+        logits(*flags(SMALL | {METHOD: name} | {OPTION + key: v for key, v in options.items()}))
+        for options in (beside, beside | {option: value})
+    )
+    assert np.abs(before - after).max() > 1e-3

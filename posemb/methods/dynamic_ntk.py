@@ -1,0 +1,27 @@
+"""NTK-aware scaling that starts at the original length and grows with the document.
+
+Paper: emozilla 2023, described in Peng et al. 2023, arXiv 2309.00071
+
+base' = base x s^(r/(r - 2)), with s = f max(1, T / original_length) - (f - 1) for f = `factor`
+and a document of T tokens. With f = 1 this is `ntk` with factor `auto`. It is a pure function of
+T, whereas transformers keeps the base of the longest input so far.
+
+Checked against: transformers (`dynamic`)
+"""
+
+from typing import Any
+
+from flax import nnx
+
+from posemb.methods._rotary import Factor, Stretch, growth
+from posemb.methods.ntk import NTK
+from posemb.position import At, Dims
+
+
+class DynamicNTK(NTK):
+    def __init__(self, dims: Dims, rngs: nnx.Rngs, factor: Factor = 2.0, **options: Any) -> None:
+        super().__init__(dims, rngs, factor=factor, **options)
+        self.length_dependent = True
+
+    def stretch(self, at: At) -> Stretch:
+        return 1 + super().stretch(at) * (growth(at, self.original_length) - 1)

@@ -1,0 +1,60 @@
+"""LongRoPE: divides each pair's frequency by a factor of its own.
+
+Paper: Ding et al. 2024, arXiv 2402.13753
+
+w'_k = w_k / l_k, where l is `short_factor` for documents up to L = `original_length` and
+`long_factor` for longer ones. The paper finds the lists by a search, which is not part of this
+method: give them. Unset, `short_factor` is all 1 and `long_factor` is all s = `factor`, which is
+only linear interpolation. The turned channels of q and of k are each multiplied by
+`attention_factor`, by default sqrt(1 + ln s / ln L). `auto` is s = max(1, T / L) in a document of
+T tokens. As in transformers, the first few positions are scaled like the rest.
+
+Checked against: transformers (`longrope`)
+"""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from posemb import rotary
+from posemb.errors import require, require_positive
+from posemb.methods._rotary import Scaled, Stretch
+from posemb.position import At, Dims
+
+
+class LongRoPE(Scaled):
+    def __init__(
+        self,
+        dims: Dims,
+        rngs: nnx.Rngs,
+        short_factor: tuple[float, ...] | None = None,
+        long_factor: tuple[float, ...] | None = None,
+        attention_factor: float | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(dims, rngs, **options)
+        require_positive(attention_factor=attention_factor)
+        require(self.original_length > 1, "longrope needs an original_length above 1.")
+        pairs = self.rotary_width // 2
+        for name, given in (("short_factor", short_factor), ("long_factor", long_factor)):
+            require(
+                given is None or (len(given) == pairs and min(given) > 0),
+                f"{name} needs {pairs} numbers above 0, one for each turned pair, not {given}.",
+            )
+        self.short_factor, self.long_factor = short_factor, long_factor
+        self.attention_factor, self.length_dependent = attention_factor, True
+
+    def frequencies(self, at: At) -> rotary.AnyFrequencies:
+        short = self.unscaled / np.array(self.short_factor or 1.0)
+        long = self.unscaled / (
+            np.array(self.long_factor) if self.long_factor else self.stretch(at)
+        )
+        return jnp.where((at.length > self.original_length)[..., None], long, short)
+
+    def amplitude(self, at: At) -> Stretch:
+        if self.attention_factor is not None:
+            return self.attention_factor
+        return jnp.sqrt(1 + jnp.log(self.stretch(at)) / math.log(self.original_length))
