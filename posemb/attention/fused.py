@@ -34,7 +34,7 @@ def cudnn(
 ) -> Outputs:
     if q.dtype != jnp.bfloat16:
         raise NotImplementedError("it needs model.dtype=bfloat16")
-    if segments is not None or mask.block or (mask.window and not mask.causal):
+    if segments is not None or mask.block or mask.sinks or (mask.window and not mask.causal):
         raise NotImplementedError("it would need this mask as a length x length array")
     window = (mask.window - 1, 0) if mask.window else None  # cuDNN does not count the query
     return jax.nn.dot_product_attention(
@@ -59,8 +59,8 @@ def splash(
 ) -> Outputs:
     from jax.experimental.pallas.ops.tpu import splash_attention as library
 
-    if mask.block:
-        raise NotImplementedError("it has no block mask")
+    if mask.block or mask.sinks:
+        raise NotImplementedError("it has no mask of blocks or sinks")
     batch, length, heads, _ = q.shape
     padding = -length % min(SPLASH_BLOCKS)
     size = length + padding

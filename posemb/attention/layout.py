@@ -10,7 +10,7 @@ from jaxtyping import Array, Int, PRNGKeyArray
 
 from posemb.attention.masks import Documents, Mask, Visible, find_documents, visible_within
 from posemb.errors import require
-from posemb.position import At, Position
+from posemb.position import At, PerToken, Position
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +20,16 @@ class Layout:
     visible: Visible
     mask: Mask
     segmented: bool  # whether rows may hold padding or several documents
-    prefixed: bool  # whether a prefix narrows the mask
+    prefix: Int[Array, "#batch 1"] | None  # how many first tokens see ahead, if not all
+
+    def under(self, mask: Mask) -> "Layout":
+        """The same tokens at the same positions, under another mask."""
+        if mask == self.mask:
+            return self
+        visible = visible_within(self.documents, mask, self.prefix)
+        count = jnp.broadcast_to(_count(visible), self.at.count.shape)
+        at = dataclasses.replace(self.at, count=count)
+        return dataclasses.replace(self, at=at, visible=visible, mask=mask)
 
     def for_layer(self, layer: int) -> "Layout":
         return dataclasses.replace(self, at=dataclasses.replace(self.at, layer=layer))
@@ -48,7 +57,8 @@ def lay_out(
         "Shorten it, or for a table-based method set the `overflow` option.",
     )
     documents = find_documents(None if segments is None else jnp.asarray(segments), shape[1])
-    visible = visible_within(documents, mask, None if prefix is None else _per_row(prefix))
+    prefixes = None if prefix is None else _per_row(prefix)
+    visible = visible_within(documents, mask, prefixes)
     total = documents.length
     if length is not None:
         total = jnp.zeros_like(total) + _per_row(length)
@@ -57,9 +67,13 @@ def lay_out(
         jnp.issubdtype(position.dtype, jnp.integer),
         f"{name}.positions must return integers, not {position.dtype}. Scale them in another hook.",
     )
-    count = jnp.maximum(visible.last - visible.first + 1, 1)  # 1 for padding, so ln(count) is safe
+    count = _count(visible)
     fields = jnp.broadcast_arrays(position, documents.index, count, total, documents.segment)
-    return Layout(At(*fields), documents, visible, mask, segments is not None, prefix is not None)
+    return Layout(At(*fields), documents, visible, mask, segments is not None, prefixes)
+
+
+def _count(visible: Visible) -> PerToken:
+    return jnp.maximum(visible.keys, 1)  # 1 for padding, so that ln(count) is safe
 
 
 def _per_row(value: ArrayLike) -> Int[Array, "#batch 1"]:

@@ -1,10 +1,11 @@
-"""Who sees whom. Every mask is one interval of keys per query, so none is ever length x length."""
+"""Who sees whom. A mask is one or two intervals of keys per query, never length x length."""
 
 import dataclasses
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from posemb.position import PerToken
@@ -17,12 +18,21 @@ class Mask:
     causal: bool
     window: int | None = None  # keys nearer than this are visible, so it counts the query itself
     block: int | None = None  # a query sees its own block of this size and the adjacent ones
+    sinks: int | None = None  # the first tokens, which no window or block hides
 
     @property
     def reach(self) -> int | None:
-        """The greatest distance between a query and a key that it sees."""
+        """The greatest distance between a query and a key that it sees, sinks aside."""
         limits = [limit - 1 for limit in (self.window, self.block and 2 * self.block) if limit]
         return min(limits, default=None)
+
+    def causal_pairs(self, length: int) -> int:
+        """How many pairs of a document are visible with the key no later than the query."""
+        index = np.arange(length)
+        first = np.maximum(index - (self.window or length) + 1, 0)
+        if self.block:
+            first = np.maximum(first, (index // self.block - 1) * self.block)
+        return int((index - first + 1 + np.minimum(first, self.sinks or 0)).sum())
 
 
 class Visible(NamedTuple):
@@ -30,9 +40,17 @@ class Visible(NamedTuple):
 
     first: PerToken
     last: PerToken
+    sinks: "Visible | None" = None  # more slots, all before `first`
 
-    def of(self, slots: Int[Array, " keys"]) -> Bool[Array, "#batch length keys"]:
-        return (slots >= self.first[..., None]) & (slots <= self.last[..., None])
+    def of(self, slots: Int[Array, "#batch keys"]) -> Bool[Array, "#batch length keys"]:
+        sees = (slots[:, None] >= self.first[..., None]) & (slots[:, None] <= self.last[..., None])
+        return sees if self.sinks is None else sees | self.sinks.of(slots)
+
+    @property
+    def keys(self) -> PerToken:
+        """How many keys each query sees."""
+        near = jnp.maximum(self.last - self.first + 1, 0)
+        return near if self.sinks is None else near + self.sinks.keys
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +88,7 @@ def visible_within(
     first, last = jnp.zeros_like(index), index if mask.causal else documents.length - 1
     if prefix is not None:
         last = jnp.minimum(last, jnp.maximum(index, prefix - 1))
+    allowed = last
     if mask.window:
         first = jnp.maximum(first, index - mask.window + 1)
         last = jnp.minimum(last, index + mask.window - 1)
@@ -77,8 +96,15 @@ def visible_within(
         first = jnp.maximum(first, (index // mask.block - 1) * mask.block)
         last = jnp.minimum(last, (index // mask.block + 2) * mask.block - 1)
     start = jnp.arange(index.shape[1]) - index
-    last = jnp.where(documents.segment == 0, -1, start + last)
-    return Visible(jnp.broadcast_to(start + first, last.shape), last)
+
+    def slots(first: PerToken | int, last: PerToken) -> Visible:
+        last = jnp.where(documents.segment == 0, -1, start + last)
+        return Visible(jnp.broadcast_to(start + first, last.shape), last)
+
+    if not mask.sinks:
+        return slots(first, last)
+    near = slots(first, jnp.maximum(last, jnp.minimum(allowed, mask.sinks - 1)))
+    return near._replace(sinks=slots(0, jnp.minimum(first, mask.sinks) - 1))
 
 
 def visible_across(queries: Documents, keys: Documents) -> Visible:

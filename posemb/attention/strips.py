@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
+from posemb.attention.dropout import Noise, drop_weights
 from posemb.attention.masks import Mask, Visible
 from posemb.errors import require
-from posemb.position import At, Bias, Distances, Extras, Outputs, Position, Project, Strip
+from posemb.position import At, Bias, Distances, Extras, Outputs, PerToken, Position, Project, Strip
 
 # Under a causal mask each band of strips stops at its own last key. Four bands skip three
 # quarters of the hidden half, and each one more is another loop to compile.
@@ -22,6 +23,7 @@ class QuerySide(NamedTuple):
     extras: Extras
     at: At
     visible: Visible
+    noise: Noise | None = None
 
 
 class KeySide(NamedTuple):
@@ -29,11 +31,33 @@ class KeySide(NamedTuple):
     v: Array
     extras: Extras
     at: At
+    noise: Noise | None = None
 
 
 def take(side: Any, start: int | Int[Array, ""], size: int) -> Any:
     """Some consecutive tokens of every array in a pytree."""
     return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size, axis=1), side)
+
+
+def pick(side: Any, slots: PerToken) -> Any:
+    """Tokens of each row's own choosing, from every array in a pytree."""
+
+    def of(x: Array) -> Array:
+        return jnp.take_along_axis(
+            x, slots.reshape(slots.shape + (1,) * (x.ndim - 2)), 1, mode="clip"
+        )
+
+    return jax.tree.map(of, side)
+
+
+def join(earlier: Any, later: Any) -> Any:
+    """The tokens of two like pytrees, end to end."""
+
+    def of(*parts: Array) -> Array:
+        rows = max(map(len, parts))
+        return jnp.concatenate([jnp.broadcast_to(x, (rows, *x.shape[1:])) for x in parts], 1)
+
+    return jax.tree.map(of, earlier, later)
 
 
 def checked_bias(method: Position, distance: Distances, layer: int) -> Bias:
@@ -51,17 +75,25 @@ def one_strip(
     queries: QuerySide,
     keys: KeySide,
     project: Project | None = None,
-    first_key: int | Int[Array, ""] = 0,
+    slots: PerToken | None = None,
 ) -> Outputs:
-    """Plain attention through the method's hooks. On whole inputs, this is the dense reference."""
-    mask = queries.visible.of(first_key + jnp.arange(keys.k.shape[1]))[:, None]
+    """Plain attention through the method's hooks. On whole inputs, this is the dense reference.
+
+    `slots` says where the keys are, if they are not the row's first ones.
+    """
+    mask = queries.visible.of(jnp.arange(keys.k.shape[1])[None] if slots is None else slots)[
+        :, None
+    ]
     strip = Strip(
         queries.q, keys.k, keys.v, keys.extras, queries.extras, mask, queries.at, keys.at, project
     )
     scores = method.score(strip)
     if "bias" in method.hooks(keys.at.layer):
         scores += checked_bias(method, strip.distance, keys.at.layer).swapaxes(0, 1)
-    return method.mix(strip, method.weights(strip, scores)).astype(keys.v.dtype)
+    weights = method.weights(strip, scores)
+    if queries.noise and keys.noise:
+        weights = drop_weights(weights, queries.noise, keys.noise)
+    return method.mix(strip, weights).astype(keys.v.dtype)
 
 
 def in_strips(
@@ -80,7 +112,8 @@ def in_strips(
         seen = offset + start + strips * size if mask.causal else key_count
         width = seen
         if mask.reach is not None:
-            width = min(seen, size + mask.reach * (1 if mask.causal else 2))
+            ahead = 0 if mask.causal else max(mask.reach, mask.sinks or 0)
+            width = min(seen, mask.reach + size + ahead)
         band_keys = take(keys, 0, seen)
 
         @jax.checkpoint
@@ -89,7 +122,13 @@ def in_strips(
             if width == seen:
                 return one_strip(method, some, band_keys, project)
             first_key = jnp.clip(offset + first_query - (mask.reach or 0), 0, seen - width)
-            return one_strip(method, some, take(band_keys, first_key, width), project, first_key)
+            near, slots = take(band_keys, first_key, width), first_key + jnp.arange(width)[None]
+            if mask.sinks and some.visible.sinks:
+                # Only the first query's document can have begun before the strip.
+                sinks = some.visible.sinks.first[:, :1] + jnp.arange(mask.sinks)
+                hidden_if_near = jnp.where(sinks < first_key, sinks, -1)
+                near, slots = join((pick(band_keys, sinks), hidden_if_near), (near, slots))
+            return one_strip(method, some, near, project, slots)
 
         outputs = lax.map(step, start + size * jnp.arange(strips)).swapaxes(0, 1)
         return outputs.reshape(outputs.shape[0], strips * size, *outputs.shape[3:])

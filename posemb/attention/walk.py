@@ -1,7 +1,8 @@
 """The order in which tiles are visited, and the bias tile that each diagonal shares."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
@@ -30,6 +31,15 @@ class Step(NamedTuple):
     diagonal: Scalar  # query tile minus key tile
 
 
+class Span(NamedTuple):
+    """One interval of keys per query, and the diagonals that each step needs for it."""
+
+    first: Int[Array, "batch tile size"]
+    last: Int[Array, "batch tile size"]
+    lowest: Int[Array, "row_groups runs"]
+    highest: Int[Array, "row_groups runs"]
+
+
 class Walk:
     """Cuts arrays into tiles, and visits only the steps in which some query sees some key."""
 
@@ -39,28 +49,33 @@ class Walk:
         self.queries, self.keys = visible.first.shape[1], keys
         self.query_tiles = -(-self.queries // (size * run)) * run
         self.key_tiles = -(-keys // size)
+        self.spans = [self._span(part, batch) for part in (visible, visible.sinks) if part]
+
+    def _span(self, visible: Visible, batch: int) -> Span:
+        size, rows = self.tiling.size, self.tiling.rows
         padding = ((0, 0), (0, self.query_tiles * size - self.queries))
         blind = visible.last < visible.first
-        self.first, self.last = (
+        first, last = (
             jnp.broadcast_to(
                 jnp.pad(jnp.where(blind, empty, x), padding, constant_values=empty),
                 (batch, self.query_tiles * size),
             ).reshape(batch, -1, size)
-            for x, empty in ((visible.first, keys), (visible.last, -1))
+            for x, empty in ((visible.first, self.keys), (visible.last, -1))
         )
         tile = jnp.arange(self.query_tiles)
-        sees = (self.last >= 0).any(-1)
-        by_step = (batch // tiling.rows, tiling.rows, -1, run)
-        self.lowest = jnp.where(sees, tile - self.last.max(-1) // size, self.query_tiles)
-        self.lowest = self.lowest.reshape(by_step).min((1, 3))
-        self.highest = jnp.where(sees, tile - self.first.min(-1) // size, -self.key_tiles)
-        self.highest = self.highest.reshape(by_step).max((1, 3))
+        sees = (last >= 0).any(-1)
+        by_step = (batch // rows, rows, -1, self.tiling.run)
+        lowest = jnp.where(sees, tile - last.max(-1) // size, self.query_tiles).reshape(by_step)
+        highest = jnp.where(sees, tile - first.min(-1) // size, -self.key_tiles).reshape(by_step)
+        return Span(first, last, lowest.min((1, 3)), highest.max((1, 3)))
 
     def over_diagonals(self, visit: Callable[[Scalar, Carry], Carry], carry: Carry) -> Carry:
-        return lax.fori_loop(self.lowest.min(), self.highest.max() + 1, visit, carry)
+        # Sinks lie before the other keys, so they add only higher diagonals.
+        highest = jnp.stack([span.highest.max() for span in self.spans]).max()
+        return lax.fori_loop(self.spans[0].lowest.min(), highest + 1, visit, carry)
 
     def needed(self, diagonal: Scalar) -> Bool[Array, "row_groups runs"]:
-        return (self.lowest <= diagonal) & (diagonal <= self.highest)
+        return _any((span.lowest <= diagonal) & (diagonal <= span.highest) for span in self.spans)
 
     def along(self, diagonal: Scalar, visit: Callable[[Step, Carry], Carry], carry: Carry) -> Carry:
         needed = self.needed(diagonal)
@@ -117,8 +132,8 @@ class Walk:
         size, corner = self.tiling.size, self.query_corner(step)
         key_tile = step.query_tile - step.diagonal + jnp.arange(self.tiling.run)
         slot = key_tile[:, None, None] * size + jnp.arange(size)
-        first, last = self.read(self.first, corner), self.read(self.last, corner)
-        return (slot >= first[..., None]) & (slot <= last[..., None])
+        edges = [(self.read(s.first, corner), self.read(s.last, corner)) for s in self.spans]
+        return _any((slot >= first[..., None]) & (slot <= last[..., None]) for first, last in edges)
 
     def pad_biases(self, biases: Array) -> Array:
         """From distances -(keys - 1)..queries - 1, to whole tiles at both ends."""
@@ -145,6 +160,10 @@ def toeplitz(values: Float[Array, "*heads distances"]) -> Float[Array, "*heads s
     row = jnp.pad(values[..., ::-1], ((0, 0),) * len(heads) + ((0, 1),))
     flat = jnp.broadcast_to(row[..., None, :], (*heads, size, 2 * size)).reshape(*heads, -1)
     return flat[..., : size * (2 * size - 1)].reshape(*heads, size, -1)[..., size - 1 :]
+
+
+def _any(conditions: Iterable[Array]) -> Array:
+    return functools.reduce(jnp.logical_or, conditions)
 
 
 def _pad_tokens(x: Array, before: int, after: int) -> Array:

@@ -4,11 +4,19 @@ import dataclasses
 from typing import Any, Literal
 
 from posemb.data import objectives
-from posemb.errors import require_divides, require_positive
+from posemb.errors import require, require_divides, require_positive
+from posemb.models.shape import Activation, Biases, NormKind, Placement, Shape, WindowLayers
 
-SIZES = ("vocabulary_size", "width", "layers", "heads", "kv_heads", "feed_forward_width", "window")
+POSITIVE = (
+    *("vocabulary_size", "width", "layers", "heads", "kv_heads", "head_width"),
+    *("feed_forward_width", "norm_epsilon", "output_scale", "attention_scale"),
+    *("window", "sinks", "mask_block", "experts", "active_experts"),
+)
 # These may change when a trained model is loaded, and then name a variant.
-VARIANT_KEYS = ("model.window", "model.dtype")
+VARIANT_KEYS = (
+    *("model.window", "model.window_layers", "model.sinks", "model.mask_block"),
+    "model.dtype",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,9 +33,29 @@ class Model:
     layers: int = 2
     heads: int = 4
     kv_heads: int | None = None
+    head_width: int | None = None
     feed_forward_width: int | None = None
+    norm: NormKind = "layer"
+    norm_epsilon: float = Shape.norm_epsilon
+    norm_placement: Placement = "pre"
+    activation: Activation = "gelu"
+    biases: Biases = "none"
+    parallel_residual: bool = False
+    qk_norm: bool = False
+    dropout: float = 0.0
+    attention_dropout: float = 0.0
+    tie_embeddings: bool = False
+    output_scale: float = 1.0
+    embedding_norm: bool = False
+    attention_scale: float | None = None
+    experts: int | None = None
+    active_experts: int | None = None
+    balance_weight: float | None = None
     dtype: Literal["float32", "bfloat16"] = "float32"
     window: int | None = None
+    window_layers: WindowLayers = "all"
+    sinks: int | None = None
+    mask_block: int | None = None
     remat: bool = False
     enhanced_mask_decoder: bool | None = None
     position_embedding_type: str = "rope"
@@ -37,12 +65,59 @@ class Model:
 
 
 def with_model(flat: dict[str, Any]) -> dict[str, Any]:
-    require_positive(**{f"model.{name}": flat[f"model.{name}"] for name in SIZES})
+    require_positive(**{f"model.{name}": flat[f"model.{name}"] for name in POSITIVE})
     derived = {
         "model.kv_heads": flat["model.heads"],
         "model.feed_forward_width": 4 * flat["model.width"],
     }
     flat = flat | {key: value for key, value in derived.items() if flat[key] is None}
-    require_divides(flat, "model.heads", "model.width")
+    if flat["model.head_width"] is None:
+        require_divides(flat, "model.heads", "model.width")
     require_divides(flat, "model.kv_heads", "model.heads")
+    for key in ("model.dropout", "model.attention_dropout"):
+        require(0 <= flat[key] < 1, f"{key} must be from 0 to below 1, not {flat[key]}.")
+    require(
+        not flat["model.parallel_residual"] or flat["model.norm_placement"] in ("pre", "sandwich"),
+        "model.parallel_residual has no sum between its branches for a norm to follow. "
+        "Unset it, or set model.norm_placement to pre or sandwich.",
+    )
+    _check_masks(flat)
+    return _with_experts(flat)
+
+
+def _check_masks(flat: dict[str, Any]) -> None:
+    window, layers = flat["model.window"], flat["model.window_layers"]
+    require(
+        window or layers == "all",
+        f"model.window_layers={layers} does nothing without model.window. "
+        "Set a window, or model.window_layers=all.",
+    )
+    require(
+        layers != "odd" or flat["model.layers"] > 1,
+        "Layers count from 0, so one layer leaves model.window_layers=odd with none. Change it.",
+    )
+    require(
+        not flat["model.sinks"] or window or flat["model.mask_block"],
+        "model.sinks does nothing while every token is visible. Set model.window, or unset it.",
+    )
+
+
+def _with_experts(flat: dict[str, Any]) -> dict[str, Any]:
+    experts = flat["model.experts"]
+    defaults = {
+        "model.active_experts": Shape.active_experts,
+        "model.balance_weight": Shape.balance_weight,
+    }
+    if experts is None:
+        for key in defaults:
+            require(flat[key] is None, f"{key} does nothing without model.experts. Set that too.")
+        return flat
+    flat = flat | {key: value for key, value in defaults.items() if flat[key] is None}
+    active, weight = flat["model.active_experts"], flat["model.balance_weight"]
+    require(experts > 1, "A mixture needs model.experts of 2 or more. Raise it, or unset it.")
+    require(
+        active <= experts,
+        f"model.active_experts={active} exceeds model.experts={experts}. Change either.",
+    )
+    require(weight >= 0, f"model.balance_weight must be 0 or more, not {weight}.")
     return flat

@@ -1,66 +1,60 @@
-"""One pre-norm Transformer layer, for every architecture. The residual stream is float32."""
+"""One Transformer layer, for every family and architecture. The residual stream is float32."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from posemb.attention.cache import Cache
+from posemb.attention.dropout import NO_DROPOUT, Dropout
 from posemb.attention.layout import Layout
-from posemb.attention.masks import Visible
-from posemb.attention.paths import cross_attention, self_attention
-from posemb.models.layers import FeedForward, Linear, Norm, residual_linear
+from posemb.attention.strips import KeySide
+from posemb.models.attention import Attention, Last, Memory
+from posemb.models.experts import Experts
+from posemb.models.layers import FeedForward, Norm
 from posemb.models.shape import Shape
-from posemb.position import Dims, Hidden, Position
+from posemb.position import Hidden, Position
 
-Heads = Float[Array, "batch length _heads head_width"]
-Last = Float[Array, "batch last width"]
-
-
-class Memory(NamedTuple):
-    """The encoder's final states, and which of them each of the decoder's tokens sees."""
-
-    states: Float[Array, "batch source_length width"]
-    visible: Visible
+Role = Literal["alone", "source", "reader"]  # a stack's part in its model
 
 
-class Attention(nnx.Module):
-    def __init__(self, shape: Shape, rngs: nnx.Rngs) -> None:
-        self.head_width = shape.head_width
-        self.query = Linear(shape, shape.width, shape.width, rngs)
-        self.key = Linear(shape, shape.width, shape.kv_heads * shape.head_width, rngs)
-        self.value = Linear(shape, shape.width, shape.kv_heads * shape.head_width, rngs)
-        self.output = residual_linear(shape, shape.width, rngs)
+class Output(NamedTuple):
+    states: Last
+    keys: KeySide | Cache
+    imbalance: Float[Array, " batch"] | None  # the experts' load-balancing loss
 
-    def within(
-        self, asking: Hidden, x: Hidden, method: Position, layout: Layout, last: int
-    ) -> Last:
-        def project(x: Hidden) -> tuple[Heads, Heads]:
-            return self._heads(self.query, x), self._heads(self.key, x)
 
-        out = self_attention(method, *self._qkv(asking, x), x, layout, last, project=project)
-        return self.output(out.reshape(*out.shape[:2], -1))
-
-    def across(self, asking: Last, memory: Memory, dims: Dims) -> Last:
-        visible = Visible(*(edge[:, -asking.shape[1] :] for edge in memory.visible))
-        out = cross_attention(dims, *self._qkv(asking, memory.states), visible)
-        return self.output(out.reshape(*out.shape[:2], -1))
-
-    def _qkv(self, asking: Last, x: Hidden) -> tuple[Array, Array, Array]:
-        return self._heads(self.query, asking), self._heads(self.key, x), self._heads(self.value, x)
-
-    def _heads(self, linear: Linear, x: Hidden) -> Heads:
-        return linear(x).reshape(*x.shape[:2], -1, self.head_width)
+def deep_norm_constants(layers: int, role: Role) -> tuple[float, float]:
+    """DeepNet's alpha and beta (Wang et al. 2022, arXiv 2203.00555), for stacks of one depth."""
+    if role == "source":
+        return 0.81 * layers ** (5 / 16), 0.87 * layers ** (-5 / 16)
+    branches = (3 if role == "reader" else 2) * layers
+    return branches**0.25, (4 * branches) ** -0.25
 
 
 class Block(nnx.Module):
-    def __init__(self, shape: Shape, rngs: nnx.Rngs, reads_source: bool) -> None:
-        self.attention_norm = Norm(shape)
-        self.attention = Attention(shape, rngs)
-        if reads_source:
-            self.cross_attention_norm = Norm(shape)
-            self.cross_attention = Attention(shape, rngs)
-        self.feed_forward_norm = Norm(shape)
-        self.feed_forward = FeedForward(shape, rngs)
+    def __init__(self, shape: Shape, rngs: nnx.Rngs, role: Role) -> None:
+        self.shape, self.alpha = shape, 1.0
+        # As in GPT-2, outputs start smaller in deeper models, so that their sum does not grow.
+        gains = 1.0, (2 * shape.layers) ** -0.5
+        if shape.norm_placement == "deep":
+            self.alpha, beta = deep_norm_constants(shape.layers, role)
+            gains = beta, beta
+
+        def norms() -> tuple[Norm, Norm | None]:
+            return (
+                Norm(shape, dtype="float32" if shape.norm_follows_sum else None),
+                Norm(shape) if shape.norm_placement == "sandwich" else None,
+            )
+
+        self.attention_norm, self.attention_output_norm = norms()
+        self.attention = Attention(shape, rngs, *gains)
+        if role == "reader":
+            self.cross_attention_norm, self.cross_attention_output_norm = norms()
+            self.cross_attention = Attention(shape, rngs, *gains)
+        self.feed_forward_norm, self.feed_forward_output_norm = norms()
+        self.feed_forward = (Experts if shape.experts else FeedForward)(shape, rngs, *gains)
 
     def __call__(
         self,
@@ -71,11 +65,37 @@ class Block(nnx.Module):
         layout: Layout,
         last: int,
         memory: Memory | None,
-    ) -> Last:
+        dropout: Dropout = NO_DROPOUT,
+        cache: Cache | None = None,
+    ) -> Output:
         """The new states of the `last` tokens. Keys and values come from `x` unless given."""
-        asking = self.attention_norm(x)
-        asked = asking if keys_from is None else self.attention_norm(keys_from)
-        x = x[:, -last:] + self.attention.within(asking, asked, method, layout, last)
+        norm, layer, entering = self.attention_norm, layout.at.layer, x[:, -last:]
+        asking = self._read(x, norm)
+        asked = asking if keys_from is None else self._read(keys_from, norm)
+        out, keys = self.attention.within(
+            asking, asked, method, layout, last, dropout.fork(0), cache
+        )
+        x = self._add(entering, out, norm, self.attention_output_norm, dropout.fork(1))
+        parallel, imbalance = self.shape.parallel_residual, None
         if memory is not None:
-            x += self.cross_attention.across(self.cross_attention_norm(x), memory, method.dims)
-        return x + self.feed_forward(self.feed_forward_norm(x))
+            norm = self.cross_attention_norm
+            asking = self._read(entering if parallel else x, norm)
+            out = self.cross_attention.across(asking, memory, method.dims, layer, dropout.fork(2))
+            x = self._add(x, out, norm, self.cross_attention_output_norm, dropout.fork(3))
+        norm = self.feed_forward_norm
+        read = self._read(entering if parallel else x, norm)
+        if isinstance(self.feed_forward, Experts):
+            out, imbalance = self.feed_forward(read, layout.at.segment[:, -last:] != 0)
+        else:
+            out = self.feed_forward(read)
+        x = self._add(x, out, norm, self.feed_forward_output_norm, dropout.fork(4))
+        return Output(x, keys, imbalance)
+
+    def _read(self, x: Hidden, norm: Norm) -> Hidden:
+        return x.astype(self.shape.dtype) if self.shape.norm_follows_sum else norm(x)
+
+    def _add(
+        self, x: Last, branch: Last, norm: Norm, output_norm: Norm | None, dropout: Dropout
+    ) -> Last:
+        branch = dropout(output_norm(branch) if output_norm else branch).astype(jnp.float32)
+        return norm(self.alpha * x + branch) if self.shape.norm_follows_sum else x + branch

@@ -1,4 +1,8 @@
-"""The layers that act on each token alone. Weights are float32 in every dtype."""
+"""The layers that act on each token alone. Weights may be stored in any dtype."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,49 +13,79 @@ from posemb.models.shape import Shape
 from posemb.position import Hidden
 
 INIT_DEVIATION = 0.02
-NORM_EPSILON = 1e-5
+NONLINEARITIES: dict[str, Callable[[Array], Array]] = {
+    "gelu": jax.nn.gelu,
+    "gelu_exact": functools.partial(jax.nn.gelu, approximate=False),
+    "relu": jax.nn.relu,
+    "swiglu": jax.nn.silu,
+    "geglu": jax.nn.gelu,
+}
 
 
 class Linear(nnx.Module):
     def __init__(
-        self, shape: Shape, inputs: int, outputs: int, rngs: nnx.Rngs, gain: float = 1
+        self,
+        shape: Shape,
+        inputs: int,
+        outputs: int,
+        rngs: nnx.Rngs,
+        gain: float = 1,
+        biased: bool = False,
     ) -> None:
         self.dtype = shape.dtype
         draw = jax.random.normal(rngs.params(), (inputs, outputs))
         self.kernel = nnx.Param(gain * INIT_DEVIATION * draw)
+        self.bias = nnx.Param(jnp.zeros(outputs)) if biased else None
 
     def __call__(self, x: Float[Array, "*tokens inputs"]) -> Float[Array, "*tokens outputs"]:
         # With two token axes, XLA's CPU backend copies and transposes both operands of the weight
         # gradient, which costs more than the product.
-        flat = x.reshape(-1, x.shape[-1]).astype(self.dtype)
-        return (flat @ self.kernel[...].astype(self.dtype)).reshape(*x.shape[:-1], -1)
-
-
-def residual_linear(shape: Shape, inputs: int, rngs: nnx.Rngs) -> Linear:
-    """Starts smaller in deeper models, as in GPT-2, so that the branches' sum does not grow."""
-    return Linear(shape, inputs, shape.width, rngs, gain=(2 * shape.layers) ** -0.5)
+        flat = x.reshape(-1, x.shape[-1]).astype(self.dtype) @ self.kernel[...].astype(self.dtype)
+        if self.bias is not None:
+            flat += self.bias[...].astype(self.dtype)
+        return flat.reshape(*x.shape[:-1], -1)
 
 
 class Norm(nnx.Module):
-    """LayerNorm. Flax's makes more passes over memory, and slows a CPU step by about 5%."""
+    """LayerNorm or RMSNorm. Flax's makes more passes over memory, and slows a CPU step by 5%."""
 
-    def __init__(self, shape: Shape) -> None:
-        self.dtype = shape.dtype
-        self.scale, self.bias = nnx.Param(jnp.ones(shape.width)), nnx.Param(jnp.zeros(shape.width))
+    def __init__(self, shape: Shape, width: int | None = None, dtype: Any = None) -> None:
+        width = width or shape.width
+        self.dtype, self.epsilon = dtype or shape.dtype, shape.norm_epsilon
+        self.scale = nnx.Param(jnp.ones(width))
+        self.bias = nnx.Param(jnp.zeros(width)) if shape.norm == "layer" else None
 
-    def __call__(self, x: Hidden) -> Hidden:
-        flat = x.reshape(-1, x.shape[-1])
-        flat -= flat.mean(-1, keepdims=True)
-        flat *= jax.lax.rsqrt((flat * flat).mean(-1, keepdims=True) + NORM_EPSILON)
-        return (flat * self.scale[...] + self.bias[...]).astype(self.dtype).reshape(x.shape)
+    def __call__(self, x: Float[Array, "*tokens width"]) -> Float[Array, "*tokens width"]:
+        flat = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
+        if self.bias is not None:
+            flat -= flat.mean(-1, keepdims=True)
+        flat *= jax.lax.rsqrt((flat * flat).mean(-1, keepdims=True) + self.epsilon)
+        flat *= self.scale[...]
+        if self.bias is not None:
+            flat += self.bias[...]
+        return flat.astype(self.dtype).reshape(x.shape)
+
+
+def activate(activation: str, up: Array, gate: Array | None) -> Array:
+    function = NONLINEARITIES[activation]
+
+    # Recomputing the activation is cheaper than storing its widest intermediate arrays.
+    @jax.checkpoint
+    def apply(up: Array, gate: Array | None) -> Array:
+        return function(up) if gate is None else function(gate) * up
+
+    return apply(up, gate)
 
 
 class FeedForward(nnx.Module):
-    def __init__(self, shape: Shape, rngs: nnx.Rngs) -> None:
-        self.up = Linear(shape, shape.width, shape.feed_forward_width, rngs)
-        self.down = residual_linear(shape, shape.feed_forward_width, rngs)
+    def __init__(self, shape: Shape, rngs: nnx.Rngs, inner_gain: float, outer_gain: float) -> None:
+        self.activation = shape.activation
+        sizes, biased = (shape.width, shape.feed_forward_width), shape.biases in ("not_qkv", "all")
+        self.up = Linear(shape, *sizes, rngs, inner_gain, biased)
+        self.gate = Linear(shape, *sizes, rngs, inner_gain, biased) if shape.gated else None
+        self.down = Linear(shape, sizes[1], sizes[0], rngs, outer_gain, biased)
 
     def __call__(self, x: Hidden) -> Hidden:
-        # Recomputing the activation is cheaper than storing its widest intermediate arrays.
-        activation = jax.checkpoint(jax.nn.gelu)
-        return self.down(activation(self.up(x.reshape(-1, x.shape[-1])))).reshape(x.shape)
+        flat = x.reshape(-1, x.shape[-1])
+        gate = self.gate(flat) if self.gate else None
+        return self.down(activate(self.activation, self.up(flat), gate)).reshape(x.shape)

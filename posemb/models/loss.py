@@ -24,6 +24,7 @@ def logits(
 class Scored(NamedTuple):
     nats: Float[Array, "*tokens"]
     correct: Bool[Array, "*tokens"]  # whether the target is the one most likely token
+    penalty: Float[Array, " batch"] | None = None  # the weighted load-balancing loss of experts
 
 
 def score(
@@ -44,4 +45,4 @@ def score(
         scored = of_tokens(tokens)
     else:
         scored = jax.lax.map(jax.checkpoint(of_tokens), tokens, batch_size=chunk)
-    return Scored(*(x.reshape(targets.shape) for x in scored))
+    return jax.tree.map(lambda x: x.reshape(targets.shape), scored)

@@ -1,8 +1,16 @@
 """What fixes a model, apart from its position method and its seed."""
 
 import dataclasses
+from typing import Literal
 
+from posemb.attention.masks import Mask
 from posemb.position import Dims
+
+NormKind = Literal["layer", "rms"]
+Placement = Literal["pre", "post", "sandwich", "deep"]
+Activation = Literal["gelu", "gelu_exact", "relu", "swiglu", "geglu"]
+Biases = Literal["none", "qkv", "not_qkv", "all"]
+WindowLayers = Literal["all", "even", "odd"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,21 +26,56 @@ class Shape:
     remat: bool = False
     enhanced_mask_decoder: bool = False
     classes: int | None = None  # outputs of a classification head, in place of the vocabulary
+    head_width: int = 0  # 0 becomes width / heads
+    norm: NormKind = "layer"
+    norm_epsilon: float = 1e-5
+    norm_placement: Placement = "pre"
+    activation: Activation = "gelu"
+    biases: Biases = "none"
+    parallel_residual: bool = False
+    qk_norm: bool = False
+    dropout: float = 0.0
+    attention_dropout: float = 0.0
+    tie_embeddings: bool = False
+    output_scale: float = 1.0
+    embedding_norm: bool = False
+    attention_scale: float | None = None
+    window_layers: WindowLayers = "all"
+    sinks: int | None = None
+    mask_block: int | None = None
+    experts: int | None = None
+    active_experts: int = 2
+    balance_weight: float = 0.01
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "head_width", self.head_width or self.width // self.heads)
 
     @property
-    def head_width(self) -> int:
-        return self.width // self.heads
+    def gated(self) -> bool:
+        return self.activation in ("swiglu", "geglu")
+
+    @property
+    def norm_follows_sum(self) -> bool:
+        return self.norm_placement in ("post", "deep")
+
+    def mask(self, causal: bool, layer: int) -> Mask:
+        windowed = self.window_layers in ("all", ("even", "odd")[layer % 2])
+        window = self.window if windowed else None
+        sinks = self.sinks if window or self.mask_block else None
+        return Mask(causal, window, self.mask_block, sinks)
 
     def flops_per_token(self, length: int) -> float:
-        """Of a causal forward pass: matrix products only, and no hidden pair of tokens."""
-        projections = 2 * self.width * (self.width + self.kv_heads * self.head_width)
-        feed_forward = 2 * self.width * self.feed_forward_width
-        seen = min(self.window or length, length)
-        attention = 2 * self.width * (seen - seen * (seen - 1) / (2 * length))
+        """Of a causal forward pass: matrix products only, and no hidden pair or idle expert."""
+        projections = 2 * self.width * (self.heads + self.kv_heads) * self.head_width
+        feed_forward = (3 if self.gated else 2) * self.width * self.feed_forward_width
+        if self.experts:
+            feed_forward = self.active_experts * feed_forward + self.width * self.experts
+        pairs = sum(self.mask(True, layer).causal_pairs(length) for layer in range(self.layers))
+        attention = 2 * self.heads * self.head_width * pairs / length
         return 2 * (
-            self.layers * (projections + feed_forward + attention) + self.width * self.vocabulary
+            self.layers * (projections + feed_forward) + attention + self.width * self.vocabulary
         )
 
     def dims(self, causal: bool, train_length: int) -> Dims:
         sizes = (self.width, self.heads, self.kv_heads, self.head_width, self.layers)
-        return Dims(*sizes, causal, train_length, scale=self.head_width**-0.5)
+        return Dims(*sizes, causal, train_length, self.attention_scale or self.head_width**-0.5)

@@ -1,17 +1,20 @@
 """A position method and the layers that it serves."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from posemb.attention.cache import Cache
+from posemb.attention.dropout import NO_DROPOUT, Dropout
 from posemb.attention.layout import Layout
-from posemb.attention.masks import Mask
 from posemb.errors import require
-from posemb.models.block import Block, Memory
+from posemb.models.attention import Last, Memory
+from posemb.models.block import Block, Output, Role
 from posemb.models.layers import INIT_DEVIATION, Norm
 from posemb.models.shape import Shape
 from posemb.position import Hidden, Position
@@ -25,7 +28,7 @@ class EnhancedMaskDecoder(nnx.Module):
     def __init__(self, shape: Shape, length: int, key: Array) -> None:
         self.position = nnx.Param(INIT_DEVIATION * jax.random.normal(key, (length, shape.width)))
 
-    def __call__(self, layer: Callable[..., Hidden], x: Hidden, layout: Layout) -> Hidden:
+    def __call__(self, layer: Callable[..., Output], x: Hidden, layout: Layout) -> Output:
         rows = len(self.position[...])
         require(
             x.shape[1] <= rows,
@@ -33,19 +36,26 @@ class EnhancedMaskDecoder(nnx.Module):
         )
         queries = x + self.position[...][layout.at.index]
         for _ in range(MASK_DECODER_PASSES):
-            queries = layer(queries, x)
-        return queries
+            output = layer(queries, x)
+            queries = output.states
+        return output
+
+
+class Pass(NamedTuple):
+    states: Last
+    keys: list[Any]  # by layer: the caches with the new keys added, or else the keys
+    imbalances: list[Float[Array, " batch"]]  # one for each layer of experts
 
 
 class Stack(nnx.Module):
-    def __init__(
-        self, shape: Shape, position: Position, rngs: nnx.Rngs, reads_source: bool = False
-    ) -> None:
-        self.mask = Mask(position.dims.causal, shape.window)
-        self.remat = shape.remat
+    def __init__(self, shape: Shape, position: Position, rngs: nnx.Rngs, role: Role) -> None:
+        self.shape = shape
+        self.masks = tuple(shape.mask(position.dims.causal, n) for n in range(shape.layers))
+        self.mask = self.masks[0]
         self.position = position
-        self.blocks = nnx.List([Block(shape, rngs, reads_source) for _ in range(shape.layers)])
-        self.norm = Norm(shape)
+        self.embedding_norm = Norm(shape, dtype="float32") if shape.embedding_norm else None
+        self.blocks = nnx.List([Block(shape, rngs, role) for _ in range(shape.layers)])
+        self.norm = None if shape.norm_follows_sum else Norm(shape)
         length = position.dims.train_length
         # Its key is drawn either way, so that the other weights do not depend on it.
         key = rngs.params()
@@ -56,20 +66,41 @@ class Stack(nnx.Module):
             min(position.max_length or length, length) if self.mask_decoder else position.max_length
         )
 
+    def layouts(self, layout: Layout) -> list[Layout]:
+        """Each layer's view of a whole input, since layers may differ in their masks."""
+        by_mask = {mask: layout.under(mask) for mask in dict.fromkeys(self.masks)}
+        return [by_mask[mask].for_layer(number) for number, mask in enumerate(self.masks)]
+
     def __call__(
-        self, x: Hidden, layout: Layout, last: int | None = None, memory: Memory | None = None
-    ) -> Float[Array, "batch last width"]:
+        self,
+        x: Hidden,
+        layouts: Sequence[Layout],
+        last: int | None = None,
+        memory: Memory | None = None,
+        dropout: Dropout = NO_DROPOUT,
+        caches: Sequence[Cache] | None = None,
+    ) -> Pass:
         """Final states, of all tokens or of the `last` ones, which saves most of one layer."""
-        x, length = self.position.embed(x, layout.at).astype(jnp.float32), x.shape[1]
-        for number, block in enumerate(self.blocks):
+        x, length = self.position.embed(x, layouts[0].at).astype(jnp.float32), x.shape[1]
+        x = dropout.fork(0)(self.embedding_norm(x) if self.embedding_norm else x)
+        keys, imbalances = [], []
+        for number, (block, layout) in enumerate(zip(self.blocks, layouts, strict=True)):
             final = number == len(self.blocks) - 1
             layer = functools.partial(
                 block,
                 method=self.position,
-                layout=layout.for_layer(number),
+                layout=layout,
                 last=last if last and final and not self.mask_decoder else length,
                 memory=memory,
+                dropout=dropout.fork(number + 1),
+                cache=caches[number] if caches else None,
             )
-            apply = jax.checkpoint(layer) if self.remat else layer
-            x = self.mask_decoder(apply, x, layout) if final and self.mask_decoder else apply(x)
-        return self.norm(x[:, -(last or length) :])
+            apply = jax.checkpoint(layer) if self.shape.remat else layer
+            x, kept, imbalance = (
+                self.mask_decoder(apply, x, layout) if final and self.mask_decoder else apply(x)
+            )
+            keys.append(kept)
+            if imbalance is not None:
+                imbalances.append(imbalance)
+        x = x[:, -(last or length) :]
+        return Pass(self.norm(x) if self.norm else x.astype(self.shape.dtype), keys, imbalances)

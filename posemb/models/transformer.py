@@ -7,16 +7,20 @@ from flax import nnx
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from posemb.attention.dropout import NO_DROPOUT, Dropout
 from posemb.attention.layout import Layout, lay_out
 from posemb.attention.masks import visible_across
 from posemb.attention.paths import true_precision
 from posemb.errors import require
 from posemb.models import loss
-from posemb.models.block import Memory
-from posemb.models.layers import INIT_DEVIATION, Linear, Norm
+from posemb.models.attention import Memory
+from posemb.models.block import Role
+from posemb.models.layers import INIT_DEVIATION, NONLINEARITIES, Linear, Norm
 from posemb.models.shape import Shape
 from posemb.models.stack import Stack
 from posemb.position import Position
+
+SOURCE_STREAM, DROPOUT_STREAM = 1, 2  # uses of a training step's key
 
 
 class Transformer(nnx.Module):
@@ -25,16 +29,24 @@ class Transformer(nnx.Module):
         self.shape = shape
         init = nnx.initializers.normal(INIT_DEVIATION)
         self.tokens = nnx.Embed(shape.vocabulary, shape.width, embedding_init=init, rngs=rngs)
-        self.encoder = Stack(shape, positions["encoder"], rngs) if "encoder" in positions else None
-        self.decoder = (
-            Stack(shape, positions["decoder"], rngs, reads_source=self.encoder is not None)
-            if "decoder" in positions
-            else None
-        )
+        both = len(positions) == 2
+
+        def stack(name: str, role: Role) -> Stack | None:
+            if name not in positions:
+                return None
+            return Stack(shape, positions[name], rngs, role if both else "alone")
+
+        self.encoder, self.decoder = stack("encoder", "source"), stack("decoder", "reader")
         # As in BERT, an encoder's head has a hidden layer.
-        self.transform = None if self.decoder else Linear(shape, shape.width, shape.width, rngs)
+        sizes, biased = (shape.width, shape.width), shape.biases in ("not_qkv", "all")
+        self.transform = None if self.decoder else Linear(shape, *sizes, rngs, biased=biased)
         self.transform_norm = None if self.decoder else Norm(shape)
-        self.head = Linear(shape, shape.width, shape.classes or shape.vocabulary, rngs)
+        require(
+            not (shape.tie_embeddings and shape.classes),
+            "A classifier has no output embeddings to tie. Set model.tie_embeddings=False.",
+        )
+        outputs = shape.classes or shape.vocabulary
+        self.head = None if shape.tie_embeddings else Linear(shape, shape.width, outputs, rngs)
 
     @property
     def stack(self) -> Stack:
@@ -62,20 +74,36 @@ class Transformer(nnx.Module):
         `prefix` tokens see each other.
         """
         with true_precision(self.shape.dtype):
-            states = self._states(tokens, source, segments, source_segments, length, prefix)
-            return loss.logits(states, self.head.kernel[...])
+            states, _ = self._states(tokens, source, segments, source_segments, length, prefix)
+            return self.logits(states)
+
+    def logits(self, states: Float[Array, "*tokens width"]) -> Float[Array, "*tokens outputs"]:
+        """From the final states of `stack`."""
+        return loss.logits(self._head_input(states), self._head_kernel())
 
     def score(
         self,
         tokens: Int[np.ndarray | Array, "batch length"],
         targets: Int[np.ndarray | Array, "batch last"],
         key: PRNGKeyArray | None = None,
+        rows: Int[np.ndarray | Array, " batch"] | None = None,
         **inputs: ArrayLike | None,
     ) -> loss.Scored:
-        """Only the last tokens, which have targets, get logits. `inputs` are as for a call."""
+        """Only the last tokens, which have targets, get logits. `inputs` are as for a call.
+
+        A `key` turns dropout on. A row's draws depend only on it and on the row's number in
+        `rows`, so a batch may be split in any way.
+        """
+        dropout = self._dropout(key, np.arange(len(tokens)) if rows is None else rows)
+        # The experts' load is that of whole rows, in the final layer too.
+        last = None if self.shape.experts else targets.shape[1]
         with true_precision(self.shape.dtype):
-            states = self._states(tokens, **inputs, key=key, last=targets.shape[1])
-            return loss.score(states, self.head.kernel[...], jnp.asarray(targets))
+            states, imbalances = self._states(tokens, **inputs, key=key, last=last, dropout=dropout)
+            states = self._head_input(states[:, -targets.shape[1] :])
+            scored = loss.score(states, self._head_kernel(), jnp.asarray(targets))
+        if not imbalances:
+            return scored
+        return scored._replace(penalty=self.shape.balance_weight * jnp.stack(imbalances).mean(0))
 
     def supports(self, tokens: int, source: int = 0) -> bool:
         stacks = ((self.stack, tokens), (self.source_stack, source))
@@ -96,8 +124,9 @@ class Transformer(nnx.Module):
         *,
         key: PRNGKeyArray | None = None,
         last: int | None = None,
-    ) -> Float[Array, "batch last width"]:
-        stack, x = self.stack, self._embed(tokens)
+        dropout: Dropout = NO_DROPOUT,
+    ) -> tuple[Float[Array, "batch last width"], list[Float[Array, " batch"]]]:
+        stack, x = self.stack, self.embed(tokens)
         if self.decoder and not stack.mask.causal:
             prefix = 0 if prefix is None else prefix
         else:
@@ -105,36 +134,55 @@ class Transformer(nnx.Module):
                 prefix is None, "Only a model trained with data.objective=prefix_lm takes a prefix."
             )
         layout = lay_out(stack.position, stack.mask, x.shape, segments, length, key, prefix)
-        states = stack(x, layout, last, self._read(source, source_segments, layout, len(x), key))
-        if self.transform and self.transform_norm:
-            return self.transform_norm(jax.nn.gelu(self.transform(states)).astype(jnp.float32))
-        return states
+        memory, earlier = self.read(source, source_segments, layout, len(x), key, dropout.fork(0))
+        states, _, imbalances = stack(x, stack.layouts(layout), last, memory, dropout.fork(1))
+        return states, earlier + imbalances
 
-    def _read(
+    def read(
         self,
         source: ArrayLike | None,
         segments: ArrayLike | None,
         reader: Layout,
         rows: int,
-        key: PRNGKeyArray | None,
-    ) -> Memory | None:
+        key: PRNGKeyArray | None = None,
+        dropout: Dropout = NO_DROPOUT,
+    ) -> tuple[Memory | None, list[Float[Array, " batch"]]]:
+        """The encoded source, if the model takes one, and the imbalances of its experts."""
         stack = self.source_stack
         if stack is None:
             require(source is None and segments is None, "Only an encoder-decoder takes a source.")
-            return None
+            return None, []
         require(
             source is not None, "An encoder-decoder needs `source`, as [batch, length] token ids."
         )
         assert source is not None
-        x = self._embed(source)
+        x = self.embed(source)
         require(
             len(x) == rows, f"source has {len(x)} rows and tokens has {rows}. Give one for each."
         )
-        key = None if key is None else jax.random.fold_in(key, 1)
+        key = None if key is None else jax.random.fold_in(key, SOURCE_STREAM)
         layout = lay_out(stack.position, stack.mask, x.shape, segments, key=key)
-        return Memory(stack(x, layout), visible_across(reader.documents, layout.documents))
+        states, _, imbalances = stack(x, stack.layouts(layout), dropout=dropout)
+        return Memory(states, visible_across(reader.documents, layout.documents)), imbalances
 
-    def _embed(self, tokens: ArrayLike) -> Float[Array, "batch length width"]:
+    def _dropout(self, key: PRNGKeyArray | None, rows: ArrayLike) -> Dropout:
+        rates = self.shape.dropout, self.shape.attention_dropout
+        if key is None or not any(rates):
+            return NO_DROPOUT
+        stream = jax.random.fold_in(key, DROPOUT_STREAM)
+        keys = jax.vmap(lambda row: jax.random.fold_in(stream, row))(jnp.asarray(rows))
+        return Dropout(keys, *rates)
+
+    def _head_input(self, states: Float[Array, "*tokens width"]) -> Float[Array, "*tokens width"]:
+        if self.transform and self.transform_norm:
+            hidden = NONLINEARITIES[self.shape.activation](self.transform(states))
+            states = self.transform_norm(hidden)
+        return states if self.shape.output_scale == 1 else states * self.shape.output_scale
+
+    def _head_kernel(self) -> Float[Array, "width outputs"]:
+        return self.head.kernel[...] if self.head else self.tokens.embedding[...].T
+
+    def embed(self, tokens: ArrayLike) -> Float[Array, "batch length width"]:
         known = None if isinstance(tokens, jax.core.Tracer) else np.asarray(tokens)
         ids = jnp.asarray(tokens)
         require(
@@ -145,4 +193,4 @@ class Transformer(nnx.Module):
             known is None or 0 <= known.min() <= known.max() < self.shape.vocabulary,
             f"Token ids must be from 0 to {self.shape.vocabulary - 1}. Padding is segment 0.",
         )
-        return self.tokens(ids.astype(jnp.int32))
+        return jnp.take(self.tokens.embedding[...], ids.astype(jnp.int32), 0).astype(jnp.float32)

@@ -15,12 +15,13 @@ def allowed(segments, mask):
     for row in np.asarray(segments):
         i, j = indices(row)[:, None], indices(row)[None, :]
         sees = (row[:, None] == row[None, :]) & (row[:, None] != 0)
+        sink = j < (mask.sinks or 0)
         if mask.causal:
             sees &= j <= i
         if mask.window:
-            sees &= abs(i - j) < mask.window
+            sees &= sink | (abs(i - j) < mask.window)
         if mask.block:
-            sees &= abs(i // mask.block - j // mask.block) <= 1
+            sees &= sink | (abs(i // mask.block - j // mask.block) <= 1)
         rows.append(sees)
     return np.stack(rows)
 

@@ -79,8 +79,29 @@ def test_exactly_the_tiles_with_a_visible_pair_are_visited(mask, packed):
     )
 
 
-@pytest.mark.parametrize(("window", "share"), [(None, 0.63), (64, 0.1)])
-def test_strips_skip_most_hidden_pairs(window, share):
+def test_tiles_between_the_sinks_and_the_window_are_skipped():
+    test_exactly_the_tiles_with_a_visible_pair_are_visited(Mask(True, 10, sinks=4), packed=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["alibi", "xpos"])
+def test_sinks_keep_memory_linear(name):
+    method, x = make(name), jax.ShapeDtypeStruct((1, 1 << 16, 4, 8), jnp.float32)
+
+    def total(x):
+        layout = lay_out(method, Mask(True, 512, sinks=4), x.shape)
+        return self_attention(method, x, x, x, None, layout).sum()
+
+    compiled = jax.jit(jax.grad(total)).lower(x).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 512 << 20
+
+
+@pytest.mark.parametrize(
+    ("mask", "share"),
+    [(Mask(True), 0.63), (Mask(True, 64), 0.1), (Mask(True, 64, sinks=4), 0.1)],
+    ids=str,
+)
+def test_strips_skip_most_hidden_pairs(mask, share):
     pairs = []
 
     class Counting(posemb.Position):
@@ -89,6 +110,6 @@ def test_strips_skip_most_hidden_pairs(window, share):
             return super().score(strip)
 
     method, x = make(Counting), jnp.zeros((1, 1024, 4, 8))
-    self_attention(method, x, x, x, None, lay_out(method, Mask(True, window), x.shape), force=32)
+    self_attention(method, x, x, x, None, lay_out(method, mask, x.shape), force=32)
     jax.effects_barrier()
     assert 0 < sum(pairs) <= share * 1024**2

@@ -1,5 +1,6 @@
 """Every path against the dense reference, in values and gradients, over seeded random cases."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -44,10 +45,25 @@ def random_shapes(random):
 
 @seeds(14, 70)
 def test_self_attention(seed):
-    random = np.random.default_rng(seed)
+    check_self_attention(
+        np.random.default_rng(seed),
+        lambda pick: Mask(pick(True, False), pick(None, None, 1, 5, 21), pick(None, None, 3, 8)),
+    )
+
+
+@seeds(2, 20)
+def test_self_attention_with_sinks(seed):
+    limits = [(1, None), (5, None), (None, 3), (6, 4)]
+    check_self_attention(
+        np.random.default_rng([2, seed]),
+        lambda pick: Mask(pick(True, True, False), *pick(*limits), sinks=pick(1, 4, 11)),
+    )
+
+
+def check_self_attention(random, random_mask):
     pick, batch, heads, key_heads, tiling = random_shapes(random)
     length = int(random.integers(1, 70))
-    mask = Mask(pick(True, False), pick(None, None, 1, 5, 21), pick(None, None, 3, 8))
+    mask = random_mask(pick)
     segments = pick(None, random_segments(random, batch, length))
     dtype, biased = pick(jnp.float32, jnp.float32, jnp.bfloat16), pick(True, True, False)
     last = pick(length, length, max(length // 5, 1))
@@ -56,6 +72,8 @@ def test_self_attention(seed):
     inputs = (q, k, v, normal(heads, 2 * length))
     dims = posemb.Dims(4 * heads, heads, key_heads, 4, 1, mask.causal, length, scale=0.7)
     sees = allowed(np.ones((batch, length)) if segments is None else segments, mask)
+    count = jax.jit(lambda: lay_out(posemb.Position(dims, None), mask, q.shape, segments).at.count)
+    assert (count() == np.maximum(sees.sum(-1), 1)).all()
     distance = np.arange(length)[:, None] - np.arange(length)
     expected = with_gradients(
         lambda q, k, v, table: dense(q, k, v, sees, 0.7, table[:, distance] * biased)[:, -last:],

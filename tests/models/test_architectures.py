@@ -38,10 +38,10 @@ def test_a_prefix_sees_itself_whole_and_nothing_after(length):
 def test_cross_attention_has_no_position_term():
     model, source, target = small_model("relative", **SEQ2SEQ), tokens(1, 7), tokens(1, 5)
     layout = lay_out(model.decoder.position, model.decoder.mask, target.shape)
-    memory = model._read(source, None, layout, 1, None)
+    memory, _ = model.read(source, None, layout, 1)
     permuted = memory._replace(states=memory.states[:, np.array([3, 0, 6, 1, 5, 2, 4])])
     x = model.tokens(jnp.asarray(target))
-    close(model.decoder(x, layout, memory=permuted), model.decoder(x, layout, memory=memory))
+    close(*(model.decoder(x, [layout], memory=m).states for m in (permuted, memory)))
 
 
 @pytest.mark.parametrize(("source_size", "target_size"), [(3, 2), (140, 150)])
@@ -113,7 +113,7 @@ def test_the_enhanced_mask_decoder_follows_its_definition():
             posemb.attend(stack.position, q, k, v, project=project).reshape(y.shape)
         )
         y += block.feed_forward(block.feed_forward_norm(y))
-    close(stack(x, layout), stack.norm(y))
+    close(stack(x, [layout]).states, stack.norm(y))
     assert model.supports(8)
     assert not model.supports(9)
 

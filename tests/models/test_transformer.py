@@ -7,44 +7,13 @@ import posemb
 from posemb.models.loss import score
 from posemb.models.parameters import named, parameters, rebuilder
 from tests.helpers import METHOD, METHODS, SMALL, close, normal, small_model, softmax, tokens
-
-
-def forward_in_float64(weights, ids, heads, slopes):
-    """The whole model, written out for one row."""
-
-    def norm(x, name):
-        x = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
-        return x * weights[f"{name}.scale"] + weights[f"{name}.bias"]
-
-    x, distance = (
-        weights["tokens.embedding"][ids],
-        np.arange(len(ids))[:, None] - np.arange(len(ids)),
-    )
-    for block in ("decoder.blocks.0", "decoder.blocks.1"):
-        h = norm(x, f"{block}.attention_norm")
-        q, k, v = (
-            np.split(h @ weights[f"{block}.attention.{n}.kernel"], heads, 1)
-            for n in ("query", "key", "value")
-        )
-        mixed = [
-            softmax(
-                np.where(distance >= 0, a @ b.T / np.sqrt(a.shape[1]) - slope * distance, -np.inf)
-            )
-            @ c
-            for a, b, c, slope in zip(q, k, v, slopes, strict=True)
-        ]
-        x = x + np.hstack(mixed) @ weights[f"{block}.attention.output.kernel"]
-        h = norm(x, f"{block}.feed_forward_norm") @ weights[f"{block}.feed_forward.up.kernel"]
-        h = h / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (h + 0.044715 * h**3)))
-        x = x + h @ weights[f"{block}.feed_forward.down.kernel"]
-    return norm(x, "decoder.norm") @ weights["head.kernel"]
+from tests.models.reference import Reference
 
 
 @pytest.mark.parametrize(("length", "last"), [(12, 12), (150, 5), (150, 100)])
 def test_logits_and_losses_match_a_float64_model(length, last):
     model, ids = small_model("alibi", **{"model.layers": 2}), tokens(1, length + 1)
-    weights = {name: np.float64(x) for name, x in named(parameters(model)).items()}
-    expected = forward_in_float64(weights, ids[0, :-1], 2, [2**-4, 2**-8])
+    expected = Reference(model, {"layers": 2}).logits(ids[0, :-1])
     close(jax.jit(lambda: model(ids[:, :-1]))()[0], expected, 1e-4)
     nats = -np.log(softmax(expected))[np.arange(length), ids[0, 1:]]
     close(jax.jit(lambda: model.score(ids[:, :-1], ids[:, -last:]).nats)()[0], nats[-last:], 1e-4)

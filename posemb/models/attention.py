@@ -1,0 +1,84 @@
+"""A layer's attention matrices, for attention within a sequence or across to a source."""
+
+from typing import NamedTuple
+
+import jax
+from flax import nnx
+from jaxtyping import Array, Float
+
+from posemb.attention.cache import Cache, cached_attention
+from posemb.attention.dropout import Dropout
+from posemb.attention.layout import Layout
+from posemb.attention.masks import Visible
+from posemb.attention.paths import attend_sides, cross_attention, encoded_sides
+from posemb.attention.strips import KeySide
+from posemb.models.layers import Linear, Norm
+from posemb.models.shape import Shape
+from posemb.position import Dims, Hidden, Keys, Position, Queries, Values
+
+Last = Float[Array, "batch last width"]
+
+
+class Memory(NamedTuple):
+    """The encoder's final states, and which of them each of the decoder's tokens sees."""
+
+    states: Float[Array, "batch source_length width"]
+    visible: Visible
+    projected: list[tuple[Keys, Values]] | None = None  # by layer; generation computes them once
+
+
+class Attention(nnx.Module):
+    def __init__(self, shape: Shape, rngs: nnx.Rngs, inner_gain: float, outer_gain: float) -> None:
+        self.head_width = shape.head_width
+        wide, narrow = shape.heads * shape.head_width, shape.kv_heads * shape.head_width
+        biased = shape.biases in ("qkv", "all")
+        self.query = Linear(shape, shape.width, wide, rngs, biased=biased)
+        self.key = Linear(shape, shape.width, narrow, rngs, biased=biased)
+        self.value = Linear(shape, shape.width, narrow, rngs, inner_gain, biased)
+        biased = shape.biases in ("not_qkv", "all")
+        self.output = Linear(shape, wide, shape.width, rngs, outer_gain, biased)
+        self.query_norm = Norm(shape, shape.head_width) if shape.qk_norm else None
+        self.key_norm = Norm(shape, shape.head_width) if shape.qk_norm else None
+
+    def within(
+        self,
+        asking: Hidden,
+        x: Hidden,
+        method: Position,
+        layout: Layout,
+        last: int,
+        dropout: Dropout,
+        cache: Cache | None,
+    ) -> tuple[Last, KeySide | Cache]:
+        """The output, and what to remember: the cache with these keys added, or else the keys."""
+
+        def project(x: Hidden) -> tuple[Queries, Keys]:
+            return self._queries(x), self._heads(x, self.key, self.key_norm)
+
+        queries, keys = encoded_sides(method, self._queries(asking), *self.keys(x), x, layout)
+        if cache is None:
+            out = attend_sides(method, queries, keys, layout, last, None, project, dropout)
+        else:
+            out, cache = cached_attention(method, queries, keys, cache, project)
+        return self._merge(out[:, -last:]), keys if cache is None else cache
+
+    def across(
+        self, asking: Last, memory: Memory, dims: Dims, layer: int, dropout: Dropout
+    ) -> Last:
+        visible = jax.tree.map(lambda edge: edge[:, -asking.shape[1] :], memory.visible)
+        k, v = memory.projected[layer] if memory.projected else self.keys(memory.states)
+        q = self._queries(asking)
+        return self._merge(cross_attention(dims, q, k, v, visible, dropout=dropout))
+
+    def keys(self, x: Hidden) -> tuple[Keys, Values]:
+        return self._heads(x, self.key, self.key_norm), self._heads(x, self.value)
+
+    def _queries(self, x: Hidden) -> Queries:
+        return self._heads(x, self.query, self.query_norm)
+
+    def _heads(self, x: Hidden, linear: Linear, norm: Norm | None = None) -> Array:
+        heads = linear(x).reshape(*x.shape[:2], -1, self.head_width)
+        return norm(heads) if norm else heads
+
+    def _merge(self, heads: Float[Array, "batch last heads head_width"]) -> Last:
+        return self.output(heads.reshape(*heads.shape[:2], -1))

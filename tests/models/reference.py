@@ -1,0 +1,128 @@
+"""A whole model with ALiBi and two heads, written out for one row in float64 NumPy."""
+
+import numpy as np
+from scipy.special import erf
+
+from posemb.models.parameters import named, parameters
+from tests.helpers import softmax
+
+SLOPES = (2**-4, 2**-8)
+FUNCTIONS = {
+    "gelu": lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
+    "gelu_exact": lambda x: x / 2 * (1 + erf(x / np.sqrt(2))),
+    "relu": lambda x: np.maximum(x, 0),
+    "swiglu": lambda x: x / (1 + np.exp(-x)),
+}
+FUNCTIONS["geglu"] = FUNCTIONS["gelu"]
+
+
+class Reference:
+    """Reads the options as the user gave them, and insists on using every weight."""
+
+    def __init__(self, model, options):
+        self.weights = {name: np.float64(x) for name, x in named(parameters(model)).items()}
+        self.option, self.used, self.imbalances = options.get, set(), []
+        self.placement, self.layers = self.option("norm_placement", "pre"), options["layers"]
+
+    def weight(self, name):
+        self.used.add(name)
+        return self.weights[name]
+
+    def linear(self, x, name):
+        kind = "qkv" if name.endswith(("query", "key", "value")) else "not_qkv"
+        biased = self.option("biases") in (kind, "all")
+        return x @ self.weight(f"{name}.kernel") + (self.weight(f"{name}.bias") if biased else 0)
+
+    def norm(self, x, name):
+        epsilon, scale = self.option("norm_epsilon", 1e-5), self.weight(f"{name}.scale")
+        if self.option("norm") == "rms":
+            return x / np.sqrt(np.mean(x**2, -1, keepdims=True) + epsilon) * scale
+        x = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + epsilon)
+        return x * scale + self.weight(f"{name}.bias")
+
+    def bias(self, length, layer, causal):
+        i, j = np.arange(length)[:, None], np.arange(length)
+        near = np.ones((length, length), bool)
+        skipped = {"even": 1, "odd": 0}.get(self.option("window_layers"))
+        if self.option("window") and layer % 2 != skipped:
+            near &= abs(i - j) < self.option("window")
+        if size := self.option("mask_block"):
+            near &= abs(i // size - j // size) <= 1
+        sees = (near | (j < self.option("sinks", 0))) & ((j <= i) | (not causal))
+        return [np.where(sees, -slope * abs(i - j), -np.inf) for slope in SLOPES]
+
+    def attention(self, x, asked, name, biases):
+        shared = self.option("kv_heads", 2)
+        queries = np.split(self.linear(x, f"{name}.query"), 2, 1)
+        keys = np.split(self.linear(asked, f"{name}.key"), shared, 1)
+        values = np.split(self.linear(asked, f"{name}.value"), shared, 1)
+        mixed = []
+        for head, q in enumerate(queries):
+            k, v = keys[head % shared], values[head % shared]
+            if self.option("qk_norm"):
+                q, k = self.norm(q, f"{name}.query_norm"), self.norm(k, f"{name}.key_norm")
+            scale = self.option("attention_scale", q.shape[1] ** -0.5)
+            mixed.append(softmax(q @ k.T * scale + biases[head]) @ v)
+        return self.linear(np.hstack(mixed), f"{name}.output")
+
+    def dense(self, x, apply):
+        activation = self.option("activation", "gelu")
+        if activation.endswith("glu"):
+            return apply(FUNCTIONS[activation](apply(x, "gate")) * apply(x, "up"), "down")
+        return apply(FUNCTIONS[activation](apply(x, "up")), "down")
+
+    def feed_forward(self, x, name):
+        experts, active = self.option("experts"), self.option("active_experts", 2)
+        if not experts:
+            return self.dense(x, lambda y, part: self.linear(y, f"{name}.{part}"))
+        probabilities = softmax(x @ self.weight(f"{name}.router.kernel"))
+        out, load = np.zeros_like(x), np.zeros(experts)
+        for token, p in enumerate(probabilities):
+            best = np.argsort(-p)[:active]
+            load[best] += 1 / (active * len(x))
+            for e in best:
+                answer = self.dense(
+                    x[token], lambda y, part, e=e: y @ self.weight(f"{name}.{part}.kernel")[e]
+                )
+                out[token] += p[e] / p[best].sum() * answer
+        self.imbalances.append(experts * load @ probabilities.mean(0))
+        return out
+
+    def stack(self, ids, name, alpha, memory=None):
+        x = self.weight("tokens.embedding")[ids]
+        if self.option("embedding_norm"):
+            x = self.norm(x, f"{name}.embedding_norm")
+        for layer in range(self.layers):
+            biases, entering = self.bias(len(ids), layer, name == "decoder"), x
+            branches = {
+                "attention": lambda h, at, biases=biases: self.attention(h, h, at, biases),
+                "cross_attention": lambda h, at: self.attention(h, memory, at, (0, 0)),
+                "feed_forward": self.feed_forward,
+            }
+            if memory is None:
+                del branches["cross_attention"]
+            for part, branch in branches.items():
+                at = f"{name}.blocks.{layer}.{part}"
+                if self.placement in ("post", "deep"):
+                    kept = alpha * x if self.placement == "deep" else x
+                    x = self.norm(kept + branch(x, at), f"{at}_norm")
+                    continue
+                read = entering if self.option("parallel_residual") else x
+                out = branch(self.norm(read, f"{at}_norm"), at)
+                x = x + (self.norm(out, f"{at}_output_norm") if self.placement != "pre" else out)
+        return x if self.placement in ("post", "deep") else self.norm(x, f"{name}.norm")
+
+    def logits(self, ids, source=None):
+        n = self.layers
+        if source is not None:
+            memory = self.stack(source, "encoder", 0.81 * (n**4 * n) ** (1 / 16))
+            x = self.stack(ids, "decoder", (3 * n) ** 0.25, memory)
+        elif self.option("architecture") == "encoder":
+            x = self.linear(self.stack(ids, "encoder", (2 * n) ** 0.25), "transform")
+            x = self.norm(FUNCTIONS[self.option("activation", "gelu")](x), "transform_norm")
+        else:
+            x = self.stack(ids, "decoder", (2 * n) ** 0.25)
+        tied = self.option("tie_embeddings")
+        head = self.weight("tokens.embedding").T if tied else self.weight("head.kernel")
+        assert self.used == set(self.weights)
+        return self.option("output_scale", 1) * x @ head
