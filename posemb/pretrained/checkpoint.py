@@ -1,0 +1,125 @@
+"""A published model as posemb's config keys and parameters."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from posemb.config.experiment import resolve
+from posemb.config.keys import Flat
+from posemb.errors import UsageError, require
+from posemb.models.parameters import Parameters, named, parameters
+from posemb.pretrained import families
+from posemb.pretrained.fields import Fields
+from posemb.pretrained.files import CONFIG, GENERATION, Files, locate
+from posemb.pretrained.layout import slots
+from posemb.pretrained.tensors import Tensors, listed
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    files: Files
+    family: families.Family
+    config: Flat  # model.*, and train.length: the length that it was trained at
+    start_token: int | None  # a decoder's BOS token, or the one that T5's decoder starts from
+    end_tokens: tuple[int, ...]
+
+    @property
+    def name(self) -> str:
+        """`hf:NAME` without a revision, or an absolute path."""
+        return self.files.name
+
+    @property
+    def folder(self) -> Path:
+        """Holds the tokenizer's files."""
+        return self.files.folder
+
+    @functools.cached_property
+    def revision(self) -> str:
+        """The commit on the hub. For a folder it is a hash, which reads all the weights."""
+        return self.files.commit or self.files.digest()
+
+    def weights(
+        self,
+        like: Parameters,
+        dtype: DTypeLike = jnp.float32,
+        place: Callable[[np.ndarray], Any] = jnp.asarray,
+    ) -> Parameters:
+        """Fill the tree `like`, whose leaves need only shapes. The host holds one at a time."""
+        experiment = resolve(self.config)
+        own = _shapes(jax.eval_shape(lambda: parameters(experiment.build())))
+        wanted = _shapes(like)
+        self._require_fit(own, wanted)
+        sources = self.family.sources(experiment.shape)
+        plan = {name: slots(sources, name, shape) for name, shape in wanted.items()}
+        tensors = Tensors(self.name, self.files.shards(), self.family.PREFIX)
+        tensors.check([slot for parts in plan.values() for slot in parts])
+
+        def load(name: str) -> Any:
+            array = np.empty(wanted[name], dtype)
+            for part, slot in zip(array.reshape(-1, *plan[name][0].shape), plan[name], strict=True):
+                part[...] = tensors.read(slot)
+            # A transfer still under way would keep its host array alive.
+            return jax.block_until_ready(place(array))
+
+        return jax.tree.unflatten(jax.tree.structure(like), [load(name) for name in wanted])
+
+    def _require_fit(self, own: dict[str, Any], wanted: dict[str, Any]) -> None:
+        faults = {
+            "only the model has": [name for name in wanted if name not in own],
+            "only the checkpoint has": [name for name in own if name not in wanted],
+            "the sizes differ": [
+                f"{name} is {list(shape)} in the checkpoint and {list(wanted[name])} in the model"
+                for name, shape in own.items()
+                if wanted.get(name, shape) != shape
+            ],
+        }
+        require(
+            not any(faults.values()),
+            f"The weights of {self.name} do not fit this model. Keep the checkpoint's sizes, and "
+            "choose a position method with the same parameters as its own."
+            + "".join(f"\n  {fault}: {listed(names)}" for fault, names in faults.items() if names),
+        )
+
+
+def _shapes(tree: Parameters) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(leaf.shape) for name, leaf in named(tree).items()}
+
+
+def open_checkpoint(spec: str | os.PathLike[str]) -> Checkpoint:
+    """`hf:NAME`, `hf:NAME@REVISION` or a folder. No weights are fetched or read yet."""
+    files = locate(spec)
+    values = files.json(CONFIG)
+    generation = files.json(GENERATION) if (files.folder / GENERATION).is_file() else {}
+    try:
+        family, config = families.translate(values)
+        resolve(config)
+        tokens = _special_tokens(family, config, values, generation)
+    except UsageError as error:
+        raise UsageError(f"Cannot import {files.name}. {error}") from None
+    return Checkpoint(files, family, config, *tokens)
+
+
+def _special_tokens(
+    family: families.Family, config: Flat, values: dict[str, Any], generation: dict[str, Any]
+) -> tuple[int | None, tuple[int, ...]]:
+    """generation_config.json has the last word: chat models list more end tokens there."""
+    fields = Fields(values | {name: v for name, v in generation.items() if v is not None})
+    reads_source = config["model.architecture"] == "encoder_decoder"
+    start_name = "decoder_start_token_id" if reads_source else "bos_token_id"
+    start = fields.get(start_name, int | None, family.START)
+    ends = fields.get("eos_token_id", tuple[int, ...] | None, family.END) or ()
+    size = config["model.vocabulary_size"]
+    for name, tokens in ((start_name, () if start is None else (start,)), ("eos_token_id", ends)):
+        require(
+            all(0 <= token < size for token in tokens),
+            f"Its {name} is outside the vocabulary of {size} tokens. Correct it in a local copy.",
+        )
+    return start, ends

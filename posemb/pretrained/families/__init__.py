@@ -1,0 +1,47 @@
+"""One file for each `model_type`. Adding a family adds that file and edits nothing else."""
+
+import importlib
+import pkgutil
+from collections.abc import Mapping
+from typing import Any, Protocol, cast
+
+from posemb.config.keys import Flat
+from posemb.errors import require
+from posemb.models.shape import Shape
+from posemb.pretrained.fields import Fields
+from posemb.pretrained.layout import Sources
+
+NAMES = sorted(m.name for m in pkgutil.iter_modules(__path__) if not m.name.startswith("_"))
+
+
+class Family(Protocol):
+    PREFIX: str  # of every tensor's name but the head's
+    START: int | None  # transformers' default token ids
+    END: int | None
+
+    def settings(self, fields: Fields) -> Flat:
+        """The `model.*` keys without that prefix, and `length`, the training length."""
+
+    def sources(self, shape: Shape) -> Sources:
+        """The checkpoint's module for each of ours."""
+
+
+def find(model_type: Any) -> Family:
+    require(
+        model_type in NAMES,
+        f"Its config.json has model_type={model_type!r}, and posemb reads {', '.join(NAMES)}.",
+    )
+    return cast(Family, importlib.import_module(f"{__name__}.{model_type}"))
+
+
+def translate(values: Mapping[str, Any]) -> tuple[Family, Flat]:
+    """config.json as posemb's keys."""
+    fields = Fields(values)
+    family = find(fields.raw("model_type"))
+    settings = {"architecture": "decoder"} | family.settings(fields)
+    problems = fields.problems()
+    require(
+        not problems, "\n  ".join(["Its config.json could give other results here:", *problems])
+    )
+    length = settings.pop("length")
+    return family, {f"model.{key}": v for key, v in settings.items()} | {"train.length": length}

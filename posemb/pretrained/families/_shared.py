@@ -1,0 +1,46 @@
+"""Names and rules that several families have in common."""
+
+from posemb.config.keys import Flat
+from posemb.models.shape import Shape
+from posemb.pretrained.fields import Fields
+from posemb.pretrained.layout import Source
+
+TANH_GELU = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_python_tanh", "gelu_accurate")
+# transformers' names for activations, and ours. Export writes the first of each meaning.
+PLAIN = dict.fromkeys(TANH_GELU, "gelu") | {"gelu": "gelu_exact", "relu": "relu"}
+GATED = {"silu": "swiglu", "swish": "swiglu"} | dict.fromkeys(TANH_GELU, "geglu")
+
+
+def learned_positions(rows: int) -> Flat:
+    return {
+        "position_embedding_type": "learned_absolute",
+        "position_options.max_position_embeddings": rows,
+        "length": rows,
+    }
+
+
+def windows(fields: Fields, name: str, window: int | None, windowed: list[bool]) -> Flat:
+    """`windowed` says which layers have the window, according to the field `name`."""
+    if window is None or not any(windowed):
+        return {}
+    for layers, parities in (("all", (0, 1)), ("even", (0,)), ("odd", (1,))):
+        if windowed == [n % 2 in parities for n in range(len(windowed))]:
+            return {"window": window, "window_layers": layers}
+    fields.refuse(name, "posemb puts a window on every layer or on every other one")
+    return {}
+
+
+def layer_kinds(
+    fields: Fields, name: str, default: list[str], layers: int, kinds: tuple[str, str]
+) -> list[bool]:
+    """Reads a list of one kind for each layer. `kinds` are those without and with a window."""
+    found = fields.get(name, tuple[str, ...] | None) or default
+    if len(found) != layers or not set(found) <= set(kinds):
+        fields.refuse(name, f"each of the {layers} layers must be {' or '.join(kinds)}")
+    return [kind == kinds[1] for kind in found]
+
+
+def embeddings(shape: Shape, tokens: Source, head: Source) -> dict[str, Source]:
+    if shape.tie_embeddings:
+        return {"tokens": Source(tokens.name, copies=(*tokens.copies, head.name, *head.copies))}
+    return {"tokens": tokens, "head": head}

@@ -1,0 +1,56 @@
+"""BLOOM: ALiBi, and a norm after the embeddings."""
+
+from posemb.config.keys import Flat
+from posemb.models.shape import Shape
+from posemb.pretrained.families._shared import (
+    embeddings,
+)
+from posemb.pretrained.fields import Fields
+from posemb.pretrained.layout import QKV, Source, Sources, blocks, fused
+
+PREFIX, START, END = "transformer.", 1, 2
+TRAINED_LENGTH = 2048  # the published models'; most of their configs do not say
+# Megatron's kernel settings, which change only rounding or which transformers does not read.
+KERNEL_FIELDS = (
+    *("attention_softmax_in_fp32", "bias_dropout_fusion", "masked_softmax_fusion"),
+    *("offset_alibi", "skip_bias_add", "skip_bias_add_qkv", "slow_but_exact"),
+)
+
+
+def settings(fields: Fields) -> Flat:
+    fields.ignore(*KERNEL_FIELDS)
+    fields.only("apply_residual_connection_post_layernorm", False)
+    width = fields.optional_size("n_embed") or fields.size("hidden_size", 64)
+    fields.only("hidden_size", width)
+    fields.only("n_inner", None, 4 * width)
+    return {
+        "vocabulary_size": fields.size("vocab_size", 250880),
+        "width": width,
+        "layers": fields.size("num_hidden_layers", fields.size("n_layer", 2)),
+        "heads": fields.size("num_attention_heads", fields.size("n_head", 8)),
+        "feed_forward_width": 4 * width,
+        "norm_epsilon": fields.positive("layer_norm_epsilon", float, 1e-5),
+        "activation": "gelu",
+        "biases": "all",
+        "embedding_norm": True,
+        "tie_embeddings": fields.get("tie_word_embeddings", bool, True),
+        "position_embedding_type": "alibi",
+        "length": fields.size("seq_length", TRAINED_LENGTH),
+    }
+
+
+def sources(shape: Shape) -> Sources:
+    block: Sources = {
+        "attention_norm": "input_layernorm",
+        **fused(QKV, Source("self_attention.query_key_value", groups=shape.heads)),
+        "attention.output": "self_attention.dense",
+        "feed_forward_norm": "post_attention_layernorm",
+        "feed_forward.up": "mlp.dense_h_to_4h",
+        "feed_forward.down": "mlp.dense_4h_to_h",
+    }
+    return {
+        **embeddings(shape, Source("word_embeddings"), Source("lm_head")),
+        "decoder.embedding_norm": "word_embeddings_layernorm",
+        **blocks(shape.layers, "h", block),
+        "decoder.norm": "ln_f",
+    }

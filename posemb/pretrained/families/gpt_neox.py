@@ -1,0 +1,47 @@
+"""GPT-NeoX and Pythia: parallel residuals, and RoPE on part of each head."""
+
+from posemb.config.keys import Flat
+from posemb.models.shape import Shape
+from posemb.pretrained import rope
+from posemb.pretrained.families._shared import (
+    PLAIN,
+    embeddings,
+)
+from posemb.pretrained.fields import Fields
+from posemb.pretrained.layout import QKV, Source, Sources, blocks, fused
+
+PREFIX, START, END = "gpt_neox.", 0, 2
+ROPE_NAMES = ("rotary_emb_base", "rotary_pct")
+
+
+def settings(fields: Fields) -> Flat:
+    fields.only("attention_bias", True)
+    return {
+        "vocabulary_size": fields.size("vocab_size", 50432),
+        "width": fields.size("hidden_size", 6144),
+        "layers": fields.size("num_hidden_layers", 44),
+        "heads": fields.size("num_attention_heads", 64),
+        "feed_forward_width": fields.size("intermediate_size", 24576),
+        "norm_epsilon": fields.positive("layer_norm_eps", float, 1e-5),
+        "activation": fields.choice("hidden_act", "gelu", PLAIN),
+        "biases": "all",
+        "parallel_residual": fields.get("use_parallel_residual", bool, True),
+        "tie_embeddings": fields.get("tie_word_embeddings", bool, False),
+        **rope.settings(fields, length=2048, fraction=0.25, names=ROPE_NAMES),
+    }
+
+
+def sources(shape: Shape) -> Sources:
+    block: Sources = {
+        "attention_norm": "input_layernorm",
+        **fused(QKV, Source("attention.query_key_value", groups=shape.heads)),
+        "attention.output": "attention.dense",
+        "feed_forward_norm": "post_attention_layernorm",
+        "feed_forward.up": "mlp.dense_h_to_4h",
+        "feed_forward.down": "mlp.dense_4h_to_h",
+    }
+    return {
+        **embeddings(shape, Source("embed_in"), Source("embed_out", copies=("lm_head",))),
+        **blocks(shape.layers, "layers", block),
+        "decoder.norm": "final_layer_norm",
+    }

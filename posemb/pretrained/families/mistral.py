@@ -1,0 +1,23 @@
+"""Mistral: Llama with a sliding window."""
+
+from posemb.config.keys import Flat
+from posemb.models.shape import Shape
+from posemb.pretrained import rope
+from posemb.pretrained.families import _llama
+from posemb.pretrained.fields import Fields
+from posemb.pretrained.layout import Sources
+
+PREFIX, START, END = "model.", 1, 2
+
+
+def settings(fields: Fields) -> Flat:
+    _llama.refuse_biases(fields)
+    return {
+        **_llama.block_settings(fields, feed_forward_width=14336, kv_heads=8),
+        "window": fields.optional_size("sliding_window", 4096),
+        **rope.settings(fields, length=131072),
+    }
+
+
+def sources(shape: Shape) -> Sources:
+    return _llama.stack_sources(shape, _llama.ATTENTION | _llama.FEED_FORWARD)

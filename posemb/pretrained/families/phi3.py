@@ -1,0 +1,37 @@
+"""Phi-3: Mistral with fused matrices, and often LongRoPE."""
+
+from posemb.config.keys import Flat
+from posemb.models.shape import Shape
+from posemb.pretrained import rope
+from posemb.pretrained.families import _llama
+from posemb.pretrained.fields import Fields
+from posemb.pretrained.layout import QKV, Source, Sources, fused
+
+PREFIX, START, END = "model.", 1, 32000
+# Its first configs called LongRoPE by these names.
+RENAMED = {"su": "longrope", "yarn": "longrope"}
+
+
+def settings(fields: Fields) -> Flat:
+    _llama.refuse_biases(fields)
+    fields.only("lm_head_bias", False)
+    fields.ignore("auto_map")  # the published models carry a copy of transformers' own code
+    block = _llama.block_settings(
+        fields, feed_forward_width=8192, vocabulary=32064, width=3072, epsilon=1e-5
+    )
+    return {
+        **block,
+        "window": fields.optional_size("sliding_window"),
+        **rope.settings(fields, length=4096, original=4096, fraction=1.0, renamed=RENAMED),
+    }
+
+
+def sources(shape: Shape) -> Sources:
+    shares = (shape.heads, shape.kv_heads, shape.kv_heads)
+    block: Sources = {
+        **fused(QKV, Source("self_attn.qkv_proj"), shares),
+        "attention.output": "self_attn.o_proj",
+        **fused(("feed_forward.gate", "feed_forward.up"), Source("mlp.gate_up_proj")),
+        "feed_forward.down": "mlp.down_proj",
+    }
+    return _llama.stack_sources(shape, block)

@@ -1,0 +1,92 @@
+"""Says where in a checkpoint each of our parameters lies. Import and export both follow it."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """The checkpoint's module for one of ours. `{expert}` in its name stands for each expert."""
+
+    name: str
+    inputs_first: bool = False  # GPT-2 stores a matrix as we do, and PyTorch stores its transpose
+    # A fused module's outputs are `groups` equal runs, each cut in the proportions `shares`.
+    shares: tuple[int, ...] = (1,)
+    part: int = 0
+    groups: int = 1
+    # Other names under which a tied tensor may be stored, instead or as well.
+    copies: tuple[str, ...] = ()
+
+
+Sources = Mapping[str, Source | str]
+QKV = ("attention.query", "attention.key", "attention.value")
+
+
+def fused(ours: tuple[str, ...], whole: Source, shares: tuple[int, ...] = ()) -> dict[str, Source]:
+    shares = shares or (1,) * len(ours)
+    return {n: dataclasses.replace(whole, shares=shares, part=i) for i, n in enumerate(ours)}
+
+
+def blocks(layers: int, theirs: str, within: Sources, stack: str = "decoder") -> dict[str, Source]:
+    """One block's sources, repeated for each layer."""
+    sources = {ours: _source(source) for ours, source in within.items()}
+    return {
+        f"{stack}.blocks.{n}.{ours}": dataclasses.replace(s, name=f"{theirs}.{n}.{s.name}")
+        for n in range(layers)
+        for ours, s in sources.items()
+    }
+
+
+def _source(source: Source | str) -> Source:
+    return Source(source) if isinstance(source, str) else source
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """One array of ours, or one expert's share of it, within one stored tensor."""
+
+    source: Source
+    suffix: str  # .weight or .bias
+    shape: tuple[int, ...]  # ours
+    is_matrix: bool
+
+    @property
+    def name(self) -> str:
+        return self.source.name + self.suffix
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        shares = self.source.shares
+        outputs = self.shape[-1] * sum(shares) // shares[self.source.part]
+        shape = (*self.shape[:-1], outputs)
+        return shape[::-1] if self._transposed else shape
+
+    def read(self, stored: np.ndarray) -> np.ndarray:
+        return self._view(stored).reshape(self.shape)
+
+    def write(self, stored: np.ndarray, ours: np.ndarray) -> None:
+        view = self._view(stored)
+        view[...] = ours.reshape(view.shape)
+
+    @property
+    def _transposed(self) -> bool:
+        return self.is_matrix and not self.source.inputs_first
+
+    def _view(self, stored: np.ndarray) -> np.ndarray:
+        shares, part = self.source.shares, self.source.part
+        stored = stored.T if self._transposed else stored
+        runs = stored.reshape(*stored.shape[:-1], self.source.groups, sum(shares), -1)
+        return runs[..., sum(shares[:part]) : sum(shares[: part + 1]), :]
+
+
+def slots(sources: Sources, name: str, shape: tuple[int, ...]) -> list[Slot]:
+    """For our parameter `name`: one slot, or one for each expert."""
+    module, _, leaf = name.rpartition(".")
+    source = _source(sources[module])
+    suffix, is_matrix = ".bias" if leaf == "bias" else ".weight", leaf == "kernel"
+    if "{expert}" not in source.name:
+        return [Slot(source, suffix, shape, is_matrix)]
+    each = (dataclasses.replace(source, name=source.name.format(expert=n)) for n in range(shape[0]))
+    return [Slot(one, suffix, shape[1:], is_matrix) for one in each]

@@ -1,0 +1,103 @@
+"""The tensors in a checkpoint's safetensors files, checked by header and read one at a time."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple
+
+import ml_dtypes  # noqa: F401 (teaches NumPy the name bfloat16, which safetensors asks for)
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from posemb.errors import UsageError, require
+from posemb.pretrained.layout import Slot
+
+FLOATS = ("F64", "F32", "F16", "BF16")
+# Masks and frequencies that older versions of transformers saved, and that it now recomputes,
+# and a cross-attention bias in the first T5 checkpoints that it ignores.
+BUFFER = re.compile(
+    r".*\.((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq)"
+    r"|decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\.weight"
+)
+MOST_NAMED = 6
+
+
+class Header(NamedTuple):
+    path: Path
+    name: str  # as stored
+    shape: tuple[int, ...]
+    dtype: str
+
+
+def listed(names: Collection[str]) -> str:
+    more = len(names) - MOST_NAMED
+    return ", ".join(list(names)[:MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
+
+
+class Tensors:
+    def __init__(self, owner: str, shards: list[Path], prefix: str) -> None:
+        """Names may come with or without `prefix`, as a model was saved with or without a head."""
+        self.owner = owner
+        self.headers: dict[str, Header] = {}
+        for path in shards:
+            for header in _headers(path):
+                name = header.name.removeprefix(prefix)
+                require(name not in self.headers, f"{owner} stores {name} twice. Save it again.")
+                self.headers[name] = header
+
+    def check(self, slots: list[Slot]) -> None:
+        """Every slot has a tensor of its shape, and every tensor has a use."""
+        missing = dict.fromkeys(slot.name for slot in slots if not self._holders(slot))
+        used = {name: slot for slot in slots for name in self._holders(slot)}
+        unused = [
+            header.name
+            for name, header in self.headers.items()
+            if name not in used and not BUFFER.fullmatch(name)
+        ]
+        headers = [(self.headers[name], slot.stored_shape) for name, slot in used.items()]
+        faults = {
+            "missing": missing,
+            "unused": unused,
+            "of the wrong shape": [
+                f"{h.name} is {list(h.shape)}, not {list(shape)}"
+                for h, shape in headers
+                if h.shape != shape
+            ],
+            "quantized": [f"{h.name} is {h.dtype}" for h, _ in headers if h.dtype not in FLOATS],
+        }
+        require(
+            not any(faults.values()),
+            f"The weights of {self.owner} are not those of the language model that its "
+            "config.json describes."
+            + "".join(f"\n  {fault}: {listed(names)}" for fault, names in faults.items() if names),
+        )
+
+    def read(self, slot: Slot) -> np.ndarray:
+        first, *copies = self._holders(slot)
+        stored = self._load(first)
+        for copy in copies:
+            require(
+                np.array_equal(stored, self._load(copy)),
+                f"config.json of {self.owner} ties {copy} to {first}, but they differ. "
+                "If they should, set tie_word_embeddings to false in a local copy.",
+            )
+        return slot.read(stored)
+
+    def _holders(self, slot: Slot) -> list[str]:
+        names = (module + slot.suffix for module in (slot.source.name, *slot.source.copies))
+        return [name for name in names if name in self.headers]
+
+    def _load(self, name: str) -> np.ndarray:
+        # An open file keeps every page that was read in this process's memory.
+        header = self.headers[name]
+        with safe_open(header.path, "np") as file:
+            return file.get_tensor(header.name)
+
+
+def _headers(path: Path) -> list[Header]:
+    try:
+        with safe_open(path, "np") as file:
+            views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            return [Header(path, n, tuple(v.get_shape()), v.get_dtype()) for n, v in views.items()]
+    except (SafetensorError, OSError) as error:
+        raise UsageError(f"Cannot read {path} ({error}). Delete it and get it again.") from None

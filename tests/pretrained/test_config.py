@@ -1,0 +1,121 @@
+"""What the importer makes of config.json, and what it refuses."""
+
+import json
+
+import pytest
+
+from posemb.errors import UsageError
+from posemb.pretrained import families, open_checkpoint
+from tests.pretrained.checkpoints import FIXTURES, GONE, copy_of
+
+OPTION = "model.position_options."
+
+
+def translated(case, **edits):
+    values = json.loads((FIXTURES / case / "config.json").read_text()) | edits
+    return families.translate({name: v for name, v in values.items() if v is not GONE})[1]
+
+
+def scaled(**fields):
+    return {"rope_parameters": fields}
+
+
+@pytest.mark.parametrize(
+    ("case", "edits", "message"),
+    [
+        ("llama", {"model_type": "falcon"}, "model_type='falcon'.*bloom, gpt2"),
+        ("llama", {"model_type": "_llama"}, "model_type='_llama'"),
+        ("llama", {"model_type": GONE}, "model_type=None"),
+        ("llama", {"logit_softcap": 30}, "logit_softcap=30: posemb does not know"),
+        ("llama", {"auto_map": {"AutoModel": "code.Model"}}, "auto_map.*code of its own"),
+        ("llama", {"quantization_config": {"bits": 4}}, "quantization_config.*quantized"),
+        ("llama", {"hidden_act": "gelu"}, 'hidden_act="gelu": posemb implements silu'),
+        ("llama", {"attention_bias": True}, "attention_bias=true.*mlp_bias"),
+        ("llama", {"mlp_bias": True}, "mlp_bias=true.*attention_bias"),
+        ("llama", {"sliding_window": 4}, "sliding_window=4"),
+        ("llama", {"rope_interleaved": True}, "rope_interleaved=true"),
+        ("llama", {"is_causal": False}, "is_causal=false"),
+        ("llama", {"hidden_size": 0}, "hidden_size must be above 0"),
+        ("llama", {"num_attention_heads": "many"}, "num_attention_heads cannot be 'many'"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5.*whole heads"),
+        ("llama", {"rope_theta": 10.0}, "rope_theta=10.0: transformers would use 50"),
+        ("llama", {"rope_scaling": {"type": "linear", "factor": 2}}, "rope_scaling=.*keep only"),
+        ("llama", {"rope_parameters": [1]}, "rope_parameters must be a JSON object"),
+        ("llama", scaled(rope_type="mrope"), 'rope_parameters.rope_type="mrope"'),
+        ("llama", scaled(rope_type="linear"), "rope_parameters.factor cannot be None"),
+        ("llama", scaled(factor=2.0), "rope_parameters.factor=2.0"),
+        ("llama", scaled(rope_type="yarn", factor=2, ramp=1), "rope_parameters.ramp=1"),
+        (
+            "llama",
+            scaled(rope_type="dynamic", factor=2, original_max_position_embeddings=8),
+            "original_max_position_embeddings=8: transformers would use 16",
+        ),
+        ("gpt_neox-sequential", {"rope_theta": 5.0}, "rope_theta=5.0: transformers would use 70"),
+        ("gpt_neox", {"attention_bias": False}, "attention_bias=false"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+        ("gpt2", {"add_cross_attention": True}, "add_cross_attention=true"),
+        ("gpt2", {"pruned_heads": {"0": [1]}}, "pruned_heads"),
+        ("gpt_neo", {"attention_layers": ["local"]}, "attention_layers.*each of the 2 layers"),
+        ("mistral", {"layer_types": ["full_attention"] * 2}, "layer_types"),
+        ("qwen2", {"layer_types": GONE, "num_hidden_layers": 3}, "max_window_layers=1"),
+        ("qwen2", {"use_sliding_window": False}, "layer_types.*use_sliding_window"),
+        ("bloom", {"apply_residual_connection_post_layernorm": True}, "apply_residual"),
+        ("t5", {"num_decoder_layers": 1}, "num_decoder_layers=1"),
+        ("t5", {"dense_act_fn": "tanh"}, 'dense_act_fn="tanh"'),
+    ],
+    ids=str,
+)
+def test_a_field_that_could_change_the_result_is_refused_by_name(case, edits, message):
+    with pytest.raises(UsageError, match=message):
+        translated(case, **edits)
+
+
+def test_all_refused_fields_are_named_at_once(tmp_path):
+    folder = copy_of("llama", tmp_path, hidden_act="tanh", novel=1, **scaled(rope_type="axial"))
+    with pytest.raises(UsageError) as refusal:
+        open_checkpoint(folder)
+    heading, *lines = str(refusal.value).splitlines()
+    assert str(folder) in heading
+    named = [line.strip().partition("=")[0] for line in lines]
+    assert named == ["hidden_act", "novel", "rope_parameters.rope_type"]
+
+
+def test_harmless_fields_change_nothing():
+    harmless = {"attention_dropout": 0.5, "torch_dtype": "float16", "top_k": 5, "pruned_heads": {}}
+    assert translated("llama", **harmless) == translated("llama")
+
+
+def test_older_spellings_mean_the_same():
+    bloom = {"hidden_size": GONE, "n_embed": 24, "n_head": GONE, "num_attention_heads": 6}
+    assert translated("bloom", **bloom) == translated("bloom")
+    assert translated("gpt_neo", attention_layers=GONE) == translated("gpt_neo")
+    for case in ("t5", "t5_gated"):
+        assert translated(case, dense_act_fn=GONE, is_gated_act=GONE) == translated(case)
+    both = {"rope_theta": 70, "partial_rotary_factor": 0.75}
+    assert translated("gpt_neox-sequential", **both) == translated("gpt_neox-sequential")
+
+
+@pytest.mark.parametrize("case", ["llama-yarn", "llama-llama3", "phi3-longrope", "llama-dynamic"])
+def test_the_training_length_is_the_one_before_scaling(case):
+    config = translated(case)
+    assert config["train.length"] == config[OPTION + "original_length"] == 16
+
+
+def test_a_value_that_a_method_refuses_is_blamed_on_the_checkpoint(tmp_path):
+    scaling = scaled(rope_type="longrope", short_factor=[1], long_factor=[2])
+    with pytest.raises(UsageError, match=r"Cannot import .*short_factor needs 4 numbers"):
+        open_checkpoint(copy_of("llama", tmp_path, **scaling))
+
+
+def test_start_and_end_tokens(tmp_path):
+    def tokens(folder):
+        checkpoint = open_checkpoint(folder)
+        return checkpoint.start_token, checkpoint.end_tokens
+
+    assert tokens(FIXTURES / "t5") == (0, (2,))
+    assert tokens(copy_of("llama", tmp_path)) == (1, (2,))
+    assert tokens(copy_of("llama", tmp_path, bos_token_id=None, eos_token_id=None)) == (None, ())
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [2, 7]}')
+    assert tokens(copy_of("llama", tmp_path)) == (1, (2, 7))
+    with pytest.raises(UsageError, match="bos_token_id is outside the vocabulary of 272"):
+        tokens(copy_of("llama", tmp_path, bos_token_id=272))

@@ -1,0 +1,104 @@
+"""Exports come back through the importer, which test_families holds against transformers.
+
+experiments/pretrained/check_export.py loads the same cases in transformers itself.
+"""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from posemb.config.experiment import resolve
+from posemb.errors import UsageError
+from posemb.models.parameters import rebuilder
+from posemb.pretrained import export, open_checkpoint
+from tests.pretrained.checkpoints import FIXTURES, TOLERANCE, abstract, gap, load, load_fixture
+from tests.pretrained.exports import EXPORTS, LLAMA, NEOX, TOKENS, method, random_model
+
+QUICK = ("neox-adjacent",)
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(c, marks=() if c in QUICK else pytest.mark.slow) for c in EXPORTS]
+)
+def test_an_export_has_the_same_logits_past_the_original_length(case, tmp_path):
+    model, flat = random_model(EXPORTS[case])
+    export(model, flat, None, tmp_path)
+    logits = jax.jit(lambda: model(TOKENS))()
+    assert gap(*load(tmp_path), {"tokens": TOKENS, "logits": np.asarray(logits)}) < TOLERANCE
+
+
+@pytest.mark.parametrize(("family", "dtype"), [("llama", jnp.bfloat16), ("gpt_neox", jnp.float16)])
+def test_an_imported_model_is_written_as_transformers_wrote_it(family, dtype, tmp_path):
+    config = open_checkpoint(FIXTURES / family).config
+    weights = jax.tree.map(lambda x: np.asarray(x).astype(dtype), load_fixture(family)[1])
+    export(rebuilder(abstract(config))(weights), resolve(config).flat, None, tmp_path)
+    ours, theirs = (
+        safetensors.numpy.load_file(folder / "model.safetensors")
+        for folder in (tmp_path, FIXTURES / family)
+    )
+    assert ours.keys() == theirs.keys()
+    for name, array in theirs.items():
+        np.testing.assert_array_equal(ours[name], array, strict=True)
+    assert open_checkpoint(tmp_path).config == config
+
+
+def refused_keys(config, folder):
+    with pytest.raises(UsageError) as refusal:
+        export(abstract(config), resolve(config).flat, None, folder)
+    assert not folder.exists()
+    lines = str(refusal.value).splitlines()[1:]
+    return {line.strip().partition("=")[0].rpartition(".")[2] for line in lines}
+
+
+@pytest.mark.parametrize(
+    ("base", "obstacles"),
+    [
+        (
+            LLAMA,
+            {"model.window": 4, "model.sinks": 1, "model.mask_block": 4, "model.experts": 2}
+            | {"model.qk_norm": True, "model.embedding_norm": True, "model.output_scale": 2}
+            | {"model.attention_scale": 1, "model.norm_placement": "sandwich"}
+            | {"model.parallel_residual": True, "model.activation": "relu"}
+            | {"model.position_options.rotary_percentage": 0.5}
+            | {"model.position_options.dynamic_linear": True},
+        ),
+        (
+            NEOX,
+            {"model.kv_heads": 1, "model.head_width": 4, "model.activation": "swiglu"}
+            | {"model.position_embedding_type": "alibi", "data.objective": "prefix_lm"},
+        ),
+        (LLAMA | {"model.head_width": 8}, {"model.heads": 6}),
+        (NEOX, {"model.architecture": "encoder_decoder"}),
+        (LLAMA | method("yarn"), {"model.position_options.factor": "auto"}),
+        (LLAMA, {"model.position_options.seq_len_interpolation_factor": "auto"}),
+        (NEOX | method("p_rope"), {"model.position_options.rotary_percentage": 0.5}),
+    ],
+)
+def test_all_that_the_format_cannot_express_is_named_at_once(base, obstacles, tmp_path):
+    wanted = {key.rpartition(".")[2] for key in obstacles}
+    assert refused_keys(base | obstacles, tmp_path / "out") == wanted
+
+
+def test_nothing_is_overwritten(tmp_path):
+    (tmp_path / "config.json").write_text("mine")
+    model, flat = abstract(LLAMA), resolve(LLAMA).flat
+    for out in (tmp_path, tmp_path / "config.json"):
+        with pytest.raises(UsageError, match="exists and is not an empty folder"):
+            export(model, flat, None, out)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_the_tokenizer_and_its_special_tokens_go_along(tmp_path):
+    added = [{"id": n, "content": text} for n, text in enumerate(("<s>", "</s>", "<end>"), 1)]
+    content = json.dumps({"added_tokens": added}).encode()
+    model, flat = random_model(LLAMA)
+    export(model, flat, content, tmp_path, start_token=1, end_tokens=(2, 3))
+    checkpoint = open_checkpoint(tmp_path)
+    assert (checkpoint.start_token, checkpoint.end_tokens) == (1, (2, 3))
+    assert (tmp_path / "tokenizer.json").read_bytes() == content
+    written = json.loads((tmp_path / "tokenizer_config.json").read_text())
+    assert (written["bos_token"], written["eos_token"]) == ("<s>", "</s>")
