@@ -1,0 +1,98 @@
+"""Published architectures as `model.*` keys. The vocabulary and length stay the user's own."""
+
+import math
+
+from posemb import methods
+from posemb.config import keys, lookup, stacks
+from posemb.config.keys import METHOD, OPTIONS, Flat
+from posemb.errors import require_choice, require_positive
+
+TINY_SUFFIX = "-tiny"
+TINY: Flat = {"model.width": 128, "model.layers": 2, "model.heads": 4}
+TINY_WINDOW = 16  # a quarter of the default training length
+
+
+def _preset(width: int, layers: int, heads: int, feed_forward_width: int, block: Flat) -> Flat:
+    sizes = {"width": width, "layers": layers, "heads": heads}
+    settings = sizes | {"feed_forward_width": feed_forward_width} | block
+    return {f"model.{key}": value for key, value in settings.items()}
+
+
+_GPT2: Flat = {
+    "biases": "all",
+    "tie_embeddings": True,
+    "position_embedding_type": "learned_absolute",
+}
+_GPT_NEO = _GPT2 | {
+    "biases": "not_qkv",
+    "attention_scale": 1.0,
+    "window": 256,
+    "window_layers": "odd",
+}
+_LLAMA: Flat = {"norm": "rms", "activation": "swiglu", "position_embedding_type": "rope"}
+_MIXTRAL = _LLAMA | {"kv_heads": 8, "experts": 8, "active_experts": 2, "position_options.base": 1e6}
+_T5: Flat = {
+    "architecture": "encoder_decoder",
+    "norm": "rms",
+    "norm_epsilon": 1e-6,
+    "activation": "relu",
+    "attention_scale": 1.0,
+    "tie_embeddings": True,
+    "output_scale": 512**-0.5,
+    "position_embedding_type": "relative",
+}
+_BERT = _GPT2 | {
+    "architecture": "encoder",
+    "norm_placement": "post",
+    "norm_epsilon": 1e-12,
+    "embedding_norm": True,
+    "activation": "gelu_exact",
+}
+_DEBERTA = _BERT | {"norm_epsilon": 1e-7, "position_embedding_type": "deberta"}
+
+PRESETS: dict[str, Flat] = {
+    "gpt2": _preset(768, 12, 12, 3072, _GPT2),  # 124M
+    "gpt_neo": _preset(2048, 24, 16, 8192, _GPT_NEO),  # 1.3B
+    "llama2": _preset(4096, 32, 32, 11008, _LLAMA),  # 7B
+    "mistral": _preset(4096, 32, 32, 14336, _LLAMA | {"kv_heads": 8, "window": 4096}),  # 7B v0.1
+    "mixtral": _preset(4096, 32, 32, 14336, _MIXTRAL),  # 8x7B
+    "phi3": _preset(3072, 32, 32, 8192, _LLAMA | {"window": 2047}),  # mini, 4k
+    "t5": _preset(512, 6, 8, 2048, _T5),  # small
+    "bert": _preset(768, 12, 12, 3072, _BERT),  # base
+    "deberta": _preset(768, 12, 12, 3072, _DEBERTA),  # v3 base
+}
+NAMES = (*PRESETS, *(name + TINY_SUFFIX for name in PRESETS))
+
+
+def with_preset(name: str, given: Flat) -> Flat:
+    """The preset's keys beneath `given`, which must hold only the keys that the user set."""
+    require_choice("model.preset", name, NAMES)
+    given, published = keys.checked(given), PRESETS[name.removesuffix(TINY_SUFFIX)]
+    preset = dict(published)
+    if name.endswith(TINY_SUFFIX):
+        preset |= TINY | ({"model.window": TINY_WINDOW} if "model.window" in preset else {})
+    if not _keeps_rope(preset | given):
+        preset = {key: value for key, value in preset.items() if not key.startswith(OPTIONS)}
+    return preset | _in_proportion(published, preset | given) | given
+
+
+def _in_proportion(published: Flat, flat: Flat) -> Flat:
+    width, heads = flat["model.width"], flat["model.heads"]
+    require_positive(**{"model.width": width, "model.heads": heads})
+    hidden = published["model.feed_forward_width"] * width / published["model.width"]
+    found: Flat = {"model.feed_forward_width": math.ceil(hidden)}
+    if "model.kv_heads" in published:
+        group = published["model.heads"] // published["model.kv_heads"]
+        found["model.kv_heads"] = heads // math.gcd(heads, group)
+    if "model.output_scale" in published:  # it makes up for the size of tied embeddings
+        found["model.output_scale"] = width**-0.5 if flat["model.tie_embeddings"] else 1.0
+    return found
+
+
+def _keeps_rope(flat: Flat) -> bool:
+    """A preset's only options are RoPE's, which also serve the methods built on it."""
+    return (
+        not any(flat.get(stacks.type_key(stack)) for stack in keys.STACKS)
+        and flat[METHOD] in methods.__all__
+        and "rotary_percentage" in lookup.options(lookup.find_method(flat[METHOD]).cls)
+    )
