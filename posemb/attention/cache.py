@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from posemb.attention.masks import Mask, Visible
+from posemb.attention.layout import Layout
+from posemb.attention.masks import Mask
 from posemb.attention.strips import KeySide, QuerySide, join, one_strip, pick, take
 from posemb.position import Outputs, PerToken, Position, Project
 
@@ -66,15 +67,16 @@ def start_cache(prompt: KeySide, mask: Mask, capacity: int) -> Cache:
 def cached_attention(
     method: Position, queries: QuerySide, new: KeySide, cache: Cache, project: Project | None
 ) -> tuple[Outputs, Cache]:
-    """Attention for some new tokens, whose `visible` counts from their document's start."""
+    """Attention for some new tokens, which were laid out `by_index`."""
     cache, keys, indices = cache.add(_per_row(new))
     return one_strip(method, queries, keys, project, indices), cache
 
 
-def from_start(visible: Visible, index: PerToken) -> Visible:
-    """A whole row's `visible`, with indices in the document in place of slots in the row."""
-    start = jnp.arange(index.shape[1]) - index
-    return jax.tree.map(lambda edge: edge - start, visible)
+def by_index(whole: Layout) -> Layout:
+    """Names visible keys by their index in the document, which a cache knows, and not by slot."""
+    start = jnp.arange(whole.at.index.shape[1]) - whole.at.index
+    visible = jax.tree.map(lambda edge: edge - start, whole.visible)
+    return dataclasses.replace(whole, visible=visible)
 
 
 def _indices(keys: KeySide) -> PerToken:

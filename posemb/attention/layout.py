@@ -9,17 +9,20 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from posemb.attention.masks import Documents, Mask, Visible, find_documents, visible_within
+from posemb.attention.strips import take
 from posemb.errors import require
 from posemb.position import At, PerToken, Position
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Layout:
     at: At
     documents: Documents
     visible: Visible
-    mask: Mask
-    segmented: bool  # whether rows may hold padding or several documents
+    mask: Mask = dataclasses.field(metadata={"static": True})
+    # Whether rows may hold padding or several documents.
+    segmented: bool = dataclasses.field(metadata={"static": True})
     prefix: Int[Array, "#batch 1"] | None  # how many first tokens see ahead, if not all
 
     def under(self, mask: Mask) -> "Layout":
@@ -30,6 +33,11 @@ class Layout:
         count = jnp.broadcast_to(_count(visible), self.at.count.shape)
         at = dataclasses.replace(self.at, count=count)
         return dataclasses.replace(self, at=at, visible=visible, mask=mask)
+
+    def part(self, start: int | Int[Array, ""], size: int) -> "Layout":
+        """Some consecutive tokens, as they are in the whole."""
+        at, documents, visible = take((self.at, self.documents, self.visible), start, size)
+        return dataclasses.replace(self, at=at, documents=documents, visible=visible)
 
     def for_layer(self, layer: int) -> "Layout":
         return dataclasses.replace(self, at=dataclasses.replace(self.at, layer=layer))

@@ -53,6 +53,7 @@ class Visible(NamedTuple):
         return near if self.sinks is None else near + self.sinks.keys
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Documents:
     """For each token: its document's number (0 for padding), its index there, and its length."""

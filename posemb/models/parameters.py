@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from flax import nnx
 
 Module = TypeVar("Module", bound=nnx.Module)
@@ -25,6 +26,32 @@ def rebuilder(model: Module) -> Callable[[Parameters], Module]:
         return nnx.merge(graph, state, fixed, copy=True)
 
     return rebuild
+
+
+class Structure:
+    """All of a model but its parameters' values, as a static argument for `jax.jit`.
+
+    Models that differ only in those values are equal, and so share their compiled programs.
+    """
+
+    def __init__(self, model: nnx.Module) -> None:
+        self.rebuild: Callable[[Parameters], Any] = rebuilder(model)
+        graph, _, fixed = nnx.split(model, nnx.Param, ...)  # type: ignore[misc]
+        self._graph: object = graph
+        self._fixed: list[Any] = jax.tree.leaves(fixed)
+
+    def __hash__(self) -> int:
+        return len(self._fixed)  # a method's attributes need not be hashable
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Structure)
+            and self._graph == other._graph
+            and all(
+                a is b or np.array_equal(a, b)
+                for a, b in zip(self._fixed, other._fixed, strict=True)
+            )
+        )
 
 
 def count(values: Parameters) -> int:

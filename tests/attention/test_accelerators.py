@@ -132,3 +132,11 @@ def test_the_training_step_lowers(pretend, monkeypatch, platform, target, method
 def test_this_devices_kernel_matches_the_reference(mask):
     _, kernel = fused.KERNELS[device.platform()]
     assert fused.probe(kernel, ((4, 64), (2, 64), (2, 64)), jnp.bfloat16, False, mask) is None
+
+
+@pytest.mark.parametrize("kernel", [fused.cudnn, fused.splash])
+@pytest.mark.parametrize("mask", [Mask(True, 8, sinks=2), Mask(True, block=8)], ids=str)
+def test_fused_kernels_refuse_sinks_and_blocks(kernel, mask):
+    x = jnp.zeros((1, 128, 1, 8), jnp.bfloat16)
+    with pytest.raises(NotImplementedError, match="mask"):
+        kernel(x, x, x, None, mask, 1.0)

@@ -1,0 +1,76 @@
+"""A decoder that reads a prompt at once, and then a few tokens at a time against its caches."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from posemb.attention.cache import Cache, by_index, start_cache
+from posemb.attention.layout import Layout, lay_out
+from posemb.attention.paths import true_precision
+from posemb.attention.strips import take
+from posemb.errors import require
+from posemb.models.attention import Memory
+from posemb.models.transformer import Transformer
+
+
+class Prompts(NamedTuple):
+    """One prompt per row, padded on the left with segment 0."""
+
+    tokens: Int[Array, "batch length"]
+    segments: Int[Array, "batch length"]
+    source: Int[Array, "batch source_length"] | None = None
+    source_segments: Int[Array, "batch source_length"] | None = None
+    prefix: Int[Array, " batch"] | None = None
+
+
+class Decoding(NamedTuple):
+    caches: list[Cache]
+    layouts: list[Layout]  # by layer, of every token that has been or will be read
+    memory: Memory | None
+    read: Int[Array, ""]  # slots so far, padding included
+
+
+def prefill(
+    model: Transformer, prompts: Prompts, new_tokens: int
+) -> tuple[Float[Array, "batch vocabulary"], Decoding]:
+    """The logits of the first new token, and room for all but the last, which is never read."""
+    stack, (rows, length) = model.stack, prompts.tokens.shape
+    segments = jnp.pad(prompts.segments, ((0, 0), (0, new_tokens - 1)), constant_values=1)
+    total = prompts.segments.sum(1) + new_tokens
+    whole = lay_out(
+        stack.position, stack.mask, segments.shape, segments, total, prefix=prompts.prefix
+    )
+    layouts = stack.layouts(whole)
+    with true_precision(model.shape.dtype):
+        memory, _ = model.read(prompts.source, prompts.source_segments, whole, rows)
+        if memory:
+            projected = [block.cross_attention.keys(memory.states) for block in stack.blocks]
+            memory = memory._replace(projected=projected)
+        parts = [layout.part(0, length) for layout in layouts]
+        out = stack(model.embed(prompts.tokens), parts, 1, _for_tokens(memory, 0, length))
+        logits = model.logits(out.states[:, 0])
+    capacity = segments.shape[1]
+    caches = [start_cache(k, mask, capacity) for k, mask in zip(out.keys, stack.masks, strict=True)]
+    return logits, Decoding(caches, [by_index(x) for x in layouts], memory, jnp.asarray(length))
+
+
+def advance(
+    model: Transformer, state: Decoding, tokens: Int[Array, "batch count"]
+) -> tuple[Float[Array, "batch count vocabulary"], Decoding]:
+    """The logits after each of some more tokens. Under jit, the caller must keep within room."""
+    count, capacity = tokens.shape[1], state.layouts[0].at.index.shape[1]
+    require(
+        isinstance(state.read, jax.core.Tracer) or state.read + count <= capacity,
+        f"This would run past a cache of {capacity} tokens. Prefill for more new tokens.",
+    )
+    parts = [layout.part(state.read, count) for layout in state.layouts]
+    memory = _for_tokens(state.memory, state.read, count)
+    with true_precision(model.shape.dtype):
+        out = model.stack(model.embed(tokens), parts, memory=memory, caches=state.caches)
+        return model.logits(out.states), state._replace(caches=out.keys, read=state.read + count)
+
+
+def _for_tokens(memory: Memory | None, start: int | Int[Array, ""], size: int) -> Memory | None:
+    return memory._replace(visible=take(memory.visible, start, size)) if memory else None

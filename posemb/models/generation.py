@@ -1,0 +1,184 @@
+"""Generation: one compiled program reads the prompts, and another loops over the new tokens."""
+
+import dataclasses
+import functools
+from collections.abc import Collection, Iterator
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from posemb.attention import device
+from posemb.errors import RunError, require
+from posemb.models.decoding import Decoding, Prompts, advance, prefill
+from posemb.models.parameters import Parameters, Structure, parameters
+from posemb.models.prompts import Ids, Rows, batched
+from posemb.models.sampling import Sampling
+from posemb.models.transformer import Transformer
+
+GREEDY = Sampling()
+STREAM_TOKENS = 4
+
+
+class NonFiniteError(RunError):
+    """The model gave logits from which no token can be chosen."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    """All that a compiled program depends on, but for shapes."""
+
+    structure: Structure
+    sampling: Sampling
+    allowed: int
+    new_tokens: int
+
+
+class _Written(NamedTuple):
+    tokens: Int[Array, "batch new_tokens"]
+    steps: Int[Array, ""]
+    lengths: Int[Array, " batch"]
+    stopped: Bool[Array, " batch"]
+    finite: Bool[Array, ""]
+
+
+class _Request(NamedTuple):
+    values: Parameters
+    key: PRNGKeyArray
+    stops: Bool[Array, " allowed"]
+
+
+def generate(
+    model: Transformer,
+    prompts: Rows,
+    max_new_tokens: int,
+    *,
+    sources: Rows | None = None,
+    prefixes: Ids | None = None,
+    sampling: Sampling = GREEDY,
+    stop: Collection[int] = (),
+    allowed: int | None = None,
+    seed: int = 0,
+) -> list[np.ndarray]:
+    """The new token ids for each prompt, up to and including the first that is in `stop`.
+
+    An encoder-decoder needs `sources`. In a prefix LM each prompt's first `prefixes` tokens see
+    each other, and by default all do. Only ids below `allowed` are chosen.
+    """
+    options = (sources, prefixes, sampling, stop, allowed, seed)
+    return next(_pieces(*_checked(model, prompts, max_new_tokens, *options), max_new_tokens))
+
+
+def stream(
+    model: Transformer,
+    prompts: Rows,
+    max_new_tokens: int,
+    *,
+    sources: Rows | None = None,
+    prefixes: Ids | None = None,
+    sampling: Sampling = GREEDY,
+    stop: Collection[int] = (),
+    allowed: int | None = None,
+    seed: int = 0,
+) -> Iterator[list[np.ndarray]]:
+    """What `generate` gives, a few tokens at a time. A row that has stopped gets empty arrays."""
+    options = (sources, prefixes, sampling, stop, allowed, seed)
+    return _pieces(*_checked(model, prompts, max_new_tokens, *options), STREAM_TOKENS)
+
+
+def _checked(
+    model: Transformer,
+    prompts: Rows,
+    new_tokens: int,
+    sources: Rows | None,
+    prefixes: Ids | None,
+    sampling: Sampling,
+    stop: Collection[int],
+    allowed: int | None,
+    seed: int,
+) -> tuple[_Plan, _Request, Prompts]:
+    batch, vocabulary = (
+        batched(model, prompts, new_tokens, sources, prefixes),
+        model.shape.vocabulary,
+    )
+    allowed = vocabulary if allowed is None else allowed
+    require(0 < allowed <= vocabulary, f"allowed must be from 1 to {vocabulary}, not {allowed}.")
+    for token in stop:
+        require(
+            isinstance(token, Integral) and 0 <= token < allowed,
+            f"The stop token {token!r} can never be chosen. Give ids from 0 to {allowed - 1}.",
+        )
+    require(0 <= seed < 2**32, f"seed must be from 0 to below {2**32}, not {seed}.")
+    stops = jnp.asarray(np.isin(np.arange(allowed), list(stop)))
+    request = _Request(parameters(model), jax.random.key(seed), stops)
+    return _Plan(Structure(model), sampling, allowed, new_tokens), request, batch
+
+
+def _pieces(
+    plan: _Plan, request: _Request, batch: Prompts, size: int
+) -> Iterator[list[np.ndarray]]:
+    begin, extend = _programs()
+    state, done = begin(plan, request, batch), 0
+    while True:
+        state = extend(plan, request, state, min(done + size, plan.new_tokens))
+        # Copies, since the next call reuses the state's memory.
+        tokens, steps, lengths, stopped, finite = map(np.array, state[1])
+        if not finite:
+            raise NonFiniteError(
+                f"The model's logits for new token {steps} are not finite. Check its weights, "
+                "and that its position method works at this length."
+            )
+        yield [row[done:length] for row, length in zip(tokens, lengths, strict=True)]
+        done = int(steps)
+        if stopped.all() or done == plan.new_tokens:
+            return
+
+
+@functools.cache
+def _programs() -> tuple[Any, Any]:
+    return device.jit(_begin, static_argnums=0), device.jit(
+        _extend, static_argnums=0, donate_argnums=2
+    )
+
+
+def _begin(plan: _Plan, request: _Request, batch: Prompts) -> tuple[Decoding, _Written]:
+    logits, decoding = prefill(plan.structure.rebuild(request.values), batch, plan.new_tokens)
+    tokens = jnp.zeros((len(logits), plan.new_tokens), jnp.int32)
+    none = tokens[:, 0]
+    nothing = _Written(tokens, none[0], none, none.astype(bool), jnp.asarray(True))
+    return decoding, _write(plan, request, nothing, logits)
+
+
+def _extend(
+    plan: _Plan, request: _Request, state: tuple[Decoding, _Written], until: Int[Array, ""]
+) -> tuple[Decoding, _Written]:
+    def unfinished(state: tuple[Decoding, _Written]) -> Bool[Array, ""]:
+        _, written = state
+        return (written.steps < until) & ~written.stopped.all() & written.finite
+
+    def step(state: tuple[Decoding, _Written]) -> tuple[Decoding, _Written]:
+        decoding, written = state
+        latest = written.tokens[:, written.steps - 1, None]
+        logits, decoding = advance(plan.structure.rebuild(request.values), decoding, latest)
+        return decoding, _write(plan, request, written, logits[:, 0])
+
+    return jax.lax.while_loop(unfinished, step, state)
+
+
+def _write(
+    plan: _Plan, request: _Request, written: _Written, logits: Float[Array, "batch vocabulary"]
+) -> _Written:
+    """A draw depends only on the seed, the row's number and the step."""
+    logits, key = logits[:, : plan.allowed], jax.random.fold_in(request.key, written.steps)
+    keys = jax.vmap(functools.partial(jax.random.fold_in, key))(jnp.arange(len(logits)))
+    chosen = jax.vmap(plan.sampling.choose)(logits, keys)
+    return _Written(
+        written.tokens.at[:, written.steps].set(chosen),
+        written.steps + 1,
+        written.lengths + ~written.stopped,
+        written.stopped | request.stops[chosen],
+        (jnp.isfinite(logits).all(1) | written.stopped).all(),
+    )

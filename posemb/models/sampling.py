@@ -1,0 +1,51 @@
+"""From logits to the next token."""
+
+import dataclasses
+import math
+from numbers import Integral
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from posemb.errors import require
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampling:
+    """Temperature applies first, then `top_k`, then `top_p` among what is left."""
+
+    temperature: float = 0.0  # 0 takes the most likely token
+    top_k: int | None = None  # keep this many of the most likely tokens
+    top_p: float | None = None  # keep the fewest whose probabilities add up to this
+
+    def __post_init__(self) -> None:
+        require(
+            0 <= self.temperature < math.inf,
+            f"temperature must be 0 or more, and finite, not {self.temperature}.",
+        )
+        require(
+            self.top_k is None or (isinstance(self.top_k, Integral) and self.top_k > 0),
+            f"top_k must be a whole number above 0, not {self.top_k}.",
+        )
+        require(
+            self.top_p is None or 0 < self.top_p <= 1,
+            f"top_p must be above 0 and at most 1, not {self.top_p}.",
+        )
+        require(
+            self.temperature or (self.top_k is None and self.top_p is None),
+            "top_k and top_p do nothing at temperature 0, which is greedy. Set a temperature.",
+        )
+
+    def choose(self, logits: Float[Array, " vocabulary"], key: PRNGKeyArray) -> Int[Array, ""]:
+        if not self.temperature:
+            return logits.argmax()
+        # With the peak at 0, no temperature is so low that it overflows.
+        scaled = jnp.where(logits == logits.max(), 0, (logits - logits.max()) / self.temperature)
+        if self.top_k is None and self.top_p is None:
+            return jax.random.categorical(key, scaled)
+        scaled, tokens = jax.lax.top_k(scaled, min(self.top_k or len(logits), len(logits)))
+        if self.top_p is not None and self.top_p < 1:
+            likelier = jnp.cumsum(jax.nn.softmax(scaled))[:-1]
+            scaled = scaled.at[1:].set(jnp.where(likelier < self.top_p, scaled[1:], -jnp.inf))
+        return tokens[jax.random.categorical(key, scaled)]
