@@ -1,6 +1,7 @@
 """The keys that one layer keeps between decoding steps, always oldest first.
 
 Prompts are padded on the left, so all rows write to the same slot. An empty slot has segment 0.
+Arrays are stored with their token axis last, or XLA would transpose them all at every step.
 """
 
 import dataclasses
@@ -12,7 +13,7 @@ from jaxtyping import Array, Int
 
 from posemb.attention.layout import Layout
 from posemb.attention.masks import Mask
-from posemb.attention.strips import KeySide, QuerySide, join, one_strip, pick, take
+from posemb.attention.strips import KeySide, QuerySide, one_strip
 from posemb.position import Outputs, PerToken, Position, Project
 
 
@@ -24,12 +25,15 @@ class WholeCache:
     keys: KeySide
     filled: Int[Array, ""]
 
-    def add(self, new: KeySide) -> tuple["WholeCache", KeySide, PerToken]:
-        """The next cache, the keys for the new tokens to see, and their `_indices`."""
+    def add(self, new: KeySide) -> tuple["WholeCache", KeySide]:
+        """The next cache, and the keys for the new tokens to see."""
         keys = jax.tree.map(
-            lambda old, x: lax.dynamic_update_slice_in_dim(old, x, self.filled, 1), self.keys, new
+            lambda old, x: lax.dynamic_update_slice_in_dim(old, x, self.filled, -1),
+            self.keys,
+            _squeezed(new),
         )
-        return WholeCache(keys, self.filled + new.k.shape[1]), keys, _indices(keys)
+        whole = jax.tree.map(lambda x, like: x.reshape(*like.shape[:-1], -1), keys, new)
+        return WholeCache(keys, self.filled + _size(new)), whole
 
 
 @jax.tree_util.register_dataclass
@@ -43,13 +47,12 @@ class RollingCache:
     recent: KeySide
     sinks: KeySide  # slot i takes the token of index i, once that has left `recent`
 
-    def add(self, new: KeySide) -> tuple["RollingCache", KeySide, PerToken]:
-        both, count = join(self.recent, new), new.k.shape[1]
-        keys = join(self.sinks, both)
-        sinks = self.sinks
-        if sinks.k.shape[1]:
-            sinks = _first_tokens(take(keys, 0, sinks.k.shape[1] + count), sinks.k.shape[1])
-        return RollingCache(take(both, count, self.recent.k.shape[1]), sinks), keys, _indices(keys)
+    def add(self, new: KeySide) -> tuple["RollingCache", KeySide]:
+        keys = _join(self.sinks, self.recent, new)
+        older = _size(self.sinks) + _size(new)
+        recent = jax.tree.map(lambda x: x[..., older:], keys)
+        sinks = _first_tokens(jax.tree.map(lambda x: x[..., :older], keys), _size(self.sinks))
+        return RollingCache(recent, sinks), keys
 
 
 Cache = WholeCache | RollingCache
@@ -58,9 +61,10 @@ Cache = WholeCache | RollingCache
 def start_cache(prompt: KeySide, mask: Mask, capacity: int) -> Cache:
     """A cache that holds the prompt, and will serve until `capacity` tokens have been read."""
     length, sinks = prompt.k.shape[1], mask.sinks or 0
-    prompt = _per_row(prompt)
+    prompt = _stored(prompt)
     if mask.reach is None or sinks + mask.reach >= capacity:
-        return WholeCache(join(prompt, _empty(prompt, capacity - length)), jnp.asarray(length))
+        keys = _squeezed(_join(prompt, _empty(prompt, capacity - length)))
+        return WholeCache(keys, jnp.asarray(length))
     return RollingCache(_empty(prompt, mask.reach), _empty(prompt, sinks)).add(prompt)[0]
 
 
@@ -68,8 +72,9 @@ def cached_attention(
     method: Position, queries: QuerySide, new: KeySide, cache: Cache, project: Project | None
 ) -> tuple[Outputs, Cache]:
     """Attention for some new tokens, which were laid out `by_index`."""
-    cache, keys, indices = cache.add(_per_row(new))
-    return one_strip(method, queries, keys, project, indices), cache
+    cache, stored = cache.add(_stored(new))
+    keys = jax.tree.map(lambda x: jnp.moveaxis(x, -1, 1), stored)
+    return one_strip(method, queries, keys, project, _indices(keys)), cache
 
 
 def by_index(whole: Layout) -> Layout:
@@ -87,17 +92,34 @@ def _indices(keys: KeySide) -> PerToken:
 def _first_tokens(keys: KeySide, count: int) -> KeySide:
     """The keys of index 0 to `count` - 1, with empty slots for those that are not there."""
     matches = _indices(keys)[:, None, :] == jnp.arange(count)[:, None]
-    found = pick(keys, matches.argmax(-1))
+    slots = matches.argmax(-1)
+    found = jax.tree.map(lambda x: jax.vmap(lambda row, some: row[..., some])(x, slots), keys)
     segment = jnp.where(matches.any(-1), found.at.segment, 0)
     return found._replace(at=dataclasses.replace(found.at, segment=segment))
 
 
-def _per_row(keys: KeySide) -> KeySide:
-    return jax.tree.map(lambda x: jnp.broadcast_to(x, (len(keys.k), *x.shape[1:])), keys)
+def _stored(keys: KeySide) -> KeySide:
+    def store(x: Array) -> Array:
+        return jnp.moveaxis(jnp.broadcast_to(x, (len(keys.k), *x.shape[1:])), 1, -1)
+
+    return jax.tree.map(store, keys)
+
+
+def _squeezed(stored: KeySide) -> KeySide:
+    """XLA drops a batch axis of 1 before a product, and to do so after a write it copies all."""
+    return stored._replace(k=stored.k[0], v=stored.v[0]) if len(stored.k) == 1 else stored
+
+
+def _size(stored: KeySide) -> int:
+    return stored.k.shape[-1]
+
+
+def _join(*stored: KeySide) -> KeySide:
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts, -1), *stored)
 
 
 def _empty(like: KeySide, size: int) -> KeySide:
     """Slots that hold what padding holds: counts and lengths of 1 are safe to divide by."""
-    keys = jax.tree.map(lambda x: jnp.zeros((len(x), size, *x.shape[2:]), x.dtype), like)
+    keys = jax.tree.map(lambda x: jnp.zeros((*x.shape[:-1], size), x.dtype), like)
     one = keys.at.index + 1
     return keys._replace(at=dataclasses.replace(keys.at, count=one, length=one))

@@ -39,7 +39,7 @@ def take(side: Any, start: int | Int[Array, ""], size: int) -> Any:
     return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size, axis=1), side)
 
 
-def pick(side: Any, slots: PerToken) -> Any:
+def _pick(side: Any, slots: PerToken) -> Any:
     """Tokens of each row's own choosing, from every array in a pytree."""
 
     def of(x: Array) -> Array:
@@ -50,7 +50,7 @@ def pick(side: Any, slots: PerToken) -> Any:
     return jax.tree.map(of, side)
 
 
-def join(earlier: Any, later: Any) -> Any:
+def _join(earlier: Any, later: Any) -> Any:
     """The tokens of two like pytrees, end to end."""
 
     def of(*parts: Array) -> Array:
@@ -127,7 +127,7 @@ def in_strips(
                 # Only the first query's document can have begun before the strip.
                 sinks = some.visible.sinks.first[:, :1] + jnp.arange(mask.sinks)
                 hidden_if_near = jnp.where(sinks < first_key, sinks, -1)
-                near, slots = join((pick(band_keys, sinks), hidden_if_near), (near, slots))
+                near, slots = _join((_pick(band_keys, sinks), hidden_if_near), (near, slots))
             return one_strip(method, some, near, project, slots)
 
         outputs = lax.map(step, start + size * jnp.arange(strips)).swapaxes(0, 1)

@@ -149,7 +149,7 @@ def test_only_a_layer_with_a_window_has_a_cache_of_constant_size():
     model = posemb.build(SMALL | ALTERNATING)
     whole, rolling = prefilled(model, 100, 901).out_info[1].caches
     assert (type(whole), type(rolling)) == (WholeCache, RollingCache)
-    assert [x.k.shape[1] for x in (whole.keys, rolling.recent, rolling.sinks)] == [1000, 2, 2]
+    assert [x.k.shape[-1] for x in (whole.keys, rolling.recent, rolling.sinks)] == [1000, 2, 2]
 
 
 @slow
