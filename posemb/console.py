@@ -1,9 +1,11 @@
 """What posemb says while it works. It all goes to standard error; results go to standard output."""
 
+import contextlib
 import datetime
 import functools
 import sys
 import time
+from collections.abc import Callable, Iterator
 from types import TracebackType
 
 from rich import progress
@@ -61,3 +63,18 @@ class Progress:
         if due or (done == self._total and not self._transient):
             note(f"{self._title} {done}/{self._total}  {status}")
             self._last_line = time.monotonic()
+
+
+@contextlib.contextmanager
+def counting_bytes(title: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Shows progress in MiB, and gives the function that hears of more bytes done."""
+    began, done, mebibytes = time.monotonic(), 0, max(total >> 20, 1)
+
+    def advance(count: int) -> None:
+        nonlocal done
+        before, done = done >> 20, done + count
+        if (now := done >> 20) > before:
+            bar.update(min(now, mebibytes), "MiB", now / max(time.monotonic() - began, 1e-3))
+
+    with Progress(title, mebibytes, transient=True) as bar:
+        yield advance

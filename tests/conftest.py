@@ -12,6 +12,7 @@ os.environ.update(
 SCRATCH = tempfile.TemporaryDirectory(prefix="posemb-tests-")
 for name in ("JAX_COMPILATION_CACHE_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
     os.environ[name] = os.path.join(SCRATCH.name, name.lower())
+os.environ["POSEMB_CACHE_DIR"] = os.path.join(SCRATCH.name, "data")
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 # The tests compile hundreds of tiny programs, and optimising them takes longer than running them.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")

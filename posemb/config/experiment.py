@@ -15,7 +15,9 @@ from posemb.config.options import checked_options, construct, inherited, worked_
 from posemb.config.settings import Settings
 from posemb.config.validation import completed
 from posemb.data.objectives import Objective
-from posemb.data.tokenizer import ByteTokenizer
+from posemb.data.tokenizers.base import Tokenizer
+from posemb.data.tokenizers.loading import load_tokenizer
+from posemb.data.tokenizers.training import TRAINED
 from posemb.errors import require
 from posemb.models.shape import Shape
 from posemb.models.transformer import Transformer
@@ -33,9 +35,9 @@ def seed_key(seed: int, stream: int) -> jax.Array:
 class Experiment:
     settings: Settings  # with every default and option filled in
     methods: dict[str, Method]  # by stack
-    tokenizer: ByteTokenizer = dataclasses.field(default_factory=ByteTokenizer)
+    tokenizer: Tokenizer | None = None  # until the corpus is prepared, or the run is opened
 
-    def with_tokenizer(self, tokenizer: ByteTokenizer) -> "Experiment":
+    def with_tokenizer(self, tokenizer: Tokenizer) -> "Experiment":
         return dataclasses.replace(self, tokenizer=tokenizer)
 
     @property
@@ -49,25 +51,40 @@ class Experiment:
 
     @property
     def objective(self) -> Objective:
-        return objective_of(self.settings)
+        return objective_of(self.settings, self.tokenizer)
 
     @property
     def shape(self) -> Shape:
-        names = {field.name for field in dataclasses.fields(Shape)}
-        sizes = {k: v for k, v in vars(self.settings.model).items() if k in names and v is not None}
-        needed = self.objective.vocabulary
+        needed = self._needed_vocabulary()
         vocabulary = self.settings.model.vocabulary_size or needed
         require(
             vocabulary >= needed,
             f"model.vocabulary_size={vocabulary} is below the {needed} tokens in use. Unset it.",
         )
+        return self._shape(vocabulary)
+
+    def _needed_vocabulary(self) -> int:
+        name, given = self.settings.data.tokenizer, self.settings.model.vocabulary_size
+        if self.tokenizer is None and name in TRAINED:
+            require(
+                given,
+                f"data.tokenizer={name} is made from the corpus, so its size is not known yet. Set "
+                "model.vocabulary_size, or use posemb.train and then posemb.load.",
+            )
+            return given or 0
+        return objective_of(self.settings, self.tokenizer or load_tokenizer(name)).vocabulary
+
+    def _shape(self, vocabulary: int) -> Shape:
+        names = {field.name for field in dataclasses.fields(Shape)}
+        sizes = {k: v for k, v in vars(self.settings.model).items() if k in names and v is not None}
         return Shape(vocabulary, classes=self.objective.classes, **sizes)
 
     def build_position(self, stack: str) -> Position:
         objective, method = self.objective, self.methods[stack]
         widths = objective.widths
         length = widths.source if stack == "encoder" and widths.source else widths.tokens
-        dims = self.shape.dims(stack == "decoder" and objective.name != "prefix_lm", length)
+        shape = self._shape(objective.vocabulary)  # positions do not depend on the vocabulary
+        dims = shape.dims(stack == "decoder" and objective.name != "prefix_lm", length)
         key = jax.random.fold_in(
             seed_key(self.settings.seed, METHOD_STREAM), keys.STACKS.index(stack)
         )

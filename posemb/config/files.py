@@ -1,6 +1,7 @@
 """Reads a config from an ml-collections Python file, JSON or YAML."""
 
 import json
+import os
 import runpy
 import traceback
 from collections.abc import Iterable, Mapping
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from etils import epath
 from ml_collections import ConfigDict
 
 from posemb.config.keys import Flat, flatten
@@ -21,9 +23,10 @@ LARGEST_FILE = 1 << 20
 def read_config(spec: str | Path) -> Flat:
     """`file.py:TEXT` calls `get_config(TEXT)`, as ml-collections does."""
     name, marker, argument = str(spec).partition(".py:")
-    path = Path(name + ".py" if marker else name).expanduser()
-    require(path.is_file(), f"There is no config file at {path}. Check the path.")
-    require(path.stat().st_size <= LARGEST_FILE, f"{path} is over 1 MiB, so it is not a config.")
+    path = epath.Path(os.path.expanduser(name + ".py" if marker else name))
+    is_file = path.exists() and not path.is_dir()
+    require(is_file, f"There is no config file at {path}. Check the path.")
+    require(path.stat().length <= LARGEST_FILE, f"{path} is over 1 MiB, so it is not a config.")
     suffix = path.suffix.lower()
     require(
         suffix in (".py", ".json", ".yaml", ".yml"),

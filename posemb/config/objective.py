@@ -1,13 +1,16 @@
 """Settles the objective, and the keys that only some objectives have."""
 
-from pathlib import Path
 from typing import Any
 
 from posemb.config.keys import Flat
 from posemb.config.settings import Settings
-from posemb.data import pairs, tasks
+from posemb.data import records, tasks, tfds
 from posemb.data.objectives import ARCHITECTURES, Objective
+from posemb.data.sources import Source
+from posemb.data.splits import HeldOut
+from posemb.data.tokenizers.base import ByteTokenizer, Tokenizer
 from posemb.errors import require, require_choice
+from posemb.text import format_of
 
 ON_TEXT = {"decoder": "causal_lm", "encoder": "masked_lm", "encoder_decoder": "continuation"}
 TEXT = ("causal_lm", "prefix_lm", "masked_lm", "continuation", "span_corruption")
@@ -31,6 +34,12 @@ def _own_keys(flat: Flat) -> dict[str, tuple[tuple[str, ...], Any]]:
         "data.mean_span": (("span_corruption",), 3.0),
         "data.symbols": (("task",), 16),
         "data.eval_source": ((*TEXT, "pairs"), None),
+        "data.test_documents": ((*TEXT, "pairs"), None),
+        "data.validation_documents": ((*TEXT, "pairs"), None),
+        "data.text_key": (TEXT, None),
+        "data.eval_text_key": (TEXT, None),
+        "data.max_tokens": (TEXT, None),
+        "data.packing": (("causal_lm", "masked_lm"), "concatenate"),
         "data.target_source": (("pairs",), None),
         "data.eval_target_source": (("pairs",), None),
         "data.source_key": (("pairs",), None),
@@ -46,7 +55,9 @@ def _own_keys(flat: Flat) -> dict[str, tuple[tuple[str, ...], Any]]:
 def with_objective(flat: Flat) -> Flat:
     architecture, source = flat["model.architecture"], flat["data.source"]
     is_task = source.startswith(tasks.PREFIX)
-    is_pairs = flat["data.target_source"] or Path(source).suffix.lower() in pairs.SUFFIXES
+    is_pairs = any(
+        flat[f"data.{key}"] for key in ("target_source", "source_key", "target_key")
+    ) or (format_of(source) in records.TABLES and not flat["data.text_key"])
     name = flat["data.objective"] or (
         "task" if is_task else "pairs" if is_pairs else ON_TEXT[architecture]
     )
@@ -129,27 +140,36 @@ def _check_values(flat: Flat) -> None:
         )
 
 
-def objective_of(settings: Settings) -> Objective:
-    data, train = settings.data, settings.train
+def objective_of(settings: Settings, tokenizer: Tokenizer | None = None) -> Objective:
+    """Without a tokenizer, its lengths are right and its token ids are those of bytes."""
+    data, train, tokenizer = settings.data, settings.train, tokenizer or ByteTokenizer()
     assert data.objective is not None
     is_task = data.objective == "task"
     task = (
         tasks.Task(data.source.removeprefix(tasks.PREFIX), data.symbols or 0) if is_task else None
     )
     sizes = (train.length, train.source_length or 0, data.mask_rate or 0, data.mean_span or 0)
-    return Objective(data.objective, settings.model.architecture, *sizes, task)
+    tokens = (tokenizer.vocabulary_size, tokenizer.specials)
+    return Objective(data.objective, settings.model.architecture, *sizes, task, *tokens)
 
 
-def source_of(
-    settings: Settings, for_evaluation: bool = False
-) -> str | pairs.PairFiles | tasks.Task:
+def source_of(settings: Settings, for_evaluation: bool = False) -> Source | tasks.Task:
     """What `data.source` names, or `data.eval_source`."""
     data = settings.data
-    path = data.eval_source if for_evaluation else data.source
-    assert path is not None
+    if task := objective_of(settings).task:
+        return task
+    location, targets, split = data.source, data.target_source, data.split or "train"
+    keys: tuple[str, ...] = (data.text_key or "text",)
+    if for_evaluation:
+        assert data.eval_source is not None
+        location, targets = data.eval_source, data.eval_target_source
+        split, keys = data.eval_split or "test", (data.eval_text_key or keys[0],)
     if data.objective == "pairs":
-        targets = data.eval_target_source if for_evaluation else data.target_source
-        return pairs.PairFiles(
-            path, targets, (data.source_key or "source", data.target_key or "target")
-        )
-    return objective_of(settings).task or path
+        keys = (data.source_key or "source", data.target_key or "target")
+    fields = records.Fields(keys, data.encoding or "utf-8")
+    data_dir = data.data_dir if location.startswith(tfds.PREFIX) else None
+    return Source(location, fields, targets, split, data_dir)
+
+
+def held_out_of(settings: Settings) -> HeldOut:
+    return HeldOut(settings.data.test_documents, settings.data.validation_documents)

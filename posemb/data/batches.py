@@ -1,96 +1,105 @@
 """Training batches, as a pure function of the seed and the step."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
 
 import numpy as np
 
 from posemb.data.corpus import Corpus
+from posemb.data.documents import Pairs
 from posemb.data.examples import Batch, Example, Ids, collate
 from posemb.data.objectives import Objective
-from posemb.data.pairs import Pair, say_left_out
 from posemb.errors import require
 
-ORDER_STREAM, EXAMPLE_STREAM = range(2)
+ORDER_STREAM, EXAMPLE_STREAM, SHIFT_STREAM = range(3)
+DESCRIBED_WINDOWS = 256
 
 
 def token_ids(text: bytes) -> Ids:
     return np.frombuffer(text, np.uint8)
 
 
-def fitting_pairs(pairs: list[Pair], objective: Objective, split: str) -> list[Pair]:
+def fitting_pairs(pairs: Pairs, objective: Objective, split: str) -> Pairs:
     """Pairs are never cut: those over the training lengths are counted and left out."""
     limits = f"train.source_length={objective.source_length} or train.length={objective.length}"
-    fits = [
-        len(p.source) <= objective.source_length and len(p.target) <= objective.length
-        for p in pairs
-    ]
-    require(any(fits), f"No {split} pair is within {limits}. Raise them, or add pairs.")
-    say_left_out(
-        f"of the {split} split that are over {limits}",
-        [p.line for p, ok in zip(pairs, fits, strict=True) if not ok],
+    over = (pairs.sources.sizes > objective.source_length) | (
+        pairs.targets.sizes > objective.length
     )
-    return [pair for pair, ok in zip(pairs, fits, strict=True) if ok]
+    require(not over.all(), f"No {split} pair is within {limits}. Raise them, or add pairs.")
+    return pairs.without(over, f"of the {split} split that are over {limits}")
 
 
 class TrainingBatches:
     """Each epoch visits every pair once, or every window of the documents laid end to end."""
 
     def __init__(self, corpus: Corpus, objective: Objective, batch_size: int, seed: int) -> None:
+        import grain  # slow to import, and only training needs it
+
         self.objective, self.batch_size, self.seed = objective, batch_size, seed
-        self._order = functools.lru_cache(maxsize=2)(self._shuffled)
-        self._example: Callable[[int, np.random.Generator], Example] = self._from_task
-        self.size, self._slack, self._stride = 0, 0, 1  # examples per epoch; a task has no epochs
+        self.size, self._packed, make = 0, corpus.packed, self._from_task  # a task has no epochs
         if objective.name == "pairs":
             self._pairs = fitting_pairs(corpus.pairs["train"], objective, "training")
-            self._example, self.size = self._from_pair, len(self._pairs)
+            make, self.size = self._from_pair, len(self._pairs)
         elif objective.task is None:
-            self._stream = np.concatenate([token_ids(d.text) for d in corpus.splits["train"]])
-            room = len(self._stream) - objective.window
+            self._text = corpus.splits["train"]
+            room = self._text.total - objective.window
             require(
                 room >= 0,
-                f"The training split has {len(self._stream)} tokens, and one example needs "
+                f"The training split has {self._text.total} tokens, and one example needs "
                 f"{objective.window}. Add text, or lower train.length.",
             )
             self._stride = max(objective.window - 1, 1)
-            self._example, self.size = self._from_text, room // self._stride + 1
+            make, self.size = self._from_text, room // self._stride + 1
             self._slack = room % self._stride
+        self._shift = functools.lru_cache(maxsize=2)(self._shift_of)
+        places = grain.MapDataset.range(self.size or 1)
+        if self.size > 1:
+            # Grain adds the epoch to its seed, so consecutive seeds would share their orders.
+            places = places.shuffle(int(self._random(ORDER_STREAM, 0).integers(2**32)))
+        self.examples = places.repeat().map_with_index(make)
 
     def __call__(self, step: int, rows: slice = slice(None)) -> Batch:
         """These rows of the batch that follows `step` finished steps."""
         numbers = range(step * self.batch_size, (step + 1) * self.batch_size)[rows]
         ragged = self.objective.name in ("pairs", "task")
         return collate(
-            [
-                self._example(n, np.random.default_rng([self.seed, EXAMPLE_STREAM, n]))
-                for n in numbers
-            ],
-            self.objective.widths if ragged else None,
+            [self.examples[n] for n in numbers], self.objective.widths if ragged else None
         )
 
     def describe(self, steps: int) -> str:
         seen = steps * self.batch_size
-        return f"{seen:,} examples" + (f", {seen / self.size:.2g} epochs" if self.size else "")
+        words = f"{seen:,} examples" + (f", {seen / self.size:.3g} epochs" if self.size else "")
+        if self._packed:  # masks shorten the distances that are trained on
+            rows = (self.examples[n].segments for n in range(min(seen, DESCRIBED_WINDOWS)))
+            sizes = np.concatenate([np.bincount(segments) for segments in rows])
+            words += f", a token's document fills {sizes @ sizes / sizes.sum():.0f} of its window"
+        return words
 
-    def _shuffled(self, epoch: int) -> Ids:
-        random = np.random.default_rng([self.seed, ORDER_STREAM, epoch])
-        # Shifting by up to the leftover gives the text's last tokens their turn too.
-        return random.permutation(self.size) * self._stride + random.integers(self._slack + 1)
+    def _random(self, stream: int, number: int) -> np.random.Generator:
+        return np.random.default_rng([self.seed, stream, number])
 
-    def _place(self, number: int) -> int:
-        return int(self._order(number // self.size)[number % self.size])
+    def _shift_of(self, epoch: int) -> int:
+        """Shifting by up to the leftover gives the text's last tokens their turn too."""
+        return int(self._random(SHIFT_STREAM, epoch).integers(self._slack + 1))
 
-    def _from_text(self, number: int, random: np.random.Generator) -> Example:
-        start = self._place(number)
-        ids = self._stream[start : start + self.objective.window].astype(np.int32)
-        return self.objective.from_text(ids, random)
+    def _from_text(self, number: int, place: int) -> Example:
+        start = place * self._stride + self._shift(number // self.size)
+        parts = self._text.stretches(start, self.objective.window)
+        ids = np.concatenate(parts, dtype=np.int32, casting="unsafe")
+        example = self.objective.from_text(ids, self._random(EXAMPLE_STREAM, number))
+        if not self._packed:
+            return example
+        segments = np.repeat(np.arange(1, len(parts) + 1), [len(part) for part in parts])
+        of_inputs, of_targets = segments[: len(example.tokens)], segments[-len(example.targets) :]
+        scored = example.scored & (of_inputs == of_targets)
+        return dataclasses.replace(example, scored=scored, segments=of_inputs)
 
-    def _from_pair(self, number: int, random: np.random.Generator) -> Example:
-        pair = self._pairs[self._place(number)]
-        return self.objective.from_answer(token_ids(pair.source), token_ids(pair.target))
+    def _from_pair(self, number: int, place: int) -> Example:
+        return self.objective.from_answer(self._pairs.sources[place], self._pairs.targets[place])
 
-    def _from_task(self, number: int, random: np.random.Generator) -> Example:
+    def _from_task(self, number: int, place: int) -> Example:
         task = self.objective.task
         assert task is not None
+        random = self._random(EXAMPLE_STREAM, number)
         problem = task.draw(random, "train", task.kind.shortest, self.objective.length)
         return self.objective.from_answer(token_ids(problem.prompt), token_ids(problem.answer))

@@ -1,18 +1,54 @@
-"""Documents or pairs, divided into training, validation and test, whatever the seed."""
+"""A source, read, split and tokenised. None of it depends on the seed."""
 
 import dataclasses
-import hashlib
-from collections.abc import Iterable
+
+import numpy as np
+from jaxtyping import Int
 
 from posemb import console
-from posemb.data.pairs import Pair, PairFiles
-from posemb.data.sources import Document, read_documents
-from posemb.data.tasks import Task, split_of
-from posemb.data.tokenizer import ByteTokenizer
+from posemb.data.cache import Cache, fingerprint
+from posemb.data.documents import Documents, Pairs
+from posemb.data.overlap import warn_of_shared_passages
+from posemb.data.reading import Stored, open_stored, read_source
+from posemb.data.sources import BUILTIN, Source
+from posemb.data.splits import HeldOut, split_documents, split_pairs
+from posemb.data.tasks import Task
+from posemb.data.tokenising import tokenised, tokenised_pairs
+from posemb.data.tokenizers.base import ByteTokenizer, Tokenizer
+from posemb.data.tokenizers.training import trained_tokenizer
+from posemb.errors import require
 
-SPLITS = ("train", "validation", "test")
-# Dealt over the documents, longest first, so that each split gets one of the three longest.
-DEAL = ("train", "test", "validation", *["train"] * 7)
+# Text read for each token of data.max_tokens. It is the same for every tokenizer, so that all hold
+# out the same documents.
+BYTES_PER_TOKEN = 8
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Trained:
+    """What training saw, so that evaluation can stay clear of it."""
+
+    digests: Int[np.ndarray, " known"] = dataclasses.field(
+        default_factory=lambda: np.zeros(0, np.uint64)
+    )
+    count: int = 0  # of documents or pairs; a run's record may hold the digests of fewer
+    entry: str | None = None  # where the cache keeps the text
+    text: Documents | None = None  # the training split's bytes
+
+    @classmethod
+    def of(cls, stored: Stored, held_out: HeldOut) -> "Trained":
+        content, text = stored.content, None
+        if isinstance(content, Pairs):
+            digests = split_pairs(content, held_out)["train"].digests
+        else:
+            text = split_documents(content, held_out)["train"]
+            digests = (content if held_out.by_range(content) else text).digests
+        distinct = np.unique(digests)
+        return cls(distinct, len(distinct), stored.entry, text)
+
+    def in_full(self, cache: Cache, held_out: HeldOut) -> "Trained":
+        """With all that a run's record leaves out, if the cache still has the text."""
+        folder = self.entry and self.text is None and cache.find(self.entry)
+        return Trained.of(open_stored(folder), held_out) if folder else self
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,47 +56,66 @@ class Corpus:
     """A task's corpus holds nothing, since its examples are made when needed."""
 
     fingerprint: str
-    trained_digests: list[str]  # of every file or pair that gives text to training
-    splits: dict[str, list[Document]] = dataclasses.field(default_factory=dict)
-    pairs: dict[str, list[Pair]] = dataclasses.field(default_factory=dict)
-    tokenizer: ByteTokenizer = dataclasses.field(default_factory=ByteTokenizer)
+    trained_digests: Trained = dataclasses.field(default_factory=Trained)
+    splits: dict[str, Documents] = dataclasses.field(default_factory=dict)
+    pairs: dict[str, Pairs] = dataclasses.field(default_factory=dict)
+    tokenizer: Tokenizer = dataclasses.field(default_factory=ByteTokenizer)
+    packed: bool = False  # whether a training window keeps its documents apart
 
 
-def fingerprint(digests: Iterable[str]) -> str:
-    return hashlib.sha256(" ".join(digests).encode()).hexdigest()[:16]
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """A tokenizer that is still to be trained."""
+
+    kind: str
+    size: int | None = None
 
 
-def load_corpus(source: str | PairFiles | Task) -> Corpus:
+def load_corpus(
+    source: Source | Task,
+    tokenizer: Tokenizer | Recipe,
+    cache: Cache,
+    held_out: HeldOut,
+    max_tokens: int | None = None,
+) -> Corpus:
     if isinstance(source, Task):
-        return Corpus(fingerprint([source.name, str(source.symbols)]), [])
-    if isinstance(source, PairFiles):
-        return _split_pairs(source.read())
-    documents = read_documents(source)
-    splits: dict[str, list[Document]] = {name: [] for name in SPLITS}
-    if len(documents) >= len(SPLITS):
-        for i, document in enumerate(documents):
-            splits[DEAL[i % len(DEAL)]].append(document)
-        trained = splits["train"]
-    else:
-        console.note(
-            "With fewer than 3 files, each is cut by range: 80% train, 10% validation, 10% test."
+        require(
+            isinstance(tokenizer, ByteTokenizer),
+            "A task is written in bytes, so it takes no other tokenizer. Use a model of bytes.",
         )
-        for document in documents:
-            for name, part in zip(SPLITS, _cut_by_range(document), strict=True):
-                splits[name].append(part)
-        trained = documents
-    digests = [document.digest for document in documents]
-    return Corpus(fingerprint(digests), [document.digest for document in trained], splits)
+        return Corpus(fingerprint([source.name, source.symbols]))
+    stored = read_source(source, cache, max_tokens and max_tokens * BYTES_PER_TOKEN)
+    content, trained = stored.content, Trained.of(stored, held_out)
+    if isinstance(content, Pairs):
+        pairs = split_pairs(content, held_out)
+        tokenizer = _made(tokenizer, [pairs["train"].sources, pairs["train"].targets], cache)
+        pairs = {name: tokenised_pairs(some, tokenizer, cache) for name, some in pairs.items()}
+        digest = fingerprint(some.fingerprint for some in pairs.values())
+        return Corpus(digest, trained, pairs=pairs, tokenizer=tokenizer)
+    if held_out.by_range(content):
+        shares = "90% train, 10% validation"
+        if held_out.test != 0:
+            shares = "80% train, 10% validation, 10% test"
+        console.note_once(f"With fewer than 3 documents, each is cut by range: {shares}.")
+    text = split_documents(content, held_out)
+    if source.location != BUILTIN:  # docs/data.md gives its share
+        for name in ("validation", "test"):
+            warn_of_shared_passages(text["train"], text[name], name, cache)
+    tokenizer = _made(tokenizer, [text["train"]], cache)
+    splits = {
+        name: tokenised(documents, tokenizer, cache, max_tokens if name == "train" else None)
+        for name, documents in text.items()
+    }
+    if max_tokens and splits["train"].total < max_tokens:
+        console.note_once(
+            f"Training has {splits['train'].total:,} of data.max_tokens={max_tokens:,}: the "
+            f"corpus ended, or its first {max_tokens * BYTES_PER_TOKEN:,} bytes gave no more."
+        )
+    digest = fingerprint(documents.fingerprint for documents in splits.values())
+    return Corpus(digest, trained, splits, tokenizer=tokenizer)
 
 
-def _split_pairs(pairs: list[Pair]) -> Corpus:
-    """By a hash of the source, so that a repeated source stays in one split."""
-    splits = {name: [pair for pair in pairs if split_of(pair.source) == name] for name in SPLITS}
-    trained = [pair.digest for pair in splits["train"]]
-    return Corpus(fingerprint(pair.digest for pair in pairs), trained, pairs=splits)
-
-
-def _cut_by_range(document: Document) -> list[Document]:
-    text = document.text.decode()  # cut between characters
-    a, b = len(text) * 8 // 10, len(text) * 9 // 10
-    return [Document(document.name, part.encode()) for part in (text[:a], text[a:b], text[b:])]
+def _made(tokenizer: Tokenizer | Recipe, texts: list[Documents], cache: Cache) -> Tokenizer:
+    if isinstance(tokenizer, Recipe):
+        return trained_tokenizer(tokenizer.kind, tokenizer.size, texts, cache)
+    return tokenizer

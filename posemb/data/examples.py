@@ -20,6 +20,7 @@ class Example:
     scored: Bool[np.ndarray, " last"]
     source: Int[np.ndarray, " source_length"] | None = None
     prefix: int | None = None  # this many first tokens all see each other
+    segments: Int[np.ndarray, " length"] | None = None  # the document of each token, from 1
 
 
 class Batch(NamedTuple):
@@ -68,6 +69,8 @@ def collate(examples: Sequence[Example], widths: Widths | None = None) -> Batch:
     width, source_width = widths or (None, None)
     last = width if len(first.targets) == len(first.tokens) else None
     tokens, segments = with_segments([e.tokens for e in examples], width)
+    if first.segments is not None:
+        segments = stacked([np.asarray(e.segments) for e in examples], width)
     source = source_segments = None
     if first.source is not None:
         source, source_segments = with_segments(

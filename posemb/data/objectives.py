@@ -3,13 +3,15 @@
 import dataclasses
 import functools
 import itertools
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
 
 from posemb.data.examples import Example, Ids, Widths
 from posemb.data.tasks import Task
-from posemb.data.tokenizer import ByteTokenizer
+from posemb.data.tokenizers.base import ByteTokenizer, Specials
+from posemb.errors import require
 
 Architecture = Literal["decoder", "encoder_decoder", "encoder"]
 Name = Literal[
@@ -25,9 +27,6 @@ ARCHITECTURES: dict[str, tuple[Architecture, ...]] = {
     "task": ("decoder", "encoder_decoder", "encoder"),
 }
 
-# Special tokens follow the tokenizer's own, so no text can spell one.
-BYTES = ByteTokenizer.vocabulary_size
-START, END, MASK, FIRST_SENTINEL = range(BYTES, BYTES + 4)
 MASKED_SHARE, REPLACED_SHARE = 0.8, 0.1  # of BERT's chosen tokens; the rest stay as they are
 
 
@@ -44,12 +43,44 @@ class Objective:
     mask_rate: float = 0.0
     mean_span: float = 0.0
     task: Task | None = None
+    text_vocabulary: int = ByteTokenizer.vocabulary_size
+    own: Specials = ByteTokenizer.specials  # those that the tokenizer brings
+
+    @functools.cached_property
+    def _spare(self) -> int:
+        """Special tokens that the tokenizer lacks follow its vocabulary, so no text spells one."""
+        own = self.own
+        return max(self.text_vocabulary - 1, own.start or 0, own.end or 0, *own.sentinels) + 1
+
+    @property
+    def start(self) -> int:
+        return self._spare if self.own.start is None else self.own.start
+
+    @property
+    def end(self) -> int:
+        return self._spare + 1 if self.own.end is None else self.own.end
+
+    @property
+    def mask(self) -> int:
+        return self._spare + 2 if self.own.mask is None else self.own.mask
+
+    @functools.cached_property
+    def sentinels(self) -> Sequence[int]:
+        count = self.spans.count if self.name == "span_corruption" else 0
+        found = self.own.sentinels or range(self._spare + 3, self._spare + 3 + count)
+        require(
+            count <= len(found),
+            f"Span corruption needs {count} sentinels at this length, and the tokenizer has "
+            f"{len(found)}. Lower train.length or data.mask_rate, or raise data.mean_span.",
+        )
+        return found[:count]
 
     @property
     def vocabulary(self) -> int:
         if self.name in ("causal_lm", "prefix_lm"):
-            return BYTES
-        return FIRST_SENTINEL + (self.spans.count if self.name == "span_corruption" else 0)
+            return self.text_vocabulary
+        used = [self.mask] if self.name == "masked_lm" else [self.start, self.end, *self.sentinels]
+        return self._spare if max(used) < self._spare else max(self._spare + 2, *used) + 1
 
     @property
     def classes(self) -> int | None:
@@ -90,15 +121,17 @@ class Objective:
             ] = True
             draw = random.random(len(ids))
             shown = np.where(
-                draw < MASKED_SHARE + REPLACED_SHARE, random.integers(BYTES, size=len(ids)), ids
+                draw < MASKED_SHARE + REPLACED_SHARE,
+                random.integers(self.text_vocabulary, size=len(ids)),
+                ids,
             )
             return Example(
-                np.where(chosen, np.where(draw < MASKED_SHARE, MASK, shown), ids), ids, chosen
+                np.where(chosen, np.where(draw < MASKED_SHARE, self.mask, shown), ids), ids, chosen
             )
         if self.name == "continuation":
-            return continuation(ids[: -self.length], ids[-self.length :])
+            return self.continuation(ids[: -self.length], ids[-self.length :])
         if self.name == "span_corruption":
-            return self.spans.corrupt(ids, random)
+            return self.corrupted(ids, random)
         if self.name == "prefix_lm":
             prefix = int(random.integers(1, self.length + 1))
             return Example(ids[:-1], ids[1:], np.arange(1, len(ids)) >= prefix, prefix=prefix)
@@ -114,17 +147,25 @@ class Objective:
         if self.architecture == "encoder":
             assert self.task is not None
             label = self.task.classes.index(answer[0])
-            return Example(joined(prompt, END), np.array([label]), np.ones(1, bool))
+            return Example(joined(prompt, self.end), np.array([label]), np.ones(1, bool))
         if self.architecture == "encoder_decoder":
-            return continuation(prompt, joined(answer, END))
-        ids = joined(prompt, START, answer, END)
+            return self.continuation(prompt, joined(answer, self.end))
+        ids = joined(prompt, self.start, answer, self.end)
         return Example(ids[:-1], ids[1:], np.arange(len(ids) - 1) >= len(prompt))
 
+    def continuation(self, context: Ids, targets: Ids) -> Example:
+        """The end token is what tells a symmetric encoder which end the decoder goes on from."""
+        tokens, source = joined(self.start, targets[:-1]), joined(context, self.end)
+        return Example(tokens, targets, np.ones(len(targets), bool), source)
 
-def continuation(context: Ids, targets: Ids) -> Example:
-    """The end token is what tells a symmetric encoder which end the decoder goes on from."""
-    tokens = joined(START, targets[:-1])
-    return Example(tokens, targets, np.ones(len(targets), bool), source=joined(context, END))
+    def corrupted(self, ids: Ids, random: np.random.Generator) -> Example:
+        pieces = self.spans.cut(ids, random)
+        source: list[Ids | int] = []
+        targets: list[Ids | int] = []
+        for i, sentinel in enumerate(self.sentinels):
+            source += [pieces[2 * i], sentinel]
+            targets += [sentinel, pieces[2 * i + 1]]
+        return self.continuation(joined(*source), joined(*targets, self.end))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,17 +186,13 @@ class Spans:
         """How much shorter the source is than its text, given its sentinels and end token."""
         return self.noise - self.count - 1
 
-    def corrupt(self, ids: Ids, random: np.random.Generator) -> Example:
+    def cut(self, ids: Ids, random: np.random.Generator) -> list[Ids]:
+        """Kept and removed stretches, in turn."""
+
         def partition(total: int) -> Ids:
             cuts = np.sort(random.choice(total - 1, self.count - 1, replace=False)) + 1
             return np.diff([0, *cuts, total])
 
         kept, cut = partition(self.region - self.noise), partition(self.noise)
         kept[0] += len(ids) - self.region
-        pieces = np.split(ids, np.cumsum(np.stack([kept, cut], 1))[:-1])
-        source: list[Ids | int] = []
-        targets: list[Ids | int] = []
-        for i in range(self.count):
-            source += [pieces[2 * i], FIRST_SENTINEL + i]
-            targets += [FIRST_SENTINEL + i, pieces[2 * i + 1]]
-        return continuation(joined(*source), joined(*targets, END))
+        return np.split(ids, np.cumsum(np.stack([kept, cut], 1))[:-1])

@@ -1,19 +1,19 @@
-"""Where documents come from: the standard library, a file, a folder or a glob."""
+"""Where documents and pairs come from: the standard library, files, or a TFDS dataset."""
 
 import dataclasses
 import functools
-import glob
-import hashlib
+import itertools
 import os
 import sysconfig
 import tokenize
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+from typing import NamedTuple
 
-from posemb import console
-from posemb.data import tasks
-from posemb.errors import require
-from posemb.text import read_text
+from posemb.data import records, tfds
+from posemb.data.files import File, find_files
+from posemb.data.records import Fields
+from posemb.errors import UsageError, require
+from posemb.text import OnRead, format_of
 
 BUILTIN = "builtin"
 # Installed packages, tests, and generated tables, which are not text that anyone wrote.
@@ -21,89 +21,104 @@ NOT_BUILTIN = {
     *("site-packages", "dist-packages", "test", "tests", "idle_test"),
     *("encodings", "pydoc_data"),
 }
-RECORD_SUFFIXES = {".jsonl", ".ndjson", ".parquet", ".gz", ".zst"}
+
+
+class Item(NamedTuple):
+    """A document, or the two sides of a pair, each as blocks of text."""
+
+    name: str  # of its file or dataset
+    line: int  # 0 for a whole file
+    sides: list[Iterable[str]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Document:
-    name: str
-    text: bytes  # UTF-8
+class Source:
+    location: str
+    fields: Fields = dataclasses.field(default_factory=Fields)
+    targets: str | None = None  # the second of two parallel files
+    split: str = "train"
+    data_dir: str | None = None
+
+    @property
+    def of_pairs(self) -> bool:
+        return len(self.fields.keys) == 2
 
     @functools.cached_property
-    def digest(self) -> str:
-        return hashlib.sha256(self.text).hexdigest()
+    def _dataset(self) -> tfds.Dataset | None:
+        name = self.location.removeprefix(tfds.PREFIX)
+        return tfds.Dataset(name, self.split, self.data_dir) if name != self.location else None
+
+    def files(self, cache: str) -> tuple[list[File], list[str]]:
+        """Every file that is read, and notes on those that are not."""
+        if self.location == BUILTIN:
+            return [File.at(path) for path in sorted(_standard_library())], []
+        if self._dataset:
+            return self._dataset.files(), []
+        if self.targets:
+            return [File.at(self.location), File.at(self.targets)], []
+        files, notes = find_files(self.location, cache)
+        plain = [file.path for file in files if format_of(file.path) not in records.FORMATS]
+        if plain and self.of_pairs:
+            raise UsageError(
+                f"Pairs come from {', '.join(records.FORMATS)} files, or from two parallel files, "
+                f"not from {plain[0]} alone. Leave it out, or name the file of targets too."
+            )
+        if 0 < len(plain) < len(files):
+            notes.append(
+                f"Beside the records, {len(plain)} other file(s) are read as one document each, "
+                f"such as {plain[0]}. A glob would leave them out."
+            )
+        return files, notes
+
+    def holds_records(self, files: list[File]) -> bool:
+        return bool(self._dataset) or any(format_of(f.path) in records.FORMATS for f in files)
+
+    def read(self, files: list[File], on_read: OnRead) -> Iterator[Item]:
+        if self._dataset:
+            yield from _items(str(self._dataset), self._dataset.records(self.fields, on_read))
+        elif self.targets:
+            yield from _items(self.location, self._parallel(files, on_read))
+        else:
+            for file in files:
+                yield from self._read_file(file, on_read)
+
+    def _read_file(self, file: File, on_read: OnRead) -> Iterator[Item]:
+        if self.location == BUILTIN:
+            with tokenize.open(file.path) as code:
+                yield Item(os.path.relpath(file.path, _library_root()), 0, [[code.read()]])
+        elif format_of(file.path) in records.FORMATS:
+            yield from _items(file.path, records.read_records(file, self.fields, on_read))
+        else:
+            yield Item(file.path, 0, [self.fields.blocks(file, on_read)])
+
+    def _parallel(self, files: list[File], on_read: OnRead) -> Iterator[records.Record]:
+        rows = itertools.zip_longest(*(self.fields.lines(file, on_read) for file in files))
+        for number, row in enumerate(rows, 1):
+            if None not in row:
+                yield number, list(row)
+                continue
+            require(
+                not any(line and line.strip() for line in row),
+                f"{files[row.index(None)].path} ends before the other file, so line {number} has "
+                "no partner. Align the files.",
+            )
 
 
-def absolute(source: str) -> str:
-    """The same source, named so that it is found from any working directory."""
-    if source == BUILTIN or source.startswith(tasks.PREFIX):
-        return source
-    return os.path.abspath(os.path.expanduser(source))
+def _items(name: str, found: Iterable[records.Record]) -> Iterator[Item]:
+    """Text inside a record gets the same treatment as the text of a file."""
+    for line, texts in found:
+        clean = (t.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n") for t in texts)
+        yield Item(name, line, [[text] for text in clean])
 
 
-def read_documents(source: str) -> list[Document]:
-    """One document per file, longest first. Neither names nor listing order affect the order."""
-    if source == BUILTIN:
-        return _distinct(_standard_library())
-    found = [Document(str(path), read_text(path).encode()) for path in _files(source)]
-    filled = [document for document in found if document.text.strip()]
-    require(filled, f"The corpus {source} holds no text. Point to a text file or a folder of them.")
-    documents = _distinct(filled)
-    _say_left_out("empty", [document.name for document in found if not document.text.strip()])
-    kept = {document.name for document in documents}
-    _say_left_out("duplicate", [document.name for document in filled if document.name not in kept])
-    return documents
+def _library_root() -> str:
+    return sysconfig.get_path("stdlib")
 
 
-def _distinct(documents: Iterable[Document]) -> list[Document]:
-    by_digest = {document.digest: document for document in documents}
-    return sorted(by_digest.values(), key=lambda document: (-len(document.text), document.digest))
-
-
-def _standard_library() -> Iterator[Document]:
-    root = Path(sysconfig.get_path("stdlib"))
-    for folder, subfolders, names in os.walk(root):
+def _standard_library() -> Iterator[str]:
+    for folder, subfolders, names in os.walk(_library_root()):
         # The build's own settings would make the corpus differ between machines.
         subfolders[:] = [s for s in subfolders if s not in NOT_BUILTIN and "config-" not in s]
         for name in names:
             if name.endswith(".py") and not name.startswith(("_sysconfigdata", "sitecustomize")):
-                path = Path(folder, name)
-                with tokenize.open(path) as file:
-                    if text := file.read():
-                        yield Document(path.relative_to(root).as_posix(), text.encode())
-
-
-def _files(source: str) -> list[Path]:
-    matches = [source] if os.path.exists(source) else glob.glob(source, recursive=True)
-    require(
-        matches,
-        f"There is no corpus at {source}. Give {BUILTIN!r}, a text file, a folder or a glob.",
-    )
-    files = {Path(match) for match in matches if not os.path.isdir(match)}
-    hidden = []
-    for match in filter(os.path.isdir, matches):
-        for folder, subfolders, names in os.walk(match, followlinks=True):
-            hidden += [os.path.join(folder, n) for n in subfolders + names if n.startswith(".")]
-            subfolders[:] = [name for name in subfolders if not name.startswith(".")]
-            files.update(Path(folder, name) for name in names if not name.startswith("."))
-    _say_left_out("hidden", hidden)
-    # Runs kept among the text would otherwise change the corpus that they were trained on.
-    runs = {
-        f
-        for f in {f for path in files for f in path.parents}
-        if (f / "provenance.json").exists() and (f / "tokenizer").is_dir()
-    }
-    of_runs = {path for path in files if not runs.isdisjoint(path.parents)}
-    _say_left_out("run", [str(path) for path in of_runs])
-    files -= of_runs
-    for path in files:
-        require(
-            path.suffix.lower() not in RECORD_SUFFIXES,
-            f"{path} is not plain text. Write each of its documents to a text file of its own.",
-        )
-    return sorted(files)
-
-
-def _say_left_out(kind: str, names: list[str]) -> None:
-    if names:
-        console.note(f"Left out {len(names)} {kind} file(s), such as {min(names)}.")
+                yield os.path.join(folder, name)

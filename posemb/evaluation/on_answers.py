@@ -3,46 +3,42 @@
 import numpy as np
 
 from posemb.data.batches import token_ids
-from posemb.data.corpus import SPLITS, fingerprint
+from posemb.data.cache import fingerprint
+from posemb.data.documents import Offsets, Pairs
 from posemb.data.examples import Example
 from posemb.data.objectives import Objective
-from posemb.data.pairs import Pair, say_left_out
+from posemb.data.splits import SPLITS
 from posemb.errors import require
 from posemb.evaluation.series import Made, Series
 
 
-def of_pairs(objective: Objective, pairs: list[Pair]) -> Made:
-    def example(number: int) -> Example:
-        return objective.from_answer(
-            token_ids(pairs[number].source), token_ids(pairs[number].target)
-        )
+def of_pairs(objective: Objective, pairs: Pairs, numbers: Offsets) -> Made:
+    def example(i: int) -> Example:
+        return objective.from_answer(pairs.sources[numbers[i]], pairs.targets[numbers[i]])
 
     widths = objective.answer_widths(
-        *(max((len(getattr(p, side)) for p in pairs), default=0) for side in ("source", "target"))
+        *(int(side.sizes[numbers].max(initial=0)) for side in (pairs.sources, pairs.targets))
     )
-    return Made(len(pairs), example, widths)
+    return Made(len(numbers), example, widths, documents=numbers)
 
 
-def pair_series(
-    objective: Objective, pairs: list[Pair], side: str, lengths: tuple[int, ...]
-) -> Series:
+def pair_series(objective: Objective, pairs: Pairs, side: str, lengths: tuple[int, ...]) -> Series:
     """A length takes the pairs whose `side` is longer than the length before, up to itself."""
-    sizes = [len(getattr(pair, side)) for pair in pairs]
+    sizes = (pairs.sources if side == "source" else pairs.targets).sizes
     require(
-        min(sizes) <= lengths[-1],
+        sizes.min() <= lengths[-1],
         f"Every {side} to evaluate is longer than {lengths[-1]}, and the longest has "
-        f" {max(sizes)} tokens. Raise eval.lengths.",
+        f"{sizes.max()} tokens. Raise eval.lengths.",
     )
-    over = [pair.line for pair, size in zip(pairs, sizes, strict=True) if size > lengths[-1]]
-    say_left_out(f"whose {side} is over the longest of eval.lengths, {lengths[-1]}", over)
+    pairs.say_left_out(
+        sizes > lengths[-1], f"whose {side} is over the longest of eval.lengths, {lengths[-1]}"
+    )
 
     def at(length: int) -> Made:
-        shorter = max((n for n in lengths if n < length), default=0)
-        return of_pairs(
-            objective, [p for p, n in zip(pairs, sizes, strict=True) if shorter < n <= length]
-        )
+        shorter = max((n for n in lengths if n < length), default=-1)
+        return of_pairs(objective, pairs, np.flatnonzero((shorter < sizes) & (sizes <= length)))
 
-    digest = fingerprint([side, str(lengths), *(pair.digest for pair in pairs)])[:12]
+    digest = fingerprint([side, lengths, pairs.fingerprint])[:12]
     return Series(digest, at, objective.source_length if side == "source" else objective.length)
 
 

@@ -2,23 +2,45 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from posemb import console
-from posemb.data.corpus import fingerprint
+from posemb.data.cache import fingerprint
+from posemb.data.documents import Documents, Offsets
 from posemb.data.examples import Example, Ids
-from posemb.data.objectives import BYTES, MASK, Objective, continuation
-from posemb.data.sources import Document
+from posemb.data.objectives import Objective
 from posemb.errors import require
 from posemb.evaluation.protocols import FixedTargets, Nonoverlapping, Text, say_if_short
 from posemb.evaluation.series import Made, Series
 
 
 @dataclasses.dataclass(frozen=True)
+class _Spread:
+    """The text of each window at the longest length."""
+
+    text: Text
+    starts: Offsets
+    fingerprint: str
+
+    def __getitem__(self, number: int) -> Ids:
+        return self.text.stream[self.starts[number] :][: self.text.longest + 1]
+
+    def series(self, example: Callable[[int, int], Example], train_length: int) -> Series:
+        """`example` takes a window's number and a length."""
+        documents = self.text.documents.holding(self.starts)
+
+        def at(length: int) -> Made:
+            return Made(len(self.starts), lambda i: example(i, length), documents=documents)
+
+        return Series(self.fingerprint, at, train_length)
+
+
+@dataclasses.dataclass(frozen=True)
 class OnText:
     objective: Objective
-    documents: list[Document]
+    documents: Documents
     split: str
     lengths: tuple[int, ...]
     targets: int
@@ -49,7 +71,7 @@ class OnText:
         """The documents that hold the longest length and `extra` tokens more."""
         text = Text(self.documents, self.lengths[-1], self.split, self.keys[0], extra)
         console.note_once(
-            f"{len(text.documents)} of {len(self.documents)} {self.split} documents "
+            f"{len(text.numbers):,} of {len(self.documents):,} {self.split} documents "
             f"reach length {self.lengths[-1]}."
         )
         return text
@@ -63,16 +85,12 @@ class OnText:
     def _tagged(self, digest: str, *settings: object) -> str:
         return fingerprint([digest, self.objective.name, *map(str, settings)])[:12]
 
-    def _spread(
-        self, extra: int, stride: int, per_window: int, *settings: object
-    ) -> tuple[list[Ids], str]:
-        """The text of each window at the longest length, and a fingerprint."""
+    def _spread(self, extra: int, stride: int, per_window: int, *settings: object) -> _Spread:
         text = self.text(extra)
         starts = text.starts(stride, -(-self.targets // per_window))
         self._say_if_short(len(starts) * per_window)
         digest = text.fingerprint(starts, np.full_like(starts, text.longest))
-        windows = [text.stream[start : start + text.longest + 1] for start in starts]
-        return windows, self._tagged(digest, per_window, *settings)
+        return _Spread(text, starts, self._tagged(digest, per_window, *settings))
 
     def _masked(self) -> Series:
         """The scored tokens lie in a central core. The context is masked too, as in training."""
@@ -84,7 +102,7 @@ class OnText:
             f"eval.targets_per_window={count} is more than data.mask_rate of the "
             "shortest length. Lower it.",
         )
-        windows, digest = self._spread(0, core, count, rate, core)
+        windows = self._spread(0, core, count, rate, core)
         core_start = longest // 2 - core // 2
 
         def example(number: int, length: int) -> Example:
@@ -96,27 +114,25 @@ class OnText:
             start = longest // 2 - length // 2
             tail = slice(core_start, start + length)
             return Example(
-                np.where(hidden | scored, MASK, ids)[start : tail.stop], ids[tail], scored[tail]
+                np.where(hidden | scored, self.objective.mask, ids)[start : tail.stop],
+                ids[tail],
+                scored[tail],
             )
 
-        return Series(
-            digest, lambda n: Made(len(windows), lambda i: example(i, n)), self.objective.length
-        )
+        return windows.series(example, self.objective.length)
 
     def _corrupted(self) -> Series:
         """The same spans are cut from each window's end. Sentinels are not scored."""
-        spans = self.objective.spans
-        windows, digest = self._spread(spans.removed, spans.region, spans.noise, spans)
+        spans, marks = self.objective.spans, [self.objective.end, *self.objective.sentinels]
+        windows = self._spread(spans.removed, spans.region, spans.noise, spans)
 
         def example(number: int, length: int) -> Example:
-            whole = spans.corrupt(
+            whole = self.objective.corrupted(
                 windows[number][-(length + spans.removed) :], np.random.default_rng(number)
             )
-            return dataclasses.replace(whole, scored=whole.targets < BYTES)
+            return dataclasses.replace(whole, scored=~np.isin(whole.targets, marks))
 
-        return Series(
-            digest, lambda n: Made(len(windows), lambda i: example(i, n)), self.objective.length
-        )
+        return windows.series(example, self.objective.length)
 
     def _growing_source(self) -> Series:
         """The same few targets follow a longer and longer source, which counts its end token."""
@@ -126,31 +142,25 @@ class OnText:
             f"eval.targets_per_window={count} would stretch the decoder too. "
             "Keep it within train.length.",
         )
-        windows, digest = self._spread(count - 1, count, count)
+        windows = self._spread(count - 1, count, count)
 
         def example(number: int, length: int) -> Example:
             context, targets = np.split(windows[number], [-count])
-            return continuation(context[len(context) - (length - 1) :], targets)
+            return self.objective.continuation(context[len(context) - (length - 1) :], targets)
 
-        return Series(
-            digest,
-            lambda n: Made(len(windows), lambda i: example(i, n)),
-            self.objective.source_length,
-        )
+        return windows.series(example, self.objective.source_length)
 
     def _growing_target(self) -> Series:
         """The same source is continued further and further, and the last few tokens are scored."""
         count, context = self._per_window(self.lengths[0] // 4), self.objective.source_length - 1
-        windows, digest = self._spread(context, count, count, context)
+        windows = self._spread(context, count, count, context)
 
         def example(number: int, length: int) -> Example:
-            whole = continuation(
+            whole = self.objective.continuation(
                 windows[number][:context], windows[number][context : context + length]
             )
             return dataclasses.replace(
                 whole, targets=whole.targets[-count:], scored=whole.scored[-count:]
             )
 
-        return Series(
-            digest, lambda n: Made(len(windows), lambda i: example(i, n)), self.objective.length
-        )
+        return windows.series(example, self.objective.length)

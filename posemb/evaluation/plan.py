@@ -1,17 +1,22 @@
 """Settles the evaluation's examples, so that a bad request fails before any training."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from posemb.config.objective import objective_of, source_of
+from posemb import console
+from posemb.config.objective import held_out_of, objective_of, source_of
 from posemb.config.settings import Settings
 from posemb.data.batches import fitting_pairs
-from posemb.data.corpus import Corpus
-from posemb.data.pairs import Pair, PairFiles, say_left_out
-from posemb.data.sources import Document, read_documents
-from posemb.errors import require
+from posemb.data.cache import Cache
+from posemb.data.corpus import Corpus, Trained
+from posemb.data.documents import Documents, Pairs
+from posemb.data.overlap import warn_of_shared_passages
+from posemb.data.reading import read_source
+from posemb.data.sources import Source
+from posemb.data.tokenising import tokenised, tokenised_pairs
+from posemb.data.tokenizers.base import Tokenizer
+from posemb.errors import UsageError, require
 from posemb.evaluation import on_answers
 from posemb.evaluation.on_text import OnText
 from posemb.evaluation.protocols import Nonoverlapping, say_if_short
@@ -24,39 +29,42 @@ CONTROL, CONTROLLED = "shuffled_source", "source_length"
 class Plan:
     lengths: tuple[int, ...]
     protocols: dict[str, Series]
+    tokenizer: Tokenizer
+    data: Documents | Pairs | None  # what the examples' `documents` number; a task has none
     by_position: Nonoverlapping | None = None
 
 
-def plan_evaluation(settings: Settings, corpus: Corpus | None, trained: Collection[str]) -> Plan:
-    """`trained` holds the training data's digests. An eval_source needs no `corpus`."""
-    options, objective = settings.eval, objective_of(settings)
+def plan_evaluation(
+    settings: Settings,
+    corpus: Corpus | None,
+    trained: Trained | None = None,
+    tokenizer: Tokenizer | None = None,
+) -> Plan:
+    """An eval_source needs no `corpus`, only a `tokenizer`. `trained` is what it must avoid."""
+    tokenizer = corpus.tokenizer if corpus else tokenizer
+    assert tokenizer is not None
+    options, objective = settings.eval, objective_of(settings, tokenizer)
     lengths, names = options.lengths, options.protocols
     assert lengths is not None
     assert names is not None
     series: dict[str, Series]
-    plain = [name for name in names if name != CONTROL]
-    seen, by_position = {digest[:16] for digest in trained}, None
-    if objective.task:
+    plain, by_position = [name for name in names if name != CONTROL], None
+    data = None if objective.task else _data(settings, corpus, trained or Trained(), tokenizer)
+    if data is None:
         series = {
             names[0]: on_answers.task_series(
                 objective, options.split, options.examples or 0, lengths
             )
         }
-    elif objective.name == "pairs":
-        pairs = _pairs(settings, corpus, seen)
+    elif isinstance(data, Pairs):
         series = {
-            n: on_answers.pair_series(objective, pairs, n.removesuffix("_length"), lengths)
+            n: on_answers.pair_series(objective, data, n.removesuffix("_length"), lengths)
             for n in plain
         }
     else:
         split = "evaluation" if settings.data.eval_source else options.split
         on_text = OnText(
-            objective,
-            _documents(settings, corpus, seen),
-            split,
-            lengths,
-            options.targets or 0,
-            options.targets_per_window,
+            objective, data, split, lengths, options.targets or 0, options.targets_per_window
         )
         series = {name: on_text.series(name) for name in plain}
         if windows := options.position_windows:
@@ -66,7 +74,7 @@ def plan_evaluation(settings: Settings, corpus: Corpus | None, trained: Collecti
             )
     if CONTROL in names:
         series[CONTROL] = _shuffled(series[CONTROLLED])
-    return Plan(lengths, series, by_position)
+    return Plan(lengths, series, tokenizer, data, by_position)
 
 
 def _shuffled(series: Series) -> Series:
@@ -78,42 +86,61 @@ def _shuffled(series: Series) -> Series:
     return dataclasses.replace(series, at=at)
 
 
-def _documents(settings: Settings, corpus: Corpus | None, seen: set[str]) -> list[Document]:
-    if settings.data.eval_source is None:
-        assert corpus is not None
-        return corpus.splits[settings.eval.split]
-    documents = read_documents(settings.data.eval_source)
-    for document in documents:
-        require(
-            document.digest[:16] not in seen,
-            f"{document.name} in data.eval_source is also training text. Take it out.",
-        )
-    return documents
-
-
-def _pairs(settings: Settings, corpus: Corpus | None, seen: set[str]) -> list[Pair]:
-    if settings.data.eval_source is None:
-        assert corpus is not None
-        pairs = corpus.pairs[settings.eval.split]
-        require(
-            pairs,
-            f"No pair falls in the {settings.eval.split} split. Add some, or set data.eval_source.",
-        )
-        return pairs
-    files = source_of(settings, for_evaluation=True)
-    assert isinstance(files, PairFiles)
-    pairs = files.read()
-    say_left_out(
-        "of data.eval_source that were trained on", [p.line for p in pairs if p.digest[:16] in seen]
+def _data(
+    settings: Settings, corpus: Corpus | None, trained: Trained, tokenizer: Tokenizer
+) -> Documents | Pairs:
+    if settings.data.eval_source:
+        return other_data(settings, tokenizer, trained)
+    assert corpus is not None
+    split = settings.eval.split
+    data = (corpus.splits | corpus.pairs)[split]
+    require(
+        len(data),
+        f"Nothing falls in the {split} split. Set data.{split}_documents, or data.eval_source.",
     )
-    unseen = [pair for pair in pairs if pair.digest[:16] not in seen]
-    require(unseen, "Every pair of data.eval_source was trained on. Choose other pairs.")
-    return unseen
+    return data
+
+
+def other_data(settings: Settings, tokenizer: Tokenizer, trained: Trained) -> Documents | Pairs:
+    """The tokens of `data.eval_source`, clear of all that was trained on."""
+    source, cache = source_of(settings, for_evaluation=True), Cache.at(settings.data.cache_dir)
+    assert isinstance(source, Source)
+    stored = read_source(source, cache)
+    require(
+        stored.of_records or not settings.data.eval_text_key,
+        f"data.eval_text_key does nothing for the plain text of {source.location}. Unset it.",
+    )
+    trained, data = trained.in_full(cache, held_out_of(settings)), stored.content
+    if trained.count > len(trained.digests) or (
+        trained.count and not cache.find(f"{trained.entry}")
+    ):
+        console.note_once(
+            "The training data is not in the cache, so data.eval_source is checked only for exact "
+            f"copies of {len(trained.digests):,} of its {trained.count:,} documents or pairs. "
+            "For the full check, give data.source as well."
+        )
+    seen = np.isin(data.digests, trained.digests)
+    if isinstance(data, Pairs):
+        require(not seen.all(), "Every pair of data.eval_source was trained on. Choose others.")
+        unseen = data.without(seen, "of data.eval_source that were trained on")
+        return tokenised_pairs(unseen, tokenizer, cache)
+    if seen.any():
+        name = data.name(int(seen.argmax()))
+        if seen.all() or not stored.of_records:
+            raise UsageError(f"{name} in data.eval_source is also training text. Take it out.")
+        console.note_once(
+            f"Left out {seen.sum():,} record(s) of data.eval_source that were trained on, "
+            f"such as {name}."
+        )
+        data = data.take(~seen)
+    if trained.text is not None:
+        warn_of_shared_passages(trained.text, data, "evaluation", cache)
+    return tokenised(data, tokenizer, cache)
 
 
 def plan_validation(settings: Settings, corpus: Corpus) -> Examples:
     """About `train.validation_targets` targets, at the training lengths."""
-    objective, wanted = objective_of(settings), settings.train.validation_targets
+    objective, wanted = objective_of(settings, corpus.tokenizer), settings.train.validation_targets
     if objective.task:
         count = -(-wanted // objective.length)  # an answer may be a single token, so count prompts
         return on_answers.of_task(
@@ -121,7 +148,8 @@ def plan_validation(settings: Settings, corpus: Corpus) -> Examples:
         )
     if objective.name == "pairs":
         pairs = fitting_pairs(corpus.pairs["validation"], objective, "validation")
-        return on_answers.of_pairs(objective, list(_spread(pairs, wanted)))
+        count = min(-(-len(pairs) * wanted // (pairs.targets.total + len(pairs))), len(pairs))
+        return on_answers.of_pairs(objective, pairs, np.arange(count) * len(pairs) // count)
     length = objective.source_length or objective.length
     protocol, per_window = "source_length", None
     if objective.name == "causal_lm":
@@ -135,9 +163,3 @@ def plan_validation(settings: Settings, corpus: Corpus) -> Examples:
         objective, corpus.splits["validation"], "validation", (length,), wanted, per_window, keys
     )
     return on_text.series(protocol).at(length)
-
-
-def _spread(pairs: list[Pair], targets: int) -> Sequence[Pair]:
-    available = sum(len(pair.target) + 1 for pair in pairs)
-    count = min(-(-len(pairs) * targets // available), len(pairs))
-    return [pairs[i] for i in np.arange(count) * len(pairs) // count]

@@ -4,22 +4,18 @@ import dataclasses
 import hashlib
 
 import numpy as np
-from jaxtyping import Int
 
 from posemb import console
-from posemb.data.batches import token_ids
+from posemb.data.documents import Documents, Offsets
 from posemb.data.examples import Batch, Widths
-from posemb.data.sources import Document
 from posemb.errors import require
-
-Offsets = Int[np.ndarray, " windows"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Windows:
     """Inputs of up to `length` tokens, of which the `last` ones predict a scored target."""
 
-    stream: Int[np.ndarray, " tokens"]
+    text: Documents
     starts: Offsets
     sizes: Offsets
     length: int
@@ -30,6 +26,10 @@ class Windows:
     def widths(self) -> Widths:
         return Widths(self.length)
 
+    @property
+    def documents(self) -> Offsets:
+        return self.text.holding(self.starts)
+
     def __len__(self) -> int:
         return len(self.starts)
 
@@ -39,7 +39,9 @@ class Windows:
         real = numbers < len(self)
         starts, sizes = (x[np.where(real, numbers, 0)] for x in (self.starts, self.sizes))
         offset = np.arange(self.length + 1)
-        ids = self.stream[starts[:, None] + np.minimum(offset, sizes[:, None])].astype(np.int32)
+        ids = self.text.stream[starts[:, None] + np.minimum(offset, sizes[:, None])].astype(
+            np.int32
+        )
         scored = (offset[:-1] < sizes[:, None]) & real[:, None]
         return Batch(
             ids[:, :-1],
@@ -51,23 +53,22 @@ class Windows:
 
 
 class Text:
-    """The documents that can fill the longest window, end to end. No window leaves its own."""
+    """The documents that can fill the longest window. No window leaves its own."""
 
     def __init__(
-        self, documents: list[Document], length: int, what: str, remedy: str, extra: int = 1
+        self, documents: Documents, length: int, what: str, remedy: str, extra: int = 1
     ) -> None:
         """A window of `length` inputs takes `extra` tokens more: for a decoder, its last target."""
-        usable = max(len(document.text) for document in documents) - extra
+        usable = int(documents.sizes.max(initial=0)) - extra
         require(
             usable >= length,
             f"No {what} document is long enough for length {length}: the longest usable length "
             f"is {max(usable, 0)}. Lower {remedy}, or add longer documents.",
         )
         self.longest = length + extra - 1
-        self.documents = [document for document in documents if len(document.text) > self.longest]
-        self.stream = np.concatenate([token_ids(document.text) for document in self.documents])
-        self.sizes = np.array([len(document.text) for document in self.documents])
-        self.offsets = np.cumsum(self.sizes) - self.sizes
+        self.documents, self.stream = documents, documents.stream
+        self.numbers = np.flatnonzero(documents.sizes > self.longest)
+        self.offsets, self.sizes = documents.starts[self.numbers], documents.sizes[self.numbers]
 
     def starts(self, stride: int, wanted: int) -> Offsets:
         """Starts of longest windows, `stride` apart; `wanted` of them, evenly spread, or all."""
@@ -79,9 +80,11 @@ class Text:
         return self.offsets[document] + (chosen - (np.cumsum(counts) - counts)[document]) * stride
 
     def fingerprint(self, starts: Offsets, sizes: Offsets) -> str:
-        """Identifies these stretches of these documents."""
-        digest = hashlib.sha256("".join(document.digest for document in self.documents).encode())
-        digest.update(np.stack([starts, sizes]).astype("<i8").tobytes())
+        """Identifies these stretches of these documents, under this tokenizer."""
+        numbers = self.documents.holding(starts)
+        digest = hashlib.sha256(self.documents.take(self.numbers).fingerprint.encode())
+        places = [self.numbers.searchsorted(numbers), starts - self.documents.starts[numbers]]
+        digest.update(np.stack([*places, sizes]).astype("<i8").tobytes())
         return digest.hexdigest()[:12]
 
 
@@ -89,21 +92,21 @@ class FixedTargets:
     """The last few tokens of each window, under more and more context."""
 
     def __init__(self, text: Text, targets: int, per_window: int) -> None:
-        self.stream, self.per_window = text.stream, per_window
+        self.documents, self.per_window = text.documents, per_window
         self.ends = text.starts(per_window, -(-targets // per_window)) + text.longest
         self.count = len(self.ends) * per_window
         self.fingerprint = text.fingerprint(self.ends, np.full_like(self.ends, per_window))
 
     def windows(self, length: int) -> Windows:
         sizes = np.full_like(self.ends, length)
-        return Windows(self.stream, self.ends - length, sizes, length, self.per_window)
+        return Windows(self.documents, self.ends - length, sizes, length, self.per_window)
 
 
 class Nonoverlapping:
     """Spans of text cut into blocks, with every token scored, a ragged last block included."""
 
     def __init__(self, text: Text, targets: int) -> None:
-        self.stream = text.stream
+        self.documents = text.documents
         if targets:
             self.starts = text.starts(text.longest, -(-targets // text.longest))
             self.sizes = np.full_like(self.starts, text.longest)
@@ -117,7 +120,7 @@ class Nonoverlapping:
         blocks = [np.arange(a, b, length) for a, b in zip(self.starts, ends, strict=True)]
         starts = np.concatenate(blocks)
         left = np.repeat(ends, [len(block) for block in blocks]) - starts
-        return Windows(self.stream, starts, np.minimum(left, length), length, length)
+        return Windows(self.documents, starts, np.minimum(left, length), length, length)
 
 
 def say_if_short(name: str, found: int, wanted: int, key: str) -> None:

@@ -11,10 +11,12 @@ from typing import Any
 import numpy as np
 
 from posemb import console
+from posemb.data.documents import Documents
 from posemb.evaluation.plan import CONTROL, CONTROLLED, Plan, plan_evaluation
 from posemb.evaluation.protocols import Nonoverlapping
 from posemb.evaluation.scoring import Scorer, Sums
 from posemb.evaluation.series import Examples, Made
+from posemb.evaluation.spelling import text_figures
 from posemb.evaluation.totals import Totals, source_gain, summary
 from posemb.models.parameters import parameters
 from posemb.report.figures import draw_run
@@ -40,7 +42,9 @@ def evaluate(
     corpus = None
     if settings.data.eval_source is None or "data.source" in (overrides or {}):
         corpus = trained_corpus(settings, run.folder.path, provenance["corpus_fingerprint"])
-    plan = plan_evaluation(settings, corpus, read_record(run.folder.path).trained)
+    record = read_record(run.folder.path)
+    trained = corpus.trained_digests if corpus else record.trained
+    plan = plan_evaluation(settings, corpus, trained, record.tokenizer)
     with Tracker(run.folder.path, settings, provenance["label"], None, run.variant) as tracker:
         return Evaluation(run, plan).finish(tracker, reuse=False)
 
@@ -139,8 +143,9 @@ class Evaluation:
         if isinstance(totals, str) or row["status"] != "ok":
             return row
         row["perplexity"] = math.exp(row["loss"])
-        if self.objective in COMPRESSING:
-            row["bits_per_byte"] = row["loss"] / math.log(2)  # a token is a byte
+        data = self.plan.data
+        text = data if self.objective in COMPRESSING and isinstance(data, Documents) else None
+        row |= text_figures(row["loss"], examples, self.plan.tokenizer, text)
         if protocol == CONTROL:
             true = self.with_true_source.get(length) or self._totals(
                 CONTROLLED, length, self.plan.protocols[CONTROLLED].at(length)

@@ -7,12 +7,17 @@ from typing import Protocol
 
 import numpy as np
 
+from posemb.data.documents import Offsets
 from posemb.data.examples import Batch, Example, Widths, collate
 
 
 class Examples(Protocol):
     @property
     def widths(self) -> Widths: ...
+
+    @property
+    def documents(self) -> Offsets | None:
+        """The number of the document or pair that each example comes from. A task has none."""
 
     def __len__(self) -> int: ...
 
@@ -28,6 +33,7 @@ class Made:
     example: Callable[[int], Example]
     padded_to: Widths | None = None
     distances: list[int] | None = None  # how far back each example's answer lies
+    documents: Offsets | None = None
 
     def __len__(self) -> int:
         return self.count

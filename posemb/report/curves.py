@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import math
+import statistics
 from collections.abc import Iterable
 
 from posemb.runs.results import Row
@@ -15,9 +16,9 @@ class Curve:
     name: str
     method: str
     control: bool
-    points: dict[
-        int, float | str
-    ]  # the metric's mean over seeds, or the status that says why there is none
+    # The metric's mean over seeds, or the status that says why there is none.
+    points: dict[int, float | str]
+    bits: dict[int, float] = dataclasses.field(default_factory=dict)  # per byte, where it is known
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,6 +96,7 @@ def _curve(rows: list[Row], axis: str, metric: str, labels: set[str]) -> Curve:
     seeds = {row["seed"] for row in rows}
     name += f" ({len(seeds)} seeds)" if len(seeds) > 1 else ""
     points: dict[int, float | str] = {}
+    bits = {}
     for group in grouped(rows, axis):
         # A mean over only the seeds that gave a number would flatter.
         failures = [row["status"] for row in group if row["status"] != "ok"]
@@ -103,4 +105,6 @@ def _curve(rows: list[Row], axis: str, metric: str, labels: set[str]) -> Curve:
         else:
             total = math.fsum(row[metric] * row["tokens"] for row in group)
             points[group[0][axis]] = total / sum(row["tokens"] for row in group)
-    return Curve(name, rows[0]["method"], "control" in rows[0], dict(sorted(points.items())))
+            if all(row.get("bits_per_byte") is not None for row in group):
+                bits[group[0][axis]] = statistics.fmean(row["bits_per_byte"] for row in group)
+    return Curve(name, rows[0]["method"], "control" in rows[0], dict(sorted(points.items())), bits)

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from posemb.report.curves import METRICS, grouped, panels
+from posemb.report.curves import METRICS, Curve, grouped, panels
 from posemb.runs.results import Row
 
 UNLIMITED = 10_000
@@ -28,18 +28,17 @@ def print_table(
 
 
 def print_results(rows: list[Row]) -> None:
-    with_bits = {row["targets"] for row in rows if row["bits_per_byte"] is not None}
     for panel in panels(rows):
-        bits = panel.targets in with_bits
+        bits = any(curve.bits for curve in panel.curves)
         print_table(
             f"{METRICS[panel.metric].capitalize()}{' (bits per byte)' * bits}, "
             f"{panel.protocol}, {panel.caption}",
             ["length", *(f"{x}{'*' if x in panel.train_lengths else ''}" for x in panel.axis)],
-            [
-                [c.name, *(_cell(c.points.get(x, ""), panel.metric, bits) for x in panel.axis)]
-                for c in panel.curves
-            ],
+            [[c.name, *(_cell(c, x, panel.metric) for x in panel.axis)] for c in panel.curves],
         )
+        rates = [r.get("unknown_rate") or 0 for r in rows if r["targets"] == panel.targets]
+        if any(rates):
+            print(f"Up to {100 * max(rates):.2g}% of these targets are the unknown token.")
     if any(row["length"] == row["train_length"] for row in rows):
         print("* training length")
     for group in grouped([row for row in rows if row["gain"] is not None], "targets"):
@@ -58,13 +57,12 @@ def print_results(rows: list[Row]) -> None:
         print_table(title, ["length", *map(str, lengths)], table)
 
 
-def _cell(value: float | str, metric: str, bits: bool) -> str:
+def _cell(curve: Curve, length: int, metric: str) -> str:
+    value = curve.points.get(length, "")
     if isinstance(value, str):
         return value
     if metric != "loss":
         return f"{math.floor(1000 * value + 1e-9) / 10}%"  # only a perfect score reads 100
     perplexity = math.exp(value)
-    return (
-        f"{perplexity:{'.2f' if perplexity < 1e6 else '.2e'}}"
-        + f" ({value / math.log(2):.2f})" * bits
-    )
+    bits = f" ({curve.bits[length]:.2f})" if length in curve.bits else ""
+    return f"{perplexity:{'.2f' if perplexity < 1e6 else '.2e'}}{bits}"

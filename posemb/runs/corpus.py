@@ -2,43 +2,108 @@
 
 import dataclasses
 
+import numpy as np
 from etils import epath
 
-from posemb.config.objective import source_of
+from posemb import console
+from posemb.config.objective import held_out_of, source_of
 from posemb.config.settings import Settings
-from posemb.data.corpus import Corpus, load_corpus
-from posemb.data.tokenizer import ByteTokenizer
-from posemb.errors import require
+from posemb.data.cache import Cache
+from posemb.data.corpus import Corpus, Recipe, Trained, load_corpus
+from posemb.data.sources import Source
+from posemb.data.tokenizers import loading
+from posemb.data.tokenizers.base import Tokenizer
+from posemb.data.tokenizers.training import TRAINED
+from posemb.errors import UsageError, require
 from posemb.runs import storage
 
-TRAINED = "trained_documents.json"
+TOKENIZER, TRAINED_FILE = "tokenizer", "corpus/trained.json"
+MOST_DIGESTS = 1 << 15  # half a megabyte
 
 
 @dataclasses.dataclass(frozen=True)
 class Record:
     """What a run's folder says of its data."""
 
-    tokenizer: ByteTokenizer
-    trained: list[str]
+    tokenizer: Tokenizer
+    trained: Trained
 
 
-def prepare_corpus(settings: Settings, folder: epath.Path | None = None) -> Corpus:
-    """For training. If `folder` holds a tokenizer already, that one is used."""
-    return load_corpus(source_of(settings))
+def prepare_corpus(
+    settings: Settings, folder: epath.Path | None = None, tokenizer: Tokenizer | None = None
+) -> Corpus:
+    """A given `tokenizer`, or else one that `folder` holds, takes the place of data.tokenizer."""
+    data, chosen = settings.data, tokenizer
+    if folder is not None and loading.stored_type(folder / TOKENIZER) is not None:
+        chosen = stored_tokenizer(folder)
+        require_same_tokenizer(folder, chosen, tokenizer or data.tokenizer)
+    if chosen is None and data.tokenizer not in TRAINED:
+        chosen = loading.load_tokenizer(data.tokenizer)
+    source, cache = source_of(settings), Cache.at(data.cache_dir)
+    if data.text_key and not data.eval_source and isinstance(source, Source):
+        require(
+            source.holds_records(source.files(str(cache.root))[0]),
+            f"data.text_key does nothing for the plain text of {data.source}. Unset it.",
+        )
+    recipe = chosen or Recipe(data.tokenizer, data.vocabulary_size)
+    corpus = load_corpus(source, recipe, cache, held_out_of(settings), data.max_tokens)
+    sizes = [f"{name} {len(some):,} pairs" for name, some in corpus.pairs.items()]
+    sizes += [f"{name} {len(d):,} and {d.total:,}" for name, d in corpus.splits.items()]
+    if sizes:
+        console.note_once(
+            f"{'Documents and tokens' if corpus.splits else 'Data'}: {'; '.join(sizes)}."
+        )
+    return dataclasses.replace(corpus, packed=data.packing == "documents")
+
+
+def stored_tokenizer(folder: epath.Path) -> Tokenizer:
+    return loading.read_stored(folder / TOKENIZER)
+
+
+def require_same_tokenizer(folder: epath.Path, stored: Tokenizer, wanted: Tokenizer | str) -> None:
+    """A file counts by its content, so it may move, or be gone once the run has its copy."""
+    was = loading.stored_type(folder / TOKENIZER)
+    if isinstance(wanted, Tokenizer):
+        same = wanted.digest == stored.digest
+    elif wanted in TRAINED or (wanted == was and not _is_present(wanted)):
+        same = wanted == was
+    else:
+        same = loading.load_tokenizer(wanted).digest == stored.digest
+    require(
+        same,
+        f"The tokenizer asked for differs from the one that {folder} was trained with "
+        f"(data.tokenizer={was}, as stored in its {TOKENIZER}/). Restore that, or choose another "
+        "workdir.",
+    )
+
+
+def _is_present(spec: str) -> bool:
+    return spec != loading.BYTES and not spec.startswith(loading.HUB) and epath.Path(spec).exists()
 
 
 def write_record(folder: epath.Path, settings: Settings, corpus: Corpus) -> None:
     """Everything goes under `tokenizer/` and `corpus/`."""
-    storage.write_json(folder / "tokenizer" / "spec.json", {"type": settings.data.tokenizer})
-    storage.write_json(folder / "corpus" / TRAINED, [d[:16] for d in corpus.trained_digests])
+    for name, content in loading.stored_files(corpus.tokenizer, settings.data.tokenizer).items():
+        storage.write_bytes(folder / TOKENIZER / name, content)
+    trained = corpus.trained_digests
+    digests = trained.digests[:MOST_DIGESTS].astype(">u8").tobytes().hex()
+    storage.write_json(
+        folder / TRAINED_FILE, {"count": trained.count, "entry": trained.entry, "digests": digests}
+    )
 
 
 def read_record(folder: epath.Path) -> Record:
-    return Record(ByteTokenizer(), storage.read_json(folder / "corpus" / TRAINED))
+    found = storage.read_json(folder / TRAINED_FILE)
+    try:
+        digests = np.frombuffer(bytes.fromhex(found["digests"]), ">u8").astype(np.uint64)
+        trained = Trained(digests, int(found["count"]), found["entry"])
+    except (KeyError, TypeError, ValueError):
+        raise UsageError(f"{folder / TRAINED_FILE} is damaged. Restore it from a copy.") from None
+    return Record(stored_tokenizer(folder), trained)
 
 
 def trained_corpus(settings: Settings, folder: epath.Path, fingerprint: str) -> Corpus:
-    corpus = prepare_corpus(settings, folder)
+    corpus = prepare_corpus(settings, tokenizer=stored_tokenizer(folder))
     require(
         corpus.fingerprint == fingerprint,
         f"The corpus {settings.data.source} differs from the one this run was trained on, so "

@@ -14,11 +14,13 @@ from posemb.config.experiment import Experiment, resolve
 from posemb.config.model_keys import VARIANT_KEYS
 from posemb.config.settings import FREE_PREFIXES, Settings
 from posemb.config.validation import completed
-from posemb.data.tokenizer import ByteTokenizer
+from posemb.data import tfds
+from posemb.data.tokenizers.base import Tokenizer
 from posemb.errors import UsageError, require
 from posemb.models.parameters import parameters, rebuilder
 from posemb.models.transformer import Transformer
 from posemb.runs.checkpoints import Checkpoints
+from posemb.runs.corpus import require_same_tokenizer, stored_tokenizer
 from posemb.runs.folder import RunFolder
 
 CHANGEABLE = (*VARIANT_KEYS, *FREE_DATA_KEYS, *FREE_PREFIXES, *SOURCE_KEYS)
@@ -62,7 +64,10 @@ def open_run(
         code = _trained_code(folder, stack, spec, digests.get(stack), use_stored_method)
         return lookup.find_method(spec, code)
 
-    experiment = resolve(saved, changes, find)
+    tokenizer = stored_tokenizer(folder.path)
+    if wanted["data.tokenizer"] != saved["data.tokenizer"]:
+        require_same_tokenizer(folder.path, tokenizer, wanted["data.tokenizer"])
+    experiment = resolve(saved, changes, find).with_tokenizer(tokenizer)
     checkpoints = Checkpoints(folder.path)
     step = checkpoints.latest()
     if step is None:
@@ -124,8 +129,11 @@ def _changed(saved: keys.Flat, now: Experiment, digests: dict[str, str]) -> list
 
 def text_variant(settings: Settings) -> list[str]:
     """Names any text but the test split, however it was asked for."""
-    if settings.data.eval_source:
-        return [f"eval_source={Path(settings.data.eval_source).name}"]
+    source = settings.data.eval_source
+    if source and source.startswith(tfds.PREFIX):
+        return [f"eval_source={source}", f"eval_split={settings.data.eval_split or 'test'}"]
+    if source:
+        return [f"eval_source={Path(source).name}"]
     return [] if settings.eval.split == "test" else [f"split={settings.eval.split}"]
 
 
@@ -134,8 +142,10 @@ def load(
     overrides: Mapping[str, Any] | None = None,
     *,
     use_stored_method: bool = False,
-) -> tuple[Transformer, ByteTokenizer]:
+) -> tuple[Transformer, Tokenizer]:
     """A saved run's model and tokenizer. `overrides` maps dotted `model.*` keys to values."""
     for key in keys.checked(overrides or {}):
         require(key.startswith("model."), f"{key} has no effect on a loaded model. Remove it.")
-    return open_run(workdir, overrides, use_stored_method).model, ByteTokenizer()
+    run = open_run(workdir, overrides, use_stored_method)
+    assert run.experiment.tokenizer is not None
+    return run.model, run.experiment.tokenizer

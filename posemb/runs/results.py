@@ -18,7 +18,7 @@ QUOTED = ("=", "+", "-", "@", "\t", "\r", "'")
 ANSWERS = {"examples": int, "accuracy": float, "exact_match": float}
 GAINS = dict.fromkeys(("gain", "gain_low", "gain_high"), float)
 # Blank where they do not apply, or where the status says why there is no number.
-FIGURES = {"loss", "perplexity", "bits_per_byte", *ANSWERS, *GAINS}
+FIGURES = {"loss", "perplexity", "bits_per_byte", "unknown_rate", *ANSWERS, *GAINS}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,7 +94,8 @@ RESULTS = Table(
     | {"loss": float, "perplexity": float, "bits_per_byte": float}
     | _END
     | ANSWERS
-    | GAINS,
+    | GAINS
+    | {"unknown_rate": float},
     key=("variant", "protocol", "targets", "length"),
 )
 POSITIONS = Table("positions.csv", _RUN | _BIN | _END, key=("variant", "targets"))

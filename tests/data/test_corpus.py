@@ -1,129 +1,196 @@
-import codecs
+import random
 import shutil
+import threading
+import time
+import tracemalloc
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from posemb import UsageError
-from posemb.data.batches import TrainingBatches
-from posemb.data.corpus import Corpus, load_corpus
-from posemb.data.objectives import Objective
-from posemb.data.sources import Document, read_documents
-from posemb.data.tokenizer import ByteTokenizer
+from posemb.data import reading, tokenising
+from posemb.data.cache import Cache
+from posemb.data.overlap import shared_passages
+from tests.data.helpers import documents_of, prepared, save, settings_of
 from tests.helpers import write_corpus
 
-TEXT = "première ligne\n\nsecond line\n"
+
+def contents(corpus):
+    return {name: [bytes(text) for text in split] for name, split in corpus.splits.items()}
 
 
 def test_builtin_is_real_source_split_by_document_and_length():
-    splits = load_corpus("builtin").splits
-    documents = [document for split in splits.values() for document in split]
-    names = {document.name for document in documents}
+    splits = prepared("builtin").splits.values()
+    names = {split.name(i) for split in splits for i in range(len(split))}
     assert {"argparse.py", "json/decoder.py"} <= names
     assert not [
         n for n in names if n.startswith(("site-packages", "test/", "encodings", "pydoc_data"))
     ]
-    assert 7e6 < sum(len(document.text) for document in documents) < 14e6
-    assert len({document.digest for document in documents}) == len(documents)
-    longest = sorted(len(document.text) for document in documents)[-3:]
-    assert sorted(len(split[0].text) for split in splits.values()) == longest
+    assert 7e6 < sum(split.total for split in splits) < 14e6
+    assert len({digest for split in splits for digest in split.digests}) == len(names)
+    longest = sorted(size for split in splits for size in split.sizes)[-3:]
+    assert sorted(split.sizes.max() for split in splits) == longest
 
 
 def test_the_split_depends_on_content_alone(corpus, tmp_path):
     for i, path in enumerate(sorted(corpus.iterdir(), reverse=True)):
-        (tmp_path / f"sub {i % 2}").mkdir(exist_ok=True)
-        shutil.copy(path, tmp_path / f"sub {i % 2}" / f"é[{i}].TXT")
-    first, second = load_corpus(str(corpus)), load_corpus(str(tmp_path))
-    assert first.fingerprint == second.fingerprint == load_corpus(str(corpus / "*.txt")).fingerprint
-    for name, split in first.splits.items():
-        assert [d.text for d in split] == [d.text for d in second.splits[name]]
-    assert (
-        load_corpus(str(write_corpus(tmp_path / "other", seed=1))).fingerprint != first.fingerprint
-    )
+        save(tmp_path / "moved" / f"sub {i % 2}" / f"é[{i}].TXT", path.read_bytes())
+    first, second = prepared(corpus), prepared(tmp_path / "moved")
+    assert first.fingerprint == second.fingerprint == prepared(corpus / "*.txt").fingerprint
+    assert contents(first) == contents(second)
+
+
+def test_the_fingerprint_follows_the_text_the_split_and_the_tokenizer(corpus, tmp_path):
+    found = [
+        prepared(corpus),
+        prepared(write_corpus(tmp_path / "other", seed=1)),
+        prepared(corpus, test_documents=2),
+        prepared(corpus, validation_documents=2),
+        prepared(corpus, max_tokens=2000),
+        prepared(corpus, tokenizer="characters"),
+        prepared(corpus, tokenizer="bpe", vocabulary_size=260),
+        prepared(corpus, tokenizer="bpe", vocabulary_size=261),
+    ]
+    assert len({corpus.fingerprint for corpus in found}) == len(found)
+
+
+def test_a_chosen_number_of_documents_is_held_out(tmp_path):
+    folder = write_corpus(tmp_path / "c", count=24)
+    splits = contents(prepared(folder, test_documents=6, validation_documents=2))
+    assert [len(split) for split in splits.values()] == [16, 2, 6]
+    assert {text for split in splits.values() for text in split} == {
+        path.read_bytes() for path in folder.iterdir()
+    }
+    assert contents(prepared(folder, test_documents=6))["test"] == splits["test"]
+    assert len(prepared(folder, test_documents=0).splits["test"]) == 0
+    with pytest.raises(UsageError, match="leaves none of the 24"):
+        prepared(folder, test_documents=23, validation_documents=1)
 
 
 def test_one_file_is_cut_by_range_between_characters(tmp_path):
-    text = "".join(chr(0x4E00 + i) for i in range(101))
-    (tmp_path / "one.txt").write_bytes(text.encode())
-    parts = [
-        split[0].text.decode() for split in load_corpus(str(tmp_path / "one.txt")).splits.values()
-    ]
+    text = "".join(chr(0x4E00 + i) for i in range(101)) + "\n"
+    splits = contents(prepared(save(tmp_path / "one.txt", text)))
+    parts = [split[0].decode() for split in splits.values()]
     assert "".join(parts) == text
-    assert [len(part) for part in parts] == [80, 10, 11]
+    assert [len(part) for part in parts] == [81, 10, 11]
 
 
-@pytest.mark.parametrize(
-    "saved",
-    [
-        codecs.BOM_UTF8 + TEXT.encode(),
-        TEXT.replace("\n", "\r\n").encode(),
-        TEXT.replace("\n", "\r").encode(),
-        TEXT.encode("utf-16"),
-        codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
-        TEXT.encode("utf-32"),
-    ],
-)
-def test_files_as_people_save_them(tmp_path, saved):
-    (tmp_path / "a.txt").write_bytes(saved)
-    assert [document.text for document in read_documents(str(tmp_path))] == [TEXT.encode()]
-
-
-def test_a_run_kept_among_the_text_is_not_part_of_it(run, tmp_path):
-    (tmp_path / "a.txt").write_text("text")
-    assert [document.text for document in read_documents(str(tmp_path / "**" / "*.txt"))] == [
-        b"text"
+@pytest.mark.parametrize("tokenizer", ["bytes", "bpe"])
+def test_max_tokens_stops_reading_and_holds_out_the_same_for_every_tokenizer(tmp_path, tokenizer):
+    folder = write_corpus(tmp_path / "c", count=9)
+    save(folder / "never read.txt", b"\xff")
+    corpus = prepared(folder, tokenizer=tokenizer, max_tokens=700)
+    assert corpus.splits["train"].total == 700
+    (test,) = corpus.splits["test"]
+    assert [corpus.tokenizer.decode(test).encode()] == contents(prepared(folder, max_tokens=700))[
+        "test"
     ]
 
 
-def test_what_is_left_out_is_said(tmp_path, capsys):
-    for name, content in {
-        "a": b"text",
-        "copy": b"text",
-        "blank": b" \n",
-        ".DS_Store": b"\0\1",
-    }.items():
-        (tmp_path / name).write_bytes(content)
-    assert len(read_documents(str(tmp_path))) == 1
-    said = capsys.readouterr().err
-    assert all(f"1 {kind} file" in said for kind in ("hidden", "empty", "duplicate"))
+def test_a_second_run_reads_nothing_unless_a_file_changed(corpus, tmp_path, monkeypatch):
+    folder = shutil.copytree(corpus, tmp_path / "c")
+    first = prepared(folder, tokenizer="wordpiece")
+    monkeypatch.setattr(tokenising, "_write", None)
+    moved = prepared(corpus, tokenizer="wordpiece")  # tokens are kept by content
+    with monkeypatch.context() as patch:
+        patch.setattr(reading, "_write", None)
+        assert prepared(folder, tokenizer="wordpiece").fingerprint == first.fingerprint
+    assert moved.fingerprint == first.fingerprint
+    before = prepared(folder).fingerprint
+    save(folder / "0.txt", (folder / "0.txt").read_bytes().replace(b"cat", b"bat"))
+    assert prepared(folder).fingerprint != before
+
+
+def test_a_cache_that_was_cut_short_is_rebuilt(corpus, tmp_path, monkeypatch):
+    options = {"tokenizer": "bpe", "cache_dir": tmp_path}
+    with monkeypatch.context() as patch:
+        patch.setattr(tokenising, "_batches", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            prepared(corpus, **options)
+    assert not [path for path in tmp_path.glob("tokens-*") if path.is_dir()]
+    whole = contents(prepared(corpus, **options))
+    for path in tmp_path.glob("*/t*.bin"):
+        path.write_bytes(path.read_bytes()[:100])
+        save(path.parent.with_suffix(".partial") / "left", "by a killed process")
+    assert contents(prepared(corpus, **options)) == whole
+
+
+def test_runs_that_start_together_build_an_entry_once(tmp_path):
+    built, found = [], []
+
+    def build(folder):
+        built.append(folder)
+        time.sleep(0.2)
+        (folder / "a").write_text("whole")
+
+    def use():
+        found.append((Cache(tmp_path).entry("x", build) / "a").read_text())
+
+    threads = [threading.Thread(target=use) for _ in range(4)]
+    for action in (threading.Thread.start, threading.Thread.join):
+        for thread in threads:
+            action(thread)
+    assert (len(built), found) == (1, ["whole"] * 4)
+
+
+def test_too_little_room_is_refused_first(corpus, tmp_path, monkeypatch):
+    usage = shutil.disk_usage(tmp_path)._replace(free=100)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(UsageError, match=r"GiB free. Set data\.cache_dir"):
+        prepared(corpus, cache_dir=tmp_path)
+
+
+def test_memory_does_not_grow_with_a_single_line(tmp_path):
+    peaks = []
+    for size in (4, 16):
+        path = save(tmp_path / f"{size}.txt", random.Random(0).randbytes(size << 19).hex())
+        tracemalloc.start()
+        prepared(path)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < peaks[0] + (2 << 20)
+
+
+def test_shared_passages_are_found_measured_and_named(tmp_path, capsys):
+    a, b, c, shared = (random.Random(i).randbytes(50_000).hex().encode() for i in range(4))
+    assert shared_passages(documents_of(a, b), documents_of(c)) is None
+    # Two neighbours in the stream do not make a passage.
+    halves = documents_of(*(shared[i : i + 200] for i in range(0, len(shared), 200)))
+    assert shared_passages(halves, documents_of(shared)) is None
+    share, number, offset = shared_passages(
+        documents_of(a * 3 + b"x" + shared), documents_of(b, c[:50_001] + shared + c[50_001:])
+    )
+    assert (share, number) == (pytest.approx(1 / 3, abs=0.03), 1)
+    assert 50_001 <= offset < 51_000
+    for i, text in enumerate((a, b, c)):
+        save(tmp_path / f"{i}.txt", text + shared[:5000])
+    prepared(tmp_path)
+    assert "of the test text lies in passages of 256 bytes" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "message"),
+    ("source", "data", "message"),
     [
-        ("a.txt", b"fine\ncaf\xe9", r"a\.txt, line 2, is not utf-8 text"),
-        ("a.txt", TEXT[:5].encode("utf-16-le"), "NUL byte"),
-        ("a.txt", b"", "holds no text"),
+        ("builtin", {"tokenizer": "pbe"}, "cannot be 'pbe'"),
+        ("builtin", {"vocabulary_size": 300}, "only for"),
+        ("builtin", {"tokenizer": "bpe", "vocabulary_size": 256}, "from 257"),
+        ("builtin", {"split": "train"}, "does nothing without"),
+        ("builtin", {"encoding": "cp1252"}, "does nothing without"),
+        ("builtin", {"cache_dir": "gs://bucket/cache"}, "must be a local folder"),
+        ("builtin", {"max_tokens": 0}, "above 0"),
+        ("builtin", {"objective": "prefix_lm", "packing": "documents"}, "does nothing for"),
+        ("a.txt", {"encoding": "zlib"}, "cannot be 'zlib'"),
+        ("a.tsv", {"max_tokens": 5}, "does nothing for pairs"),
+        ("https://example.invalid/a.txt", {}, "Download it first"),
+        ("task:copy", {"tokenizer": "bpe"}, "written in bytes"),
     ],
 )
-def test_unusable_files_are_named(tmp_path, name, content, message):
-    (tmp_path / name).write_bytes(content)
+def test_keys_that_cannot_work_are_refused_without_touching_a_corpus(source, data, message):
     with pytest.raises(UsageError, match=message):
-        read_documents(str(tmp_path))
+        settings_of(source, **data)
 
 
-@given(st.text())
-def test_bytes_round_trip(text):
-    assert ByteTokenizer().decode(ByteTokenizer().encode(text)) == text
-
-
-def test_batches_are_a_pure_function_of_seed_and_step_and_cover_each_epoch():
-    def batches(seed):
-        return TrainingBatches(
-            Corpus("", [], {"train": [Document("", bytes(range(41)))]}),
-            Objective("causal_lm", "decoder", 4),
-            2,
-            seed,
-        )
-
-    forward = [batch.tokens for batch in map(batches(0), range(15))]
-    np.testing.assert_array_equal(
-        forward[::-1], [b.tokens for b in map(batches(0), range(14, -1, -1))]
-    )
-    epochs = np.reshape(forward, (3, 40))
-    assert all(sorted(epoch) == list(range(40)) for epoch in epochs)
-    assert not np.array_equal(epochs[0], epochs[1])
-    assert not np.array_equal(forward[0], batches(1)(0).tokens)
-    np.testing.assert_array_equal(batches(0)(7).targets, forward[7] + 1)
+def test_documents_laid_end_to_end():
+    documents = documents_of(b"abc", b"de", b"fghi").take([2, 0])
+    assert [bytes(part) for part in documents.stretches(2, 4)] == [b"hi", b"ab"]
+    assert documents.holding(np.arange(9)).tolist() == [1, 1, 1, -1, -1, 0, 0, 0, 0]

@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from posemb.data.examples import collate
-from posemb.data.objectives import END, FIRST_SENTINEL, MASK, START, Objective
+from posemb.data.objectives import Objective
+from tests.data.helpers import END, FIRST_SENTINEL, MASK, START
 
 RANDOM = np.random.default_rng(0)
 

@@ -1,22 +1,21 @@
+import gzip
+
 import pytest
 
 from posemb import UsageError
 from posemb.data.batches import TrainingBatches
-from posemb.data.corpus import load_corpus
 from posemb.data.objectives import Objective
-from posemb.data.pairs import PairFiles
+from tests.data.helpers import parquet_of, prepared, save
+from tests.data.helpers import read as read_source
 
 PAIRS = [(b'say "a"', "é\u2028".encode() + b"1"), (b"b", b"2")]
 TSV = 'say "a"\té\u20281\nb\t2\n'
 
 
-def read(folder, files, **options):
-    for name, content in files.items():
-        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return [
-        (p.source, p.target)
-        for p in PairFiles(*(str(folder / name) for name in files), **options).read()
-    ]
+def read(folder, files):
+    source, *targets = (save(folder / name, content) for name, content in files.items())
+    pairs = read_source(source, objective="pairs", target_source=targets[0] if targets else None)
+    return [(bytes(a), bytes(b)) for a, b in zip(pairs.sources, pairs.targets, strict=True)]
 
 
 @pytest.mark.parametrize(
@@ -32,6 +31,10 @@ def read(folder, files, **options):
             '{"target": "2", "source": "b"}'
         },
         {"a.en": 'say "a"\nb\n', "a.fr": "é\u20281\r\n2"},
+        {"a.en.gz": gzip.compress(b'say "a"\nb\n\n\n'), "a.fr": "é\u20281\n2\n"},
+        {"a.csv": '"say ""a""",é\u20281\r\nb,2\r\n'},
+        {"a.CSV": '\ufeffTarget;id;source\n"é\u20281";1,5;"say ""a"""\n;;\n2;2;b'},
+        {"a.csv": 'sep=;\n"say ""a""";é\u20281\nb;2\n'.encode("utf-16")},
     ],
 )
 def test_every_form_gives_the_same_pairs(tmp_path, files):
@@ -48,9 +51,11 @@ def test_every_form_gives_the_same_pairs(tmp_path, files):
             {"a.jsonl": '{"en": "a", "fr": "b"}'},
             r"line 1, has no text under 'source'.*\['en', 'fr'\]",
         ),
-        ({"a.jsonl": '{"source": "\\ud800", "target": "b"}'}, "line 1, is not valid JSON"),
+        ({"a.jsonl": '{"source": "\\ud800", "target": "b"}'}, "line 1, has invalid Unicode"),
         ({"a.en": "a\nb\nc", "a.fr": "1\n2"}, "line 3 has no partner"),
         ({"a.tsv": "Title\t\nsource\ttarget\na\tb"}, "line 2, looks like a header"),
+        ({"a.csv": 'a,b\n"two\nlines",c\n"open,d\ne,f'}, "line 4, is not valid CSV"),
+        ({"a.csv": "a,b\nc,d,e"}, "line 2, has 3 separated"),
         ({"a.tsv": ""}, "holds no pairs"),
         ({"a.txt": "a\tb"}, "Pairs come from"),
     ],
@@ -72,8 +77,8 @@ def test_long_pairs_are_counted_never_cut_and_a_source_stays_in_one_split(tmp_pa
     (tmp_path / "a.tsv").write_text(
         "".join(f"{i}\t{t}\n" for i in range(100) for t in ("ok", "too long"))
     )
-    corpus = load_corpus(PairFiles(str(tmp_path / "a.tsv")))
-    sources = [{pair.source for pair in split} for split in corpus.pairs.values()]
+    corpus = prepared(tmp_path / "a.tsv")
+    sources = [set(map(bytes, split.sources)) for split in corpus.pairs.values()]
     assert all(sources)
     assert sum(map(len, sources)) == 100
     batch = TrainingBatches(
@@ -82,3 +87,18 @@ def test_long_pairs_are_counted_never_cut_and_a_source_stays_in_one_split(tmp_pa
     assert f"Left out {len(sources[0])} pair(s) of the training split" in capsys.readouterr().err
     assert {bytes(row[2:4].tolist()) for row in batch.targets} == {b"ok"}
     assert len({row.tobytes() for row in batch.source}) == len(sources[0])
+
+
+def test_a_chosen_number_of_sources_is_held_out(tmp_path):
+    path = save(tmp_path / "a.csv", "".join(f"{i},{t}\n" for i in range(50) for t in "xy"))
+    corpus = prepared(path, test_documents=20, validation_documents=1)
+    assert [len(split) for split in corpus.pairs.values()] == [58, 2, 40]
+
+
+def test_nested_keys_in_parquet_and_a_tokenizer_trained_on_both_sides(tmp_path):
+    rows = [{"translation": {"en": f"the cat {i}", "de": f"die Katze {i}"}} for i in range(40)]
+    keys = {"source_key": "translation.en", "target_key": "translation.de"}
+    corpus = prepared(save(tmp_path / "a.parquet", parquet_of(rows)), tokenizer="words", **keys)
+    source, target = (side[0] for side in vars(corpus.pairs["test"]).values())
+    assert corpus.tokenizer.decode(source) == "the cat [UNK]"
+    assert corpus.tokenizer.decode(target) == "die Katze [UNK]"

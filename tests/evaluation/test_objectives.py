@@ -6,11 +6,11 @@ from scipy import stats
 
 import posemb
 from posemb.cli.main import main
-from posemb.data.objectives import END, MASK, START, Objective
-from posemb.data.sources import Document
+from posemb.data.objectives import Objective
 from posemb.evaluation.on_text import OnText
 from posemb.evaluation.totals import Totals, source_gain, summary
 from posemb.runs.results import DISTANCES, RESULTS
+from tests.data.helpers import END, MASK, START, documents_of
 from tests.helpers import METHOD, flags
 
 LENGTHS = (16, 33, 64)
@@ -19,7 +19,7 @@ SEQ2SEQ = {"model.architecture": "encoder_decoder"}
 
 def batches(objective, protocol):
     """Every token of this text is its own place in it."""
-    series = OnText(objective, [Document("", bytes(range(250)))], "test", LENGTHS, 24).series(
+    series = OnText(objective, documents_of(bytes(range(250))), "test", LENGTHS, 24).series(
         protocol
     )
     return [series.at(length).batch(0, len(series.at(length))) for length in LENGTHS]
@@ -73,7 +73,7 @@ def test_a_prefix_ends_just_before_the_first_target():
 def test_shuffling_gives_every_example_another_source():
     objective = Objective("continuation", "encoder_decoder", 16, 16)
     true = (
-        OnText(objective, [Document("", bytes(range(250)))], "test", (16,), 20)
+        OnText(objective, documents_of(bytes(range(250))), "test", (16,), 20)
         .series("source_length")
         .at(16)
     )

@@ -8,17 +8,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import posemb
-from posemb.data.sources import Document
 from posemb.evaluation import scoring
 from posemb.evaluation.protocols import FixedTargets, Nonoverlapping, Text
 from posemb.models.parameters import parameters
+from tests.data.helpers import documents_of
 from tests.helpers import METHOD, small_model, softmax
 
 
 def counting_text(sizes, longest):
     """Every token is its own place in the corpus, and a gap separates documents."""
     starts = np.cumsum([0, *(size + 1 for size in sizes)])
-    documents = [Document("", bytes(range(a, a + n))) for a, n in zip(starts, sizes, strict=False)]
+    documents = documents_of(*(bytes(range(a, a + n)) for a, n in zip(starts, sizes, strict=False)))
     return Text(documents, longest, "test", "eval.lengths")
 
 
@@ -53,6 +53,13 @@ def test_nonoverlapping_scores_the_same_targets_once_at_every_length(sizes, long
     assert targets or len(chosen) == sum(size - 1 for size in sizes if size > longest)
     for length in range(1, longest):
         assert scored(protocol.windows(length)) == chosen
+
+
+def test_each_window_knows_its_document():
+    windows = FixedTargets(counting_text([20, 3, 30, 25], 8), 0, 4).windows(8)
+    firsts = windows.batch(0, len(windows)).tokens[:, 0]
+    assert windows.documents.tolist() == np.digitize(firsts, [21, 25, 56]).tolist()
+    assert set(windows.documents) == {0, 2, 3}
 
 
 def test_ten_tokens_in_windows_of_four():
@@ -114,7 +121,7 @@ def test_uneven_batches_and_real_zero_bytes_are_summed_not_averaged(monkeypatch,
                 ]
             )
         )
-    text = Text([Document("", bytes(ids.tolist()))], 4, "test", "")
+    text = Text(documents_of(bytes(ids.tolist())), 4, "test", "")
     totals = score(model, Nonoverlapping(text, 0).windows(4))
     assert totals.counts.tolist() == [5, 4, 4, 4]
     assert totals.loss == pytest.approx(np.mean(nats), abs=1e-5)

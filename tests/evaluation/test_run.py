@@ -6,9 +6,9 @@ import pytest
 
 import posemb
 from posemb.config import keys
-from posemb.data.corpus import load_corpus
 from posemb.evaluation.scoring import Scorer
 from posemb.runs.results import POSITIONS, RESULTS
+from tests.data.helpers import prepared
 from tests.helpers import METHOD, OPTION, snapshot, softmax, write_corpus
 
 
@@ -17,8 +17,8 @@ def test_reported_figures_match_a_count_by_hand(run, corpus):
         run, {"eval.lengths": 32, "eval.targets": 0, "eval.targets_per_window": 16}
     )
     model, _ = posemb.load(run)
-    (document,) = load_corpus(str(corpus)).splits["test"]
-    ids = np.array(list(document.text))
+    (document,) = prepared(corpus).splits["test"]
+    ids = document.astype(np.int32)
     windows = np.stack([ids[end - 32 : end + 1] for end in range(32, len(ids), 16)])
     chances = np.take_along_axis(
         softmax(np.float64(model(windows[:, :-1]))), windows[:, 1:, None], 2

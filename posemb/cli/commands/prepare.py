@@ -1,0 +1,52 @@
+"""Read, split and tokenise a corpus ahead of training; no accelerator is needed."""
+
+from argparse import ArgumentParser, Namespace
+
+from posemb.cli.shared import Overrides, add_config, config_of
+
+TAKES_OVERRIDES = True
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_config(parser)
+
+
+def run(arguments: Namespace, overrides: Overrides) -> None:
+    from posemb.config.experiment import resolve
+    from posemb.config.objective import objective_of
+    from posemb.data.batches import TrainingBatches
+    from posemb.data.cache import Cache
+    from posemb.data.documents import Pairs
+    from posemb.errors import require
+    from posemb.evaluation.plan import other_data, plan_evaluation, plan_validation
+    from posemb.report.tables import print_table
+    from posemb.runs.corpus import prepare_corpus
+
+    settings = resolve(config_of(arguments), overrides).settings
+    data, train, lengths = settings.data, settings.train, settings.eval.lengths or ()
+    require(data.objective != "task", "A task's examples are made as needed. Just train on it.")
+    corpus = prepare_corpus(settings)
+    parts = dict(corpus.splits | corpus.pairs)
+    if data.eval_source:
+        parts["eval_source"] = other_data(settings, corpus.tokenizer, corpus.trained_digests)
+    rows = []
+    for name, part in parts.items():
+        sides = {name: part}
+        if isinstance(part, Pairs):
+            sides = {f"{name} sources": part.sources, f"{name} targets": part.targets}
+        for title, side in sides.items():
+            assert not isinstance(side, Pairs)
+            counts = (len(side), side.total, *((side.sizes > n).sum() for n in lengths))
+            rows.append([title, *(f"{count:,}" for count in counts)])
+    print_table(
+        f"A vocabulary of {corpus.tokenizer.vocabulary_size:,} ({data.tokenizer}). "
+        "The last columns count the documents that are longer than each of eval.lengths.",
+        ["", "documents", "tokens", *(f"> {length}" for length in lengths)],
+        rows,
+    )
+    # Whatever would stop training on this data is found now.
+    objective = objective_of(settings, corpus.tokenizer)
+    batches = TrainingBatches(corpus, objective, train.batch_size, settings.seed)
+    plan_evaluation(settings, corpus, corpus.trained_digests)
+    plan_validation(settings, corpus)
+    print(f"\nTraining: {batches.describe(train.steps)}\nCache:    {Cache.at(data.cache_dir).root}")

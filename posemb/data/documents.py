@@ -1,0 +1,148 @@
+"""Documents as stretches of one long array, which is usually a file mapped into memory."""
+
+import codecs
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int
+
+from posemb import console
+from posemb.data.cache import fingerprint
+from posemb.text import BLOCK
+
+Offsets = Int[np.ndarray, " count"]
+INDEX = np.dtype(
+    [
+        ("start", "<i8"),
+        ("size", "<i8"),
+        ("digest", "<u8"),  # of the text, whatever the tokenizer
+        ("file", "<i8"),
+        ("line", "<i8"),  # 0 for a whole file
+        ("exact", "<i8"),  # whether the tokens spell the text, byte for byte
+    ]
+)
+
+
+def digest_of(content: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(content).digest()[:8])
+
+
+def decoded(text: Int[np.ndarray, " bytes"]) -> Iterator[str]:
+    """A document's UTF-8, a bounded amount at a time."""
+    blocks = (text[first : first + BLOCK].tobytes() for first in range(0, len(text), BLOCK))
+    return codecs.iterdecode(blocks, "utf-8")
+
+
+def mapped(path: Path, dtype: Any) -> np.ndarray:
+    if not path.stat().st_size:  # an empty file cannot be mapped
+        return np.zeros(0, dtype)
+    return np.asarray(np.memmap(path, dtype, "r"))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Documents:
+    """Their order here is not their order in `stream`, which may hold other documents too."""
+
+    stream: Int[np.ndarray, " tokens"]
+    index: np.ndarray  # of INDEX
+    files: list[str]
+    tokenizer: str = "bytes"  # its digest
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, number: int) -> Int[np.ndarray, " length"]:
+        start = self.starts[number]
+        return self.stream[start : start + self.sizes[number]]
+
+    def __iter__(self) -> Iterator[Int[np.ndarray, " length"]]:
+        return map(self.__getitem__, range(len(self)))
+
+    @property
+    def starts(self) -> Offsets:
+        return self.index["start"]
+
+    @property
+    def sizes(self) -> Offsets:
+        return self.index["size"]
+
+    @property
+    def digests(self) -> Int[np.ndarray, " count"]:
+        return self.index["digest"]
+
+    @functools.cached_property
+    def total(self) -> int:
+        return int(self.sizes.sum())
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Of the texts, their order and their tokens; not of where they are kept."""
+        content = hashlib.sha256(self.digests.tobytes() + self.sizes.tobytes())
+        return fingerprint([self.tokenizer, content.hexdigest()])
+
+    def take(self, some: Any) -> "Documents":
+        return dataclasses.replace(self, index=self.index[some])
+
+    def name(self, number: int) -> str:
+        row = self.index[number]
+        return self.files[row["file"]] + (f", line {row['line']}" if row["line"] else "")
+
+    def holding(self, places: Offsets) -> Offsets:
+        """The number of the document at each place of the stream, or -1."""
+        order, starts = self._in_stream_order
+        numbers = order[np.maximum(np.searchsorted(starts, places, "right") - 1, 0)]
+        offsets = places - self.starts[numbers]
+        return np.where((offsets >= 0) & (offsets < self.sizes[numbers]), numbers, -1)
+
+    @functools.cached_property
+    def _in_stream_order(self) -> tuple[Offsets, Offsets]:
+        order = np.lexsort((self.sizes, self.starts))
+        return order, self.starts[order]
+
+    @functools.cached_property
+    def _ends(self) -> Offsets:
+        return np.cumsum(self.sizes)
+
+    def stretches(self, start: int, size: int) -> list[Int[np.ndarray, " length"]]:
+        """`size` tokens of the documents laid end to end: one part for each document reached."""
+        number, parts = int(self._ends.searchsorted(start, "right")), []
+        skip = start - int(self._ends[number] - self.sizes[number])
+        while size:
+            parts.append(self[number][skip : skip + size])
+            size, number, skip = size - len(parts[-1]), number + 1, 0
+        return parts
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Pairs:
+    sources: Documents
+    targets: Documents
+
+    def __len__(self) -> int:
+        return len(self.sources)
+
+    @property
+    def digests(self) -> Int[np.ndarray, " count"]:
+        # An odd factor keeps (a, b) apart from (b, a).
+        return self.sources.digests * np.uint64(0x9E3779B97F4A7C15) + self.targets.digests
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint([self.sources.fingerprint, self.targets.fingerprint])
+
+    def take(self, some: Any) -> "Pairs":
+        return Pairs(self.sources.take(some), self.targets.take(some))
+
+    def without(self, unwanted: np.ndarray, why: str) -> "Pairs":
+        self.say_left_out(unwanted, why)
+        return self.take(~unwanted)
+
+    def say_left_out(self, unwanted: np.ndarray, why: str) -> None:
+        if unwanted.any():
+            first = self.sources.name(int(unwanted.argmax()))
+            console.note(f"Left out {unwanted.sum():,} pair(s) {why}; the first is at {first}.")

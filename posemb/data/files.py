@@ -1,0 +1,104 @@
+"""Finds the files that a path or a glob names, on this machine or in an object store."""
+
+import dataclasses
+import glob
+import os
+import zlib
+from collections.abc import Iterator
+
+from etils import epath
+
+from posemb.errors import UsageError, require
+from posemb.text import is_remote
+
+SCHEMES = ("gs://", "s3://", "az://", "hf://")  # those of etils.epath
+# What file managers and archivers leave behind, besides names that start with a dot.
+LITTER = {"thumbs.db", "desktop.ini", "__macosx", "_success"}
+
+
+@dataclasses.dataclass(frozen=True)
+class File:
+    path: str
+    size: int
+    version: str  # changes whenever the content does
+
+    @classmethod
+    def at(cls, path: str) -> "File":
+        try:
+            if not is_remote(path):
+                found = os.stat(path)
+                return cls(path, found.st_size, f"{found.st_mtime_ns} {found.st_ctime_ns}")
+            stat = epath.Path(path).stat()
+            if stat.mtime:
+                return cls(path, stat.length, str(stat.mtime))
+            with epath.Path(path).open("rb") as file:  # this store tells no time
+                return cls(path, stat.length, str(zlib.crc32(file.read(1 << 16))))
+        except OSError as error:
+            reason = error.strerror or type(error).__name__
+            raise UsageError(f"Cannot read {path}: {reason}. Check the path.") from None
+
+
+def absolute(path: str) -> str:
+    """The same path, named so that it is found from any working directory."""
+    if not is_remote(path):
+        return os.path.abspath(os.path.expanduser(path))
+    require(
+        path.startswith(SCHEMES),
+        f"Cannot read {path}. Download it first, or use one of {', '.join(SCHEMES)}.",
+    )
+    return path
+
+
+def find_files(source: str, cache: str) -> tuple[list[File], list[str]]:
+    """The files in order of name, and notes on those left out. Nothing in `cache` counts."""
+    try:
+        matches = _matches(source)
+    except (ImportError, NotImplementedError) as error:
+        raise UsageError(f"Cannot list {source}: {error}") from None
+    require(
+        matches,
+        f"There is no corpus at {source}. Give 'builtin', a file, a folder, a glob or tfds:NAME.",
+    )
+    left_out: dict[str, list[str]] = {"hidden": [], "run": []}
+    paths = {str(path) for match in matches for path in _walk(match, left_out["hidden"])}
+    # Runs and caches kept among the text would otherwise change the corpus that they came from.
+    folders = {folder for path in paths for folder in _parents(path)}
+    runs = {folder for folder in folders if _holds_run(epath.Path(folder))}
+    left_out["run"] = [path for path in paths if not runs.isdisjoint(_parents(path))]
+    kept = sorted(p for p in paths.difference(left_out["run"]) if cache not in _parents(p))
+    notes = [
+        f"Left out {len(names)} {kind} file(s), such as {min(names)}."
+        for kind, names in left_out.items()
+        if names
+    ]
+    return [File.at(path) for path in kept], notes
+
+
+def _matches(source: str) -> list[epath.Path]:
+    if not is_remote(source):
+        found = [source] if os.path.exists(source) else glob.glob(source, recursive=True)
+        return [epath.Path(path) for path in found]
+    if magic := glob.magic_check.search(source):  # type: ignore[attr-defined]
+        folder = source[: magic.start()].rpartition("/")[0]
+        return list(epath.Path(folder).glob(source[len(folder) + 1 :]))
+    return [epath.Path(source)] if epath.Path(source).exists() else []
+
+
+def _walk(path: epath.Path, hidden: list[str]) -> Iterator[epath.Path]:
+    if not path.is_dir():
+        yield path
+        return
+    for child in path.iterdir():
+        if child.name.startswith(".") or child.name.lower() in LITTER:
+            hidden.append(str(child))
+        elif child != path:  # a store may list a folder's own placeholder
+            yield from _walk(child, hidden)
+
+
+def _parents(path: str) -> Iterator[str]:
+    while (path := path.rpartition("/")[0]) and not path.endswith("/"):
+        yield path
+
+
+def _holds_run(folder: epath.Path) -> bool:
+    return (folder / "provenance.json").exists() and (folder / "tokenizer").is_dir()

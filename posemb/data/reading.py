@@ -1,0 +1,139 @@
+"""Reads a source once, streaming, into the cache: clean UTF-8 text, and where each document is."""
+
+import collections
+import dataclasses
+import hashlib
+import json
+import struct
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from posemb import console
+from posemb.data.cache import Cache, entry_name
+from posemb.data.documents import INDEX, Documents, Pairs, mapped
+from posemb.data.files import File
+from posemb.data.gutenberg import without_boilerplate
+from posemb.data.sources import BUILTIN, Item, Source
+from posemb.errors import require
+
+TEXT, ROWS, ABOUT = "text.bin", "index.bin", "about.json"
+ROW = struct.Struct("<qqQqqq")  # INDEX
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    """Documents come longest first, so that neither names nor listing order matter."""
+
+    entry: str
+    content: Documents | Pairs
+    notes: list[str]
+    of_records: bool
+
+
+def read_source(source: Source, cache: Cache, most_bytes: int | None = None) -> Stored:
+    """Only the files' sizes and times are looked at, if they have been read before."""
+    files, notes = source.files(str(cache.root))
+
+    def build(folder: Path) -> None:
+        size = sum(file.size for file in files)
+        cache.require_room(min(size, most_bytes or size))
+        _write(source, files, folder, most_bytes)
+
+    stored = open_stored(cache.entry(entry_name("text", source, most_bytes, *files), build))
+    if source.location != BUILTIN:
+        for note in notes + stored.notes:
+            console.note_once(note)
+    return stored
+
+
+def open_stored(folder: Path) -> Stored:
+    about = json.loads((folder / ABOUT).read_bytes())
+    found = Documents(mapped(folder / TEXT, np.uint8), mapped(folder / ROWS, INDEX), about["files"])
+    content: Documents | Pairs = found
+    if about["pairs"]:
+        content = Pairs(found.take(slice(0, None, 2)), found.take(slice(1, None, 2)))
+    return Stored(folder.name, content, about["notes"], about["records"])
+
+
+def _write(source: Source, files: list[File], folder: Path, most_bytes: int | None) -> None:
+    size = sum(file.size for file in files)
+    with (
+        (folder / TEXT).open("wb") as text,
+        (folder / ROWS).open("wb") as rows,
+        console.counting_bytes("Reading", min(size, most_bytes or size)) as on_read,
+    ):
+        writer = _Writer(text, rows, most_bytes)
+        for item in source.read(files, on_read):
+            writer.add(item)
+            if writer.is_full:
+                break
+        text.truncate()
+    found = Documents(np.zeros(0), np.fromfile(folder / ROWS, INDEX), list(writer.names))
+    holds = "pairs. Give each line a source and a target" if source.of_pairs else "text"
+    require(len(found), f"The corpus {source.location} holds no {holds}. Check the path.")
+    unit = "pair" if source.of_pairs else "record" if source.holds_records(files) else "file"
+    notes = []
+    if count := writer.counts["empty"]:
+        what = "pair(s) with an empty side" if source.of_pairs else f"empty {unit}(s)"
+        notes.append(f"Left out {count:,} {what}, such as {writer.first_empty}.")
+    if count := writer.counts["books"]:
+        notes.append(f"Removed Project Gutenberg's header and licence from {count:,} book(s).")
+    if not source.of_pairs:
+        order = np.lexsort((found.digests, -found.sizes))
+        repeats = np.append(False, np.diff(found.digests[order]) == 0)
+        found.index[order[~repeats]].tofile(folder / ROWS)
+        if repeats.any():
+            example = found.name(order[repeats][0])
+            notes.append(f"Left out {repeats.sum():,} duplicate {unit}(s), such as {example}.")
+    about = {"files": found.files, "pairs": source.of_pairs, "records": unit != "file"}
+    (folder / ABOUT).write_text(json.dumps(about | {"notes": notes}))
+
+
+class _Writer:
+    def __init__(self, text: IO[bytes], rows: IO[bytes], most_bytes: int | None) -> None:
+        self.text, self.rows, self.most_bytes, self.size = text, rows, most_bytes, 0
+        self.names: dict[str, int] = {}
+        self.counts: collections.Counter[str] = collections.Counter()
+        self.first_empty, self.is_full = "", False
+
+    def add(self, item: Item) -> None:
+        before, sides = self.size, item.sides
+        if len(sides) == 1:
+            sides = [self._document(sides[0])]
+        written = [self._append(blocks) for blocks in sides]
+        if all(filled for *_, filled in written):
+            file = self.names.setdefault(item.name, len(self.names))
+            for start, size, digest, _ in written:
+                self.rows.write(ROW.pack(start, size, digest, file, item.line, True))
+            return
+        self.size = self.text.seek(before)
+        self.counts["empty"] += 1
+        self.first_empty = self.first_empty or item.name + f", line {item.line}" * bool(item.line)
+
+    def _document(self, blocks: Iterable[str]) -> Iterator[str]:
+        """It ends with a newline, whether or not it was saved with one."""
+        last = "\n"
+        for block in without_boilerplate(blocks, lambda: self.counts.update(books=1)):
+            room = None if self.most_bytes is None else self.most_bytes - self.size
+            content = b"" if room is None else block.encode()
+            if is_last := room is not None and len(content) >= room:
+                block = content[:room].decode(errors="ignore")  # drops half a character
+            last = block[-1:] or last
+            yield block
+            if is_last:
+                self.is_full = True
+                break
+        if last != "\n":
+            yield "\n"
+
+    def _append(self, blocks: Iterable[str]) -> tuple[int, int, int, bool]:
+        start, digest, filled = self.size, hashlib.sha256(), False
+        for block in blocks:
+            content = block.encode()
+            self.size += self.text.write(content)
+            digest.update(content)
+            filled = filled or bool(block.strip())
+        return start, self.size - start, int.from_bytes(digest.digest()[:8]), filled

@@ -1,0 +1,88 @@
+"""Divides documents or pairs into training, validation and test, by their content alone."""
+
+import dataclasses
+
+import numpy as np
+
+from posemb.data.documents import Documents, Offsets, Pairs, digest_of
+from posemb.data.tasks import SPLIT_OF_HASH
+from posemb.errors import require
+
+SPLITS = ("train", "validation", "test")
+MOST_BY_DEFAULT = 10_000  # held out for each of validation and test
+
+
+@dataclasses.dataclass(frozen=True)
+class HeldOut:
+    """How many documents, or distinct sources of pairs. By default about a tenth each."""
+
+    test: int | None = None
+    validation: int | None = None
+
+    def by_range(self, documents: Documents) -> bool:
+        return len(documents) < len(SPLITS) and not (self.test or self.validation)
+
+    def counts(self, total: int, test: int, validation: int) -> tuple[int, int]:
+        """The given counts, or else these."""
+        test = min(test, MOST_BY_DEFAULT) if self.test is None else self.test
+        validation = self.validation or min(validation, MOST_BY_DEFAULT)
+        require(
+            test + validation < total or self == HeldOut(),
+            f"Holding out {test} for test and {validation} for validation leaves none of the "
+            f"{total} to train on. Lower data.test_documents or data.validation_documents.",
+        )
+        return test, validation
+
+
+def split_documents(documents: Documents, held_out: HeldOut) -> dict[str, Documents]:
+    """They come longest first. Each split gets one of the three longest, and some of all sizes."""
+    if held_out.by_range(documents):
+        return _by_range(documents, (0, 9, 10, 10) if held_out.test == 0 else (0, 8, 9, 10))
+    tenth = -(-(len(documents) - 1) // 10)
+    rest, chosen = np.arange(1, len(documents)), {}
+    counts = held_out.counts(len(documents), tenth, tenth)
+    for name, count in zip(("test", "validation"), counts, strict=True):
+        places = np.arange(count) * len(rest) // max(count, 1)
+        chosen[name], rest = rest[places], np.delete(rest, places)
+    train = np.append(0, rest)
+    # In order of digest, so that neighbours in training are not of one length.
+    chosen["train"] = train[np.argsort(documents.digests[train], kind="stable")]
+    return {name: documents.take(chosen[name]) for name in SPLITS}
+
+
+def _by_range(documents: Documents, tenths: tuple[int, ...]) -> dict[str, Documents]:
+    def cut(tenth: int) -> Offsets:
+        places = [character_start(text, len(text) * tenth // 10) for text in documents]
+        return np.array(places, np.int64)
+
+    splits = {}
+    for name, a, b in zip(SPLITS, tenths, tenths[1:], strict=False):
+        index = documents.index.copy()
+        index["start"], index["size"] = documents.starts + cut(a), cut(b) - cut(a)
+        index["digest"] = [digest_of(f"{d} {a} {b}".encode()) for d in documents.digests]
+        splits[name] = dataclasses.replace(documents, index=index[index["size"] > 0])
+    return splits
+
+
+def character_start(text: np.ndarray, place: int) -> int:
+    """The first place from this one on that is not inside a UTF-8 character."""
+    while place < len(text) and text[place] & 0xC0 == 0x80:
+        place += 1
+    return place
+
+
+def split_pairs(pairs: Pairs, held_out: HeldOut) -> dict[str, Pairs]:
+    """By a hash of the source, so that a repeated source stays in one split."""
+    sources = np.unique(pairs.sources.digests)
+    dealt = {
+        name: sources % len(SPLIT_OF_HASH) == SPLIT_OF_HASH.index(name)
+        for name in ("test", "validation")
+    }
+    counts = held_out.counts(len(sources), *(int(mask.sum()) for mask in dealt.values()))
+    free, chosen = np.ones(len(sources), bool), {}
+    for (name, mask), count in zip(dealt.items(), counts, strict=True):
+        order = np.argsort(~mask, kind="stable")  # those dealt to it first
+        taken = order[free[order]][:count]
+        free[taken], chosen[name] = False, sources[taken]
+    chosen["train"] = sources[free]
+    return {name: pairs.take(np.isin(pairs.sources.digests, chosen[name])) for name in SPLITS}

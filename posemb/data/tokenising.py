@@ -1,0 +1,97 @@
+"""Turns documents of bytes into documents of tokens, once, in the cache."""
+
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from posemb import console
+from posemb.data.cache import Cache, entry_name, fingerprint
+from posemb.data.documents import Documents, Offsets, Pairs, decoded, digest_of, mapped
+from posemb.data.tokenizers.base import ByteTokenizer, Tokenizer
+from posemb.data.tokenizers.pieces import Piece
+
+TOKENS, PLACES = "tokens.bin", "places.bin"
+PLACE = np.dtype([("start", "<i8"), ("size", "<i8"), ("exact", "<i8")])
+BATCH_CHARACTERS, BATCH_PIECES = 1 << 20, 1 << 12
+
+
+def tokenised(
+    text: Documents, tokenizer: Tokenizer, cache: Cache, most: int | None = None
+) -> Documents:
+    """With `most`, the first so many tokens, in the order that the source gave the documents."""
+    order, index = np.argsort(text.starts, kind="stable"), text.index.copy()
+    stream = text.stream
+    if len(text) and not isinstance(tokenizer, ByteTokenizer):
+        dtype = np.dtype("<u2" if tokenizer.vocabulary_size <= 1 << 16 else "<u4")
+
+        def build(folder: Path) -> None:
+            start = next(decoded(text[0]))[: 1 << 14]
+            rate = len(tokenizer.encode(start)) / len(start.encode())
+            expected = min(int(rate * text.total), most or text.total)
+            cache.require_room(expected * dtype.itemsize)
+            _write(text, order, tokenizer, most, dtype, folder)
+
+        limit = most and fingerprint([most, digest_of(order.tobytes())])
+        folder = cache.entry(entry_name("tokens", text.fingerprint, tokenizer.digest, limit), build)
+        stream, places = mapped(folder / TOKENS, dtype), mapped(folder / PLACES, PLACE)
+        for name in ("start", "size", "exact"):
+            index[name] = places[name]
+    if most is not None:
+        sizes = index["size"][order]
+        index["size"][order] = np.clip(most - (np.cumsum(sizes) - sizes), 0, sizes)
+        index = index[index["size"] > 0]
+    return dataclasses.replace(text, stream=stream, index=index, tokenizer=tokenizer.digest)
+
+
+def tokenised_pairs(pairs: Pairs, tokenizer: Tokenizer, cache: Cache) -> Pairs:
+    return Pairs(*(tokenised(side, tokenizer, cache) for side in (pairs.sources, pairs.targets)))
+
+
+def _write(
+    text: Documents,
+    order: Offsets,
+    tokenizer: Tokenizer,
+    most: int | None,
+    dtype: np.dtype,
+    folder: Path,
+) -> None:
+    places, written = np.zeros(len(text), PLACE), 0
+    sizes, exact = places["size"], places["exact"]
+    exact[:] = True
+    with (
+        (folder / TOKENS).open("wb") as file,
+        console.counting_bytes("Tokenising", text.total) as advance,
+    ):
+        for numbers, pieces in _batches(text, order, tokenizer):
+            found = tokenizer.encode_pieces(pieces)
+            for number, piece, ids in zip(numbers, pieces, found, strict=True):
+                if exact[number] and not tokenizer.spells(ids, piece.text, not sizes[number]):
+                    exact[number] = False
+                sizes[number] += len(ids)
+                written += len(ids)
+                file.write(np.array(ids, dtype).tobytes())
+            advance(sum(len(piece.text.encode()) for piece in pieces))
+            if most is not None and written >= most:
+                break
+    places["start"][order] = np.cumsum(sizes[order]) - sizes[order]
+    places.tofile(folder / PLACES)
+
+
+def _batches(
+    text: Documents, order: Offsets, tokenizer: Tokenizer
+) -> Iterator[tuple[list[int], list[Piece]]]:
+    """Enough pieces to keep every core busy, each with the number of its document."""
+    numbers, pieces, size = [], [], 0
+    for number in map(int, order):
+        for piece in tokenizer.pieces(
+            decoded(text[number]), text.files[text.index["file"][number]]
+        ):
+            numbers.append(number)
+            pieces.append(piece)
+            size += len(piece.text)
+            if size >= BATCH_CHARACTERS or len(pieces) >= BATCH_PIECES:
+                yield numbers, pieces
+                numbers, pieces, size = [], [], 0
+    yield numbers, pieces

@@ -1,0 +1,56 @@
+"""Corpora made the way the commands make them, and documents made by hand."""
+
+import io
+
+import numpy as np
+
+from posemb.config import keys
+from posemb.config.objective import source_of
+from posemb.config.settings import Settings
+from posemb.config.validation import completed
+from posemb.data.cache import Cache
+from posemb.data.documents import INDEX, Documents, digest_of
+from posemb.data.reading import read_source
+from posemb.runs.corpus import prepare_corpus
+
+START, END, MASK, FIRST_SENTINEL = range(256, 260)  # after the bytes
+
+
+def settings_of(source, **data):
+    given = keys.checked({"data": {"source": source, **data}})
+    return keys.to_settings(completed(keys.flatten(Settings()) | given))
+
+
+def prepared(source, **data):
+    return prepare_corpus(settings_of(source, **data))
+
+
+def read(source, **data):
+    return read_source(source_of(settings_of(source, **data)), Cache.at()).content
+
+
+def texts(source, **data):
+    return [bytes(text).decode() for text in read(source, **data)]
+
+
+def save(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+def parquet_of(rows):
+    import pyarrow.parquet
+
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file, row_group_size=2)
+    return file.getvalue()
+
+
+def documents_of(*contents):
+    ends = np.cumsum([len(content) for content in contents])
+    rows = [
+        (end - len(content), len(content), digest_of(content), 0, number + 1, True)
+        for number, (content, end) in enumerate(zip(contents, ends, strict=True))
+    ]
+    return Documents(np.frombuffer(b"".join(contents), np.uint8), np.array(rows, INDEX), ["made"])
