@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import jax
 import numpy as np
 import safetensors.numpy
 
+from posemb import console
 from posemb.config.experiment import resolve
 from posemb.config.keys import OPTIONS, Flat
 from posemb.errors import RunError, UsageError, require
@@ -52,6 +54,7 @@ def export(
         safetensors.numpy.save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
         for name, content in files.items():
             (folder / name).write_bytes(content)
+        shutil.copymode(folder / CONFIG, folder / WEIGHTS)  # safetensors makes its file private
     except (OSError, safetensors.SafetensorError) as error:
         raise RunError(f"Cannot write to {folder} ({error}). Remove it and try again.") from None
     return folder
@@ -87,8 +90,14 @@ def _paired_by_halves(array: np.ndarray, head_width: int, turned: int) -> np.nda
 
 
 def _tokenizer_files(content: bytes, start: int | None, ends: Sequence[int]) -> dict[str, bytes]:
+    tokenizer = json.loads(content)
+    if tokenizer.get("version", "1.0") != "1.0":
+        console.note(
+            "This tokenizer.json was written by tokenizers 1 or later. A transformers that uses "
+            "an earlier tokenizers will load the model, but not its tokenizer."
+        )
     # Naming an ordinary token as special would change how transformers splits text.
-    added = {token["id"]: token["content"] for token in json.loads(content).get("added_tokens", ())}
+    added = {token["id"]: token["content"] for token in tokenizer.get("added_tokens", ())}
     special = {"bos_token": start, "eos_token": ends[0] if ends else None}
     # Without this class, transformers would rebuild the tokenizer in the family's own way.
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}

@@ -16,7 +16,7 @@ HARMLESS = """
     output_past return_dict pretraining_tp initializer_factor initializer_range
 
     attention_dropout attn_pdrop classifier_dropout dropout_rate embd_pdrop embed_dropout
-    hidden_dropout resid_dropout resid_pdrop
+    hidden_dropout resid_dropout resid_pdrop attention_probs_dropout_prob hidden_dropout_prob
 
     finetuning_task id2label label2id num_labels problem_type summary_activation
     summary_first_dropout summary_proj_to_labels summary_type summary_use_proj

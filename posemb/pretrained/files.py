@@ -141,6 +141,7 @@ def _download(repository: str, revision: str | None, names: list[str], progress:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         problem = (
             f"Cannot download {name} ({type(error.__cause__ or error).__name__}: {cause}). "
-            "Check the connection, the free disk space and HF_HUB_OFFLINE, or give a local folder."
+            "Check the name and revision, the connection and the free disk space, or give a "
+            "local folder."
         )
     raise UsageError(problem)

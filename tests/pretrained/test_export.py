@@ -46,6 +46,12 @@ def test_an_imported_model_is_written_as_transformers_wrote_it(family, dtype, tm
     assert open_checkpoint(tmp_path).config == config
 
 
+@pytest.mark.slow
+def test_a_tokenizer_in_the_newer_format_comes_with_a_warning(tmp_path, capsys):
+    export(*random_model(LLAMA), b'{"version": "2.0"}', tmp_path)
+    assert "but not its tokenizer" in " ".join(capsys.readouterr().err.split())
+
+
 def refused_keys(config, folder):
     with pytest.raises(UsageError) as refusal:
         export(abstract(config), resolve(config).flat, None, folder)
@@ -100,5 +106,6 @@ def test_the_tokenizer_and_its_special_tokens_go_along(tmp_path):
     checkpoint = open_checkpoint(tmp_path)
     assert (checkpoint.start_token, checkpoint.end_tokens) == (1, (2, 3))
     assert (tmp_path / "tokenizer.json").read_bytes() == content
+    assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
     written = json.loads((tmp_path / "tokenizer_config.json").read_text())
     assert (written["bos_token"], written["eos_token"]) == ("<s>", "</s>")

@@ -108,6 +108,7 @@ def test_absent_fields_take_the_defaults_of_transformers(family):
     assert defaults.get("bos_token_id", defaults["pad_token_id"]) == module.START
 
 
+@pytest.mark.slow
 def test_a_model_in_bfloat16_is_close():
     run, weights = load(FIXTURES / "mistral", {"model.dtype": "bfloat16"}, dtype=jnp.bfloat16)
     assert {array.dtype.name for array in jax.tree.leaves(weights)} == {"bfloat16"}

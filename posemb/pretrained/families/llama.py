@@ -17,7 +17,7 @@ def settings(fields: Fields) -> Flat:
         fields.refuse(name, f"posemb implements it only together with {other}")
     fields.only("sliding_window", None)
     fields.only("rope_interleaved", False)
-    fields.ignore("is_llama_config")
+    fields.ignore("is_llama_config", "max_sequence_length")  # transformers reads neither
     return {
         **_llama.block_settings(fields, feed_forward_width=11008),
         "biases": "all" if biased else "none",
