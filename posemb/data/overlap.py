@@ -57,9 +57,14 @@ def _passages(documents: Documents) -> Iterator[tuple[Offsets, np.ndarray]]:
     """The places and hashes of the sampled passages that lie within one of these documents."""
     if not len(documents):
         return
-    first, end = int(documents.starts.min()), int((documents.starts + documents.sizes).max())
-    with console.counting_bytes("Looking for shared passages", end - first) as advance:
-        for start in range(first, end - PASSAGE + 1, BLOCK):
+    end = int((documents.starts + documents.sizes).max())
+    # Only the blocks of the stream that these documents reach are looked at.
+    changes = np.zeros(end // BLOCK + 2, np.int64)
+    np.add.at(changes, documents.starts // BLOCK, 1)
+    np.add.at(changes, (documents.starts + documents.sizes) // BLOCK + 1, -1)
+    starts = np.flatnonzero(np.cumsum(changes)) * BLOCK
+    with console.counting_bytes("Looking for shared passages", len(starts) * BLOCK) as advance:
+        for start in map(int, starts[starts + PASSAGE <= end]):
             block = documents.stream[start : min(start + BLOCK + PASSAGE - 1, end)]
             words: np.ndarray = np.ndarray(len(block) - 7, "<u8", block, strides=(1,))
             offsets = np.flatnonzero(words[: len(block) - PASSAGE + 1] * MIX < SAMPLED)

@@ -125,19 +125,22 @@ def _parquet(file: File, fields: Fields, on_read: OnRead) -> Iterator[Record]:
 
 
 def _tsv(path: str, lines: Iterator[str]) -> Iterator[Record]:
-    """Quotes are text, unless every cell is wrapped in them, as some exporters do."""
+    """Quotes are text, unless they wrap every cell, or wrap one whose own quotes are doubled."""
     rows = ((n, line.split("\t")) for n, line in enumerate(lines, 1) if line.strip())
     head = list(itertools.islice(rows, ROWS_LOOKED_AT))
     quoted = all(QUOTED.fullmatch(cell) for _, cells in head for cell in cells)
     for number, cells in itertools.chain(head, rows):
-        if quoted:
-            require(
-                all(map(QUOTED.fullmatch, cells)),
-                f"{path}, line {number}, has a cell without the quotes that all earlier ones have. "
-                "Quote it, or use CSV.",
-            )
-            cells = [cell[1:-1].replace('""', '"') for cell in cells]
-        yield number, cells
+        require(
+            not quoted or all(map(QUOTED.fullmatch, cells)),
+            f"{path}, line {number}, has a cell without the quotes that all earlier ones have. "
+            "Quote it, or use CSV.",
+        )
+        yield number, [_unquoted(cell, quoted) for cell in cells]
+
+
+def _unquoted(cell: str, always: bool) -> str:
+    is_quoted = always or ('""' in cell[1:-1] and QUOTED.fullmatch(cell))
+    return cell[1:-1].replace('""', '"') if is_quoted else cell
 
 
 def _csv(path: str, lines: Iterator[str], fields: Fields) -> Iterator[Record]:
@@ -151,8 +154,10 @@ def _csv(path: str, lines: Iterator[str], fields: Fields) -> Iterator[Record]:
         cells = {mark: next(csv.reader([first], delimiter=mark), []) for mark in ",;\t|"}
         naming = [mark for mark in cells if _places(cells[mark], fields.keys) is not None]
         separator = next(iter(naming or [mark for mark in cells if len(cells[mark]) > 1]), ",")
-    rest = (line + "\n" for line in lines)
-    reader, number = csv.reader(itertools.chain(head, rest), delimiter=separator, strict=True), 1
+    header = next(csv.reader([first], delimiter=separator), [])
+    spaced = _places(header, fields.keys) is not None and f"{separator} " in first
+    every = itertools.chain(head, (line + "\n" for line in lines))
+    reader, number = csv.reader(every, delimiter=separator, skipinitialspace=spaced, strict=True), 1
     try:
         for row in reader:
             if any(cell.strip() for cell in row):

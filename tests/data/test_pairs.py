@@ -22,6 +22,8 @@ def read(folder, files):
     "files",
     [
         {"a.tsv": TSV},
+        {"a.tsv": TSV.replace('say "a"', '"say ""a"""')},
+        {"a.csv": 'source, target\n"say ""a""", "é\u20281"\nb, 2\n'},
         {"a.tsv": '"source"\t"target"\n"say ""a"""\t"é\u20281"\n"b"\t"2"'},
         {"a.TSV": "\ufeff" + TSV.replace("\n", "\r\n\r\n").rstrip()},
         {"a.tsv": TSV.encode("utf-16")},
@@ -63,6 +65,10 @@ def test_every_form_gives_the_same_pairs(tmp_path, files):
 def test_broken_files_are_refused_with_the_line(tmp_path, files, message):
     with pytest.raises(UsageError, match=message):
         read(tmp_path, files)
+
+
+def test_quoted_speech_in_a_tsv_is_text(tmp_path):
+    assert read(tmp_path, {"a.tsv": '"Yes."\tOui.'}) == [(b'"Yes."', b"Oui.")]
 
 
 def test_empty_sides_are_counted_and_keep_parallel_files_aligned(tmp_path, capsys):

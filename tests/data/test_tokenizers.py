@@ -196,3 +196,16 @@ def test_files_that_are_no_tokenizer_are_refused(tmp_path):
             load_tokenizer(str(save(tmp_path / name, "{}")))
     with pytest.raises(UsageError, match="holds none of"):
         load_tokenizer(str(tmp_path))
+
+
+def test_the_hub_is_asked_for_that_revision_and_for_no_weights(made, tmp_path, monkeypatch):
+    def download(repository, revision, allow_patterns):
+        if (repository, revision) != ("someone/model", "v2"):
+            raise OSError("404")
+        assert not any("*" in name or "safetensors" in name for name in allow_patterns)
+        return str(save(tmp_path / "tokenizer.json", like_t5()).parent)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert load_tokenizer("hf:someone/model@v2").digest == made["t5"].digest
+    with pytest.raises(UsageError, match="Cannot fetch hf:someone/model "):
+        load_tokenizer("hf:someone/model")

@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import json
-from collections.abc import Callable
 from typing import Any
 
 from etils import epath
@@ -29,22 +28,20 @@ ROLES = {
     "mask": (("mask_token",), ("<mask>", "[MASK]")),
 }
 
-Find = Callable[[str], epath.Path | None]
-
 
 def load_tokenizer(spec: str) -> Tokenizer:
     """`bytes`, `hf:NAME[@REVISION]`, a file, a checkpoint's folder, or a run's `tokenizer/`."""
     if spec == BYTES:
         return ByteTokenizer()
     if spec.startswith(HUB):
-        return _from_checkpoint(spec, lambda name: _download(spec, name))
+        return _from_checkpoint(spec, _download(spec))
     path = epath.Path(spec)
     require(path.exists(), f"There is no tokenizer at {spec}. Check data.tokenizer.")
     if not path.is_dir():
         return _with_specials(_parse(path), {})
     if (path / SPEC_FILE).exists():
         return read_stored(path)
-    return _from_checkpoint(spec, lambda name: path / name if (path / name).exists() else None)
+    return _from_checkpoint(spec, path)
 
 
 def stored_files(tokenizer: Tokenizer, asked_for: str) -> dict[str, bytes]:
@@ -101,14 +98,16 @@ def _parse(path: epath.Path) -> JsonTokenizer | SentencePieceTokenizer:
         ) from None
 
 
-def _from_checkpoint(spec: str, find: Find) -> Tokenizer:
-    path = next(filter(None, map(find, FILES)), None)
-    if path is None:
-        raise UsageError(f"{spec} holds none of {', '.join(FILES)}. Choose another tokenizer.")
+def _from_checkpoint(spec: str, folder: epath.Path) -> Tokenizer:
+    def present(names: tuple[str, ...]) -> list[epath.Path]:
+        return [folder / name for name in names if (folder / name).exists()]
+
+    paths = present(FILES)
+    require(paths, f"{spec} holds none of {', '.join(FILES)}. Choose another tokenizer.")
     config: dict[str, Any] = {}
-    for found in filter(None, map(find, CONFIG_FILES)):
+    for found in present(CONFIG_FILES):
         config |= {key: value for key, value in _json(found).items() if value is not None}
-    return _with_specials(_parse(path), config)
+    return _with_specials(_parse(paths[0]), config)
 
 
 def _with_specials(
@@ -135,23 +134,18 @@ def _with_specials(
     return tokenizer
 
 
-def _download(spec: str, name: str) -> epath.Path | None:
-    """None only if the repository is known to lack the file, never for a failed connection."""
-    import huggingface_hub as hub
+def _download(spec: str) -> epath.Path:
+    import huggingface_hub
 
     repository, _, revision = spec.removeprefix(HUB).partition("@")
     try:
-        return epath.Path(hub.hf_hub_download(repository, name, revision=revision or None))
-    except hub.errors.RemoteEntryNotFoundError:
-        return None
-    except hub.errors.LocalEntryNotFoundError as error:
-        cached = hub.try_to_load_from_cache(repository, name, revision=revision or None)
-        if cached is not None and not isinstance(cached, str):
-            return None
-        reason = error
-    except (OSError, ValueError) as error:
-        reason = error  # type: ignore[assignment]
-    raise UsageError(
-        f"Cannot fetch {name} of {spec}: {str(reason).strip().splitlines()[0]} Check the name and "
-        "the connection, or download the files and give their folder."
-    )
+        return epath.Path(
+            huggingface_hub.snapshot_download(
+                repository, revision=revision or None, allow_patterns=[*FILES, *CONFIG_FILES]
+            )
+        )
+    except (OSError, ValueError, huggingface_hub.errors.EntryNotFoundError) as error:
+        raise UsageError(
+            f"Cannot fetch {spec} ({str(error).strip().splitlines()[0]}). Check the name and the "
+            "connection, or download its files and give their folder."
+        ) from None
