@@ -12,6 +12,14 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from posemb.errors import UsageError
 
 HOOKS = ("positions", "embed", "encode", "bias", "score", "weights", "mix", "constrain")
+DECLARATIONS = (
+    "bidirectional",
+    "causal_reason",
+    "max_length",
+    "shift_invariant",
+    "length_dependent",
+    "reads_positions",
+)
 
 Queries = Float[Array, "batch queries heads head_width"]
 Keys = Float[Array, "batch keys kv_heads head_width"]
@@ -23,7 +31,11 @@ PerToken = Int[Array, "#batch length"]
 Distances = Int[Array, "*shape"]
 Bias = Float[Array, "heads *shape"]
 Extras = Any  # None, or a pytree of [batch, length, ...] arrays
-Encoded = tuple[Queries, Keys, Extras]
+Encoded = tuple[  # q and k may have grown wider
+    Float[Array, "batch queries heads encoded_width"],
+    Float[Array, "batch keys kv_heads encoded_width"],
+    Extras,
+]
 Project = Callable[[Hidden], tuple[Queries, Keys]]
 
 
@@ -87,6 +99,7 @@ class Position(nnx.Module):
     max_length: int | None = None  # the longest document it is defined for
     shift_invariant: bool = False  # adding a constant to all positions changes nothing
     length_dependent: bool = False  # reads `At.length`, so later tokens affect earlier ones
+    reads_positions: bool = True  # if not, choosing other positions changes nothing
 
     def __init__(self, dims: Dims, rngs: nnx.Rngs) -> None:
         self.dims = dims

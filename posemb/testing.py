@@ -37,6 +37,7 @@ DIMS = Dims(
     scale=8**-0.5,
 )
 SHIFT = 100
+WITH_SINKS = Mask(causal=True, window=5, sinks=2)
 
 
 def check(method: type[Position] | str, /, dims: Dims = DIMS, **options: Any) -> None:
@@ -73,7 +74,7 @@ class _Trial:
             self.normal(dims.width, heads, dims.head_width) / dims.width**0.5
             for heads in (dims.heads, dims.kv_heads, dims.kv_heads)
         ]
-        self.compiled = jax.jit(self.outputs, static_argnames="dtype")
+        self.compiled = jax.jit(self.outputs, static_argnames=("dtype", "path", "mask"))
         a, b = self.length // 3, self.length - 2
         self.segments = np.array([[1] * a + [2] * (b - a) + [0] * 2, [0] * 2 + [1] * b])
 
@@ -106,11 +107,13 @@ class _Trial:
         x: Hidden,
         segments: Any = None,
         path: Any = "dense",
-        shift: int = 0,
+        shift: Any = 0,
         dtype: Any = jnp.float32,
+        key: Array | None = None,
+        mask: Mask | None = None,
     ) -> Float[Array, "batch length layers heads head_width"]:
         method = self.rebuild(values)
-        layout = lay_out(method, Mask(self.dims.causal), x.shape, segments)
+        layout = lay_out(method, mask or Mask(self.dims.causal), x.shape, segments, key=key)
         moved = dataclasses.replace(layout.at, position=layout.at.position + shift)
         layout = dataclasses.replace(layout, at=moved)
         q, k, v, x = self.project(method, x, layout, dtype)
@@ -148,8 +151,16 @@ class _Trial:
             self.expect_same(
                 jax.jit(self.decoded)(), plain, "cached decoding differs from one full pass"
             )
+            if not all(can_tile(self.method, layer) for layer in range(self.dims.layers)):
+                dense, strips = (
+                    self.evaluate(self.x, path=path, mask=WITH_SINKS)
+                    for path in ("dense", self.length // 2)
+                )
+                self.expect_same(strips, dense, "keys that a window hides change the result")
 
     def check_paths_and_gradients(self) -> None:
+        """As in a training step, so a method that draws its positions has a key."""
+        key = jax.random.key(0)
         weights = self.normal(
             2, self.length, self.dims.layers, self.dims.heads, self.dims.head_width
         )
@@ -157,7 +168,7 @@ class _Trial:
         def results(path: Any) -> Any:
             def run(values: Parameters, x: Hidden) -> Any:
                 out, pull_back = jax.vjp(
-                    lambda v, x: self.outputs(v, x, self.segments, path), values, x
+                    lambda v, x: self.outputs(v, x, self.segments, path, key=key), values, x
                 )
                 return out, *pull_back(weights)
 
@@ -190,6 +201,9 @@ class _Trial:
         if method.shift_invariant:
             problem = "it declares `shift_invariant`, but shifting all positions changes the result"
             self.expect_same(self.evaluate(self.x, shift=SHIFT), plain, problem)
+        if not method.reads_positions:
+            moved = self.evaluate(self.x, shift=np.arange(self.length)[None])
+            self.expect_same(moved, plain, "it declares `reads_positions = False`, but reads them")
         if self.dims.causal and not method.length_dependent:
             problem = "the result depends on the total length, so declare `length_dependent = True`"
             self.expect_same(self.evaluate(self.x[:, :half]), plain[:, :half], problem)

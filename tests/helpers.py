@@ -10,15 +10,20 @@ from flax import nnx
 
 import posemb
 from posemb.config.lookup import find_method
-from posemb.config.options import checked_options
+from posemb.config.options import checked_options, construct
 from posemb.models.parameters import parameters, rebuilder
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
 METHODS = posemb.methods.__all__
-# To parametrise by: the quick suite leaves out these methods, and `make test-all` takes them too.
-SLOW_METHODS = {"ntk", "dynamic_ntk", "yarn", "llama3", "longrope", "p_rope"}
-EACH_METHOD = [pytest.param(m, marks=[pytest.mark.slow] * (m in SLOW_METHODS)) for m in METHODS]
+# To parametrise by: the quick suite takes these methods, and `make test-all` takes every one.
+QUICK_METHODS = {
+    *("learned_absolute", "sinusoidal", "axial", "rope", "xpos", "alibi", "kerple", "sandwich"),
+    *("relative", "shaw", "transformer_xl", "deberta", "nope"),
+}
+EACH_METHOD = [
+    pytest.param(m, marks=[pytest.mark.slow] * (m not in QUICK_METHODS)) for m in METHODS
+]
 METHOD, OPTION = "model.position_embedding_type", "model.position_options."
 SMALL = {"model.width": 16, "model.layers": 1, "model.heads": 2, "train.length": 8}
 TINY = SMALL | {
@@ -45,19 +50,21 @@ def write_corpus(folder, count=6, seed=0):
     return folder
 
 
-def make(name, heads=4, head_width=8, causal=True, train_length=16, kv_heads=None, **options):
+def make(
+    name, heads=4, head_width=8, causal=True, train_length=16, kv_heads=None, layers=1, **options
+):
     dims = posemb.Dims(
         heads * head_width,
         heads,
         kv_heads or heads,
         head_width,
-        1,
+        layers,
         causal,
         train_length,
         head_width**-0.5,
     )
     cls = find_method(name).cls if isinstance(name, str) else name
-    return cls(dims, nnx.Rngs(0), **checked_options(cls.__name__, cls, options))
+    return construct(cls, dims, nnx.Rngs(0), checked_options(cls.__name__, cls, options))
 
 
 def normal(*shape, seed=0):

@@ -1,5 +1,6 @@
 """`posemb.testing.check` must catch each kind of broken method."""
 
+import jax
 import jax.numpy as jnp
 import pytest
 from flax import nnx
@@ -54,6 +55,21 @@ class CausalFormula(posemb.Position):
         return jnp.stack([-jnp.log1p(distance)] * self.dims.heads)
 
 
+class SecretlyPositional(posemb.methods.alibi.ALiBi):
+    reads_positions = False
+
+
+class CountsHiddenKeys(posemb.Position):
+    def score(self, strip):
+        earlier = strip.k_at.segment[:, None] == strip.q_at.segment[..., None]
+        return super().score(strip) - 0.2 * jnp.cumsum(earlier, -1)[:, None]
+
+
+class DrawsPastItsTable(posemb.methods.learned_absolute.LearnedAbsolute):
+    def positions(self, index, key):
+        return index if key is None else index + jax.random.randint(key, (), 8, 16)
+
+
 class Orderless(posemb.Position):
     pass
 
@@ -70,6 +86,9 @@ class Orderless(posemb.Position):
         (BiasFromItsShape, "strips differ"),
         (ForgetsTheCache, "cached decoding"),
         pytest.param(CausalFormula, "not finite.*bidirectional = False", marks=pytest.mark.slow),
+        pytest.param(SecretlyPositional, "reads_positions", marks=pytest.mark.slow),
+        pytest.param(CountsHiddenKeys, "a window hides", marks=pytest.mark.slow),
+        pytest.param(DrawsPastItsTable, "not finite with padding", marks=pytest.mark.slow),
         pytest.param(Orderless, "blind to order", marks=pytest.mark.slow),
     ],
 )

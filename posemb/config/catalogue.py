@@ -5,6 +5,16 @@ from typing import Any
 
 from posemb import methods
 from posemb.config import lookup
+from posemb.methods._rotary import Rotary
+from posemb.position import Position
+
+INPUT, BIAS, ROPE, OTHER, WRAPPER = GROUPS = (
+    "Added to the input",
+    "Biases of the distance",
+    "RoPE, and what can replace it in a trained model",
+    "Other changes to attention",
+    "Wrappers of an inner method",
+)
 
 
 def catalogue() -> list[dict[str, Any]]:
@@ -14,11 +24,24 @@ def catalogue() -> list[dict[str, Any]]:
 def _entry(name: str) -> dict[str, Any]:
     cls = lookup.find_method(name).cls
     summary, paper, *details = (inspect.getdoc(getattr(methods, name)) or "").split("\n\n")
+    text, _, checked = "\n\n".join(details).partition("Checked against: ")
     return {
         "name": name,
+        "group": _group(cls),
         "summary": summary,
         "paper": paper.removeprefix("Paper: "),
-        "details": "\n\n".join(details),
+        "details": text.strip(),
+        "checked_against": checked.replace("\n", " "),
         "options": {option: p.default for option, p in lookup.options(cls).items()},
         "masks": ["causal", "bidirectional"] if cls.bidirectional else ["causal"],
     }
+
+
+def _group(cls: type[Position]) -> str:
+    if lookup.wraps(cls):
+        return WRAPPER
+    if issubclass(cls, Rotary):
+        return ROPE
+    if cls.embed is not Position.embed:
+        return INPUT
+    return OTHER if cls.bias is Position.bias else BIAS

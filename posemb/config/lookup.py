@@ -11,9 +11,10 @@ import typing
 from pathlib import Path
 from typing import Any
 
-from posemb import methods
 from posemb.config.files import describe_failure
 from posemb.errors import UsageError, require, suggest
+from posemb.methods._building import INNER, INNER_OPTIONS, built_in, defined_in, is_method
+from posemb.methods._wrapper import Wrapper
 from posemb.position import HOOKS, Position
 
 
@@ -40,6 +41,14 @@ class Method:
         return self.spec.rpartition(":")[2]
 
 
+class _Options(dict[str, inspect.Parameter]):
+    def __missing__(self, name: str) -> inspect.Parameter:
+        """A wrapper's class cannot tell what its inner method's options default to."""
+        if not name.startswith(INNER_OPTIONS):
+            raise KeyError(name)
+        return inspect.Parameter("option", inspect.Parameter.KEYWORD_ONLY, default=None)
+
+
 def options(cls: type[Position]) -> dict[str, inspect.Parameter]:
     """The constructor's keywords after dims and rngs, each with a type to check against."""
     try:
@@ -49,10 +58,17 @@ def options(cls: type[Position]) -> dict[str, inspect.Parameter]:
     found: dict[str, inspect.Parameter] = {}
     for name, parameter in list(inspect.signature(cls.__init__).parameters.items())[3:]:
         if parameter.kind is parameter.VAR_KEYWORD:  # handed on to the parent class
-            found = options(next(base for base in cls.__mro__[1:] if _is_method(base))) | found
+            found = options(next(base for base in cls.__mro__[1:] if is_method(base))) | found
         elif parameter.kind is not parameter.VAR_POSITIONAL:
             found[name] = parameter.replace(annotation=hints.get(name, Any))
-    return found
+    if issubclass(cls, Wrapper):
+        found.pop("inner_options", None)  # a section, not an option
+    return _Options(found)
+
+
+def wraps(cls: type[Position]) -> bool:
+    """Whether a config can choose this method's inner one."""
+    return issubclass(cls, Wrapper) and INNER in options(cls)
 
 
 def read_user_code(spec: str) -> UserCode | None:
@@ -81,22 +97,16 @@ def find_method(spec: str, code: UserCode | None = None) -> Method:
     """Load a method, from `code` if that is given."""
     home, colon, name = spec.rpartition(":")
     if not colon:
-        require(
-            spec in methods.__all__,
-            f"There is no method {spec!r}. {suggest(spec, methods.__all__)} "
-            "For your own, write file.py:Class or module:Class.",
-        )
-        (cls,) = _defined_in(getattr(methods, spec)).values()
-        return Method(spec, cls)
+        return Method(spec, built_in(spec, "For your own, write file.py:Class or module:Class."))
     code = code or read_user_code(spec)
     assert code is not None
     is_file = home.endswith(".py")
     module = _execute(code, package="" if is_file else home)
-    cls = getattr(module, name, None)  # type: ignore[assignment]
+    cls: Any = getattr(module, name, None)
     require(
-        _is_method(cls),
+        is_method(cls),
         f"{code.path} has no subclass of posemb.Position named {name!r}. "
-        + suggest(name, list(_defined_in(module))),
+        + suggest(name, list(defined_in(module))),
     )
     require(
         cls.__module__ == module.__name__,
@@ -127,12 +137,3 @@ def _execute(code: UserCode, package: str) -> types.ModuleType:
             del sys.modules[name]
             raise UsageError(describe_failure(code.path, error)) from error
     return sys.modules[name]
-
-
-def _is_method(value: Any) -> bool:
-    return isinstance(value, type) and issubclass(value, Position)
-
-
-def _defined_in(module: types.ModuleType) -> dict[str, type[Position]]:
-    members = vars(module).items()
-    return {name: v for name, v in members if _is_method(v) and v.__module__ == module.__name__}

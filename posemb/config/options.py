@@ -1,58 +1,150 @@
-"""A method's options: checked, carried over to another method, and handed to its constructor."""
+"""A method's options: checked, carried over to another method, and completed by the method.
 
-import inspect
+They are flat: those of a wrapper's inner method have dotted names, such as `inner_options.base`.
+"""
 
-from flax import nnx
+import dataclasses
+import json
+from typing import Any
 
-from posemb import console
-from posemb.config import lookup, stacks
-from posemb.config.keys import Flat
+from posemb import console, methods
+from posemb.config import lookup
+from posemb.config.keys import METHOD, Flat, flatten
 from posemb.config.lookup import Method
+from posemb.config.settings import Settings
+from posemb.config.stacks import Choice
 from posemb.config.values import fit
-from posemb.errors import require, suggest
-from posemb.position import Dims, Position
+from posemb.errors import UsageError, require, suggest
+from posemb.methods._building import INNER, INNER_OPTIONS, construct, inner_class, parted
+from posemb.position import Position
+
+__all__ = ["checked_options", "construct", "defaults", "differences", "inherited", "worked_out"]
+
+# No config can hold this name, since every key there is text.
+_EARLIER: Any = object()
 
 
-def construct(cls: type[Position], dims: Dims, rngs: nnx.Rngs, options: Flat) -> Position:
-    by_name = "rngs" in inspect.signature(cls.__init__).parameters  # it may be keyword-only
-    position = cls(dims, rngs=rngs, **options) if by_name else cls(dims, rngs, **options)
-    require(
-        hasattr(position, "dims"),
-        f"{cls.__name__}.__init__ must call super().__init__(dims, rngs).",
-    )
-    return position
+@dataclasses.dataclass(frozen=True)
+class _Change:
+    before: Choice
+    spec: str
+
+
+def inherited(before: Choice, spec: str, method: Method) -> Flat:
+    """The config's method and options, for `checked_options` once the overrides are added.
+
+    Which of those options still apply depends on the overrides, which may name an inner method.
+    """
+    # A config that chose nothing leaves a wrapper its own default inner method.
+    untouched = before == Choice(flatten(Settings())[METHOD], {})
+    return {} if untouched else {_EARLIER: _Change(before, spec)}
+
+
+def checked_options(name: str, cls: type[Position], given: Flat) -> Flat:
+    """Every option of the method: the given and inherited ones, checked, and the other defaults."""
+    given = dict(given)
+    change, earlier_inner = given.pop(_EARLIER, None), None
+    if change:
+        kept, earlier_inner = _carried_over(name, cls, change, given)
+        given = kept | given
+    known = lookup.options(cls)
+    own, for_inner = parted(given) if lookup.wraps(cls) else (given, {})
+    options = {}
+    for option, parameter in known.items():
+        value = own.get(option, parameter.default)
+        if value is not parameter.empty and (value is not None or parameter.default is not None):
+            kind = str if option == INNER and lookup.wraps(cls) else parameter.annotation
+            value = fit(f"{name}'s option {option}", value, kind)
+        options[option] = value
+    inner = inner_class(options[INNER]) if lookup.wraps(cls) else None
+    for option in own:
+        if option not in known:
+            inside = inner and option in lookup.options(inner)
+            hint = f"Write {INNER_OPTIONS}{option}." if inside else suggest(option, known)
+            raise UsageError(f"{name} takes no option {option!r}. {hint}")
+    for option, parameter in known.items():
+        require(
+            options[option] is not parameter.empty, f"{name} needs the option {option}. Set it."
+        )
+    if inner:
+        if earlier_inner:
+            for_inner[_EARLIER] = _Change(earlier_inner, options[INNER])
+        options |= _dotted(checked_options(options[INNER], inner, for_inner))
+    return options
+
+
+def _carried_over(
+    name: str, cls: type[Position], change: _Change, given: Flat
+) -> tuple[Flat, Choice | None]:
+    """The earlier options that stay, and for a wrapper the earlier choice of inner method."""
+    nested = _unwrapped(change.before)
+    depth = next((n for n, choice in enumerate(nested) if choice.spec == change.spec), None)
+    if depth is None and lookup.wraps(cls):
+        if INNER not in given:
+            console.note_once(f"{name} wraps the config's method, {change.before.spec}.")
+        return {INNER: change.before.spec}, change.before
+    for wrapper in nested[: -1 if depth is None else depth]:
+        console.note_once(
+            f"Dropped the wrapper {wrapper.spec}. To keep it, set the option inner={name} instead."
+        )
+    options = nested[-1 if depth is None else depth].options
+    if lookup.wraps(cls):
+        own, of_inner = parted(options)
+        return own, Choice(own.get(INNER, lookup.options(cls)[INNER].default), of_inner)
+    if depth is not None:
+        return options, None
+    known = lookup.options(cls)
+    kept = {option: value for option, value in options.items() if option in known}
+    if idle_options := getattr(cls, "idle_options", None):
+        idle = idle_options(checked_options(name, cls, kept | given))
+        kept = {option: value for option, value in kept.items() if option not in idle}
+    if dropped := sorted(o for o, value in options.items() if o not in kept and value is not None):
+        console.note_once(f"Dropped the options that {name} does not take: {', '.join(dropped)}.")
+    return kept, None
+
+
+def _unwrapped(choice: Choice) -> list[Choice]:
+    """A choice, its inner method's, and so on. It runs no user's code to find out."""
+    own, of_inner = parted(choice.options)
+    built_in = choice.spec in methods.__all__
+    inner = own.get(INNER)
+    if inner is None and built_in and lookup.wraps(cls := inner_class(choice.spec)):
+        inner = lookup.options(cls)[INNER].default
+    return [choice, *_unwrapped(Choice(inner, of_inner))] if isinstance(inner, str) else [choice]
+
+
+def _dotted(inner_options: Flat) -> Flat:
+    return {INNER_OPTIONS + name: value for name, value in inner_options.items()}
 
 
 def worked_out(position: Position, options: Flat) -> Flat:
     """An option left at None takes what the method has stored under the same name."""
-    stored = {
-        name: getattr(position, name, None) for name, value in options.items() if value is None
-    }
-    return {name: v for name, v in stored.items() if isinstance(v, int | float | str | tuple)}
+    own, of_inner = parted(options)
+    stored = {name: getattr(position, name, None) for name, value in own.items() if value is None}
+    found = {name: v for name, v in stored.items() if isinstance(v, int | float | str | tuple)}
+    return found | (_dotted(worked_out(getattr(position, INNER), of_inner)) if of_inner else {})
 
 
-def inherited(before: stacks.Choice, spec: str, method: Method) -> Flat:
-    """The config's options, less those that a method chosen by an override does not take."""
-    dropped = (
-        before.options.keys() - lookup.options(method.cls).keys() if spec != before.spec else ()
-    )
-    if dropped:
-        console.note(
-            f"Dropped the options that {method.name} does not take: {', '.join(sorted(dropped))}."
-        )
-    return {name: value for name, value in before.options.items() if name not in dropped}
+def defaults(cls: type[Position], options: Flat) -> Flat:
+    """The constructors' default for each of a method's checked options."""
+    found = {name: parameter.default for name, parameter in lookup.options(cls).items()}
+    if lookup.wraps(cls):
+        found |= _dotted(defaults(inner_class(options[INNER]), parted(options)[1]))
+    return found
 
 
-def checked_options(name: str, cls: type[Position], given: Flat) -> Flat:
-    """Every option of the method: the given ones, checked, and the defaults of the rest."""
-    known = lookup.options(cls)
-    for option in given:
-        require(option in known, f"{name} takes no option {option!r}. {suggest(option, known)}")
-    options = {}
-    for option, parameter in known.items():
-        value = given.get(option, parameter.default)
-        require(value is not parameter.empty, f"{name} needs the option {option}. Set it.")
-        if value is not None or parameter.default is not None:
-            value = fit(f"{name}'s option {option}", value, parameter.annotation)
-        options[option] = value
-    return options
+def differences(before: Choice, now: Choice, cls: type[Position]) -> list[str]:
+    """`name=value` for each checked option that is not as it was, or if new, not its default."""
+    nested, known, (own, of_inner) = _unwrapped(before), lookup.options(cls), parted(now.options)
+    depth = next((n for n, choice in enumerate(nested) if choice.spec == now.spec), None)
+    was, words = nested[-1 if depth is None else depth].options, []
+    if lookup.wraps(cls):
+        was, inner = ({INNER: before.spec}, before) if depth is None else (was, nested[depth + 1])
+        words = differences(inner, Choice(own[INNER], of_inner), inner_class(own[INNER]))
+    return [
+        f"{name}={value}"
+        for name, value in own.items()
+        if value is not None or depth is not None
+        # JSON has no tuples.
+        if was.get(name, known[name].default) not in (value, json.loads(json.dumps(value)))
+    ] + [INNER_OPTIONS + word for word in words]

@@ -2,12 +2,14 @@
 
 import importlib
 import pkgutil
-from types import ModuleType
+from typing import Any
 
 __all__ = [m.name for m in pkgutil.iter_modules(__path__) if not m.name.startswith("_")]
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> Any:
+    if name == "Wrapper":
+        return importlib.import_module(f"{__name__}._wrapper").Wrapper
     if name in __all__:
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

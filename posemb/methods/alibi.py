@@ -7,6 +7,8 @@ for h <= P, and the heads after those take 2^(-4(2t - 1)/P) for t = 1, 2, ... Th
 formed in integers: the common shortcut m_h x j rounds away the nearest keys in long inputs.
 An encoder with this bias cannot tell a text from its reversal; `asymmetric` adds m_h / 2 for keys
 on the left, as DeepMind's encoder does.
+
+Checked against: transformers (BLOOM), NeMo, x-transformers
 """
 
 import jax.numpy as jnp

@@ -8,6 +8,8 @@ does, with a quarter of the channels for A by default. Reformer starts from N(0,
 drown token embeddings of deviation 0.02, so `concat` starts from N(0, 0.02^2) here.
 The default grid is the squarest that holds exactly the training length. Any length up to the
 grid's size is accepted, and `overflow` is as for `learned_absolute`.
+
+Checked against: transformers (Reformer), axial-positional-embedding
 """
 
 import math

@@ -9,6 +9,8 @@ the identity up to m and then +-(m + ceil((m - 1) ln(n/m) / ln((M - 1)/m))). Dis
 clamped to M - 1, as the authors do and transformers does not. M defaults to the training length
 and B to half of it; B = 0 means no buckets and 2M rows, as in the first DeBERTa.
 `share_att_key` projects the table with the layer's own query and key matrices. There is no dropout.
+
+Checked against: transformers (DeBERTa-v2)
 """
 
 import jax

@@ -8,6 +8,8 @@ With n = |i - j|, and one scalar of each kind per head, shared by the layers:
   nemo   b = -beta ln(1 + alpha n^p)     from ALiBi's slopes, 1 and 1; unconstrained, as in NeMo
 The ranges are restored after each optimiser step, since clipping in the forward pass would stop
 the gradient. In NeMo's form a negative alpha gives NaN at long distances.
+
+Checked against: NeMo; float64 and ALiBi for `power`
 """
 
 from typing import Literal

@@ -6,6 +6,8 @@ x_i <- x_i + P[i], with P initialised N(0, 0.02^2). This follows NeMo's code; it
 describes sinusoids under this name. Past the table the method is undefined, unless `overflow`
 says how to go on: `clamp` reuses the last row, `wrap` starts again, and `interpolate` stretches
 the table linearly over the document.
+
+Checked against: transformers (GPT-2)
 """
 
 import jax

@@ -8,6 +8,8 @@ min(N - 1, E + floor((N - E) ln(n/E) / ln(max_distance/E))). An encoder gives ha
 to each direction. This is NeMo's `relative`, whose manual cites Shaw et al. instead.
 x-transformers and KERPLE's baseline use gain = sqrt(head_width), which under Adam moves the bias
 that much faster: try it before ranking this method on short runs.
+
+Checked against: transformers (T5), NeMo, x-transformers
 """
 
 import bisect

@@ -51,6 +51,14 @@ class RoPE(Rotary):
             (original_length or dims.train_length) if self.length_dependent else None
         )
 
+    @staticmethod
+    def idle_options(options: dict[str, Any]) -> set[str]:
+        """Those that would do nothing here, and so are not inherited from another method."""
+        follows = (
+            options.get("dynamic_linear") or options.get("seq_len_interpolation_factor") == "auto"
+        )
+        return set() if follows else {"original_length"}
+
     def frequencies(self, at: At) -> rotary.AnyFrequencies:
         if self.original_length is None:
             return self.unscaled / self.factor

@@ -5,6 +5,8 @@ Paper: Chi et al. 2023, arXiv 2212.10356
 b = sum_k (cos(n 10000^(-2k/width)) - 1) / (8h / H), for n = |i - j|, head h = 1..H and the
 width/2 values of k from `first_frequency`. The defaults are NeMo's: `width` is the head width,
 so the strength changes with it, and k starts at 1, which leaves out frequency 1.
+
+Checked against: NeMo
 """
 
 import jax.numpy as jnp

@@ -5,6 +5,8 @@ Paper: Shaw et al. 2018, arXiv 1803.02155
 With r = clip(j - i, -K, K) and K = max_distance, the logit is q_i . (k_j + A_K[r]) / sqrt(d) and
 the output is sum_j a_ij (v_j + A_V[r]). Each layer has its own two tables, shared by its heads.
 `value_term=False` leaves out A_V, as transformers' `relative_key` does.
+
+Checked against: transformers (Wav2Vec2-BERT); float64 for the value term
 """
 
 import jax

@@ -6,6 +6,8 @@ x_i <- sqrt(D) x_i + features sin(i w_k) and cos(i w_k). `paper` has w_k = base^
 alternates sines and cosines; `halves` puts the sines first; `tensor2tensor` does too, with
 w_k = base^(-k/(D/2 - 1)). Without the sqrt(D), which `scale_tokens` controls, features of
 RMS 0.71 drown embeddings of deviation 0.02.
+
+Checked against: transformers (DistilBERT, Marian, M2M-100)
 """
 
 import math

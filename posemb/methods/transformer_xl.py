@@ -7,6 +7,8 @@ model's width, sines first. W belongs to a layer; u and v are shared by the laye
 authors' PyTorch code; all start from N(0, 0.02^2). An encoder uses the signed distance, as XLNet
 does. `clamp_len` caps the distance, as the authors do when evaluating: try train.length - 1.
 There is no segment memory, and no dropout on R.
+
+Checked against: transformers (XLNet)
 """
 
 import dataclasses

@@ -6,7 +6,9 @@ Pair k's share of the logit is multiplied by zeta_k^((i - j) / scale_base), with
 zeta_k = (2k/d + 0.4) / 1.4. scale_base is 512 in torchscale and 2048 in NeMo. The sources split
 this factor between q and k around one centre, which overflows float32 by 73,000 tokens; here
 each group of queries has its own centre, so any length works. The paper's blockwise causal mask
-is not part of this method.
+is `model.mask_block`, not part of this method.
+
+Checked against: torchscale, NeMo, rotary-embedding-torch; float64 at 100,000 tokens
 """
 
 import dataclasses

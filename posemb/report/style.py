@@ -3,6 +3,7 @@
 import zlib
 
 # Paul Tol's muted scheme and black, which stay distinct under the common colour blindnesses.
+# Colours repeat with another marker, but not among the ways to extend RoPE, which share figures.
 STYLES = {
     "learned_absolute": ("#882255", "s"),
     "sinusoidal": ("#CC6677", "v"),
@@ -16,12 +17,26 @@ STYLES = {
     "shaw": ("#999933", "o"),
     "transformer_xl": ("#CC6677", "s"),
     "deberta": ("#332288", "D"),
-    "ntk": ("#332288", "^"),
+    "ntk": ("#AA4499", "^"),
     "dynamic_ntk": ("#88CCEE", "v"),
-    "yarn": ("#882255", "o"),
+    "yarn": ("#882255", "D"),
     "llama3": ("#44AA99", "s"),
-    "longrope": ("#DDCC77", "D"),
-    "p_rope": ("#AA4499", "p"),
+    "longrope": ("#DDCC77", "p"),
+    "p_rope": ("#332288", "v"),
+    "rerope": ("#117733", "s"),
+    "self_extend": ("#CC6677", "P"),
+    "streaming": ("#999933", "h"),
+    "fire": ("#CC6677", "o"),
+    "cope": ("#332288", "P"),
+    "fox": ("#882255", "^"),
+    "stick_breaking": ("#000000", "d"),
+    "pope": ("#88CCEE", "D"),
+    "dape": ("#117733", "p"),
+    "randomized": ("#DDCC77", "v"),
+    "pose": ("#44AA99", "d"),
+    "logn": ("#AA4499", "v"),
+    "scalable_softmax": ("#999933", "^"),
+    "interleave": ("#88CCEE", "s"),
     "nope": ("#000000", "."),
 }
 # Other methods draw from Tol's vibrant scheme, and from markers that no built-in one has.

@@ -11,24 +11,27 @@ from posemb.attention.masks import Mask
 from posemb.attention.paths import choose_path, self_attention
 from posemb.attention.walk import Tiling, Walk
 from tests.attention.reference import allowed, random_segments
-from tests.helpers import METHODS, make
+from tests.helpers import EACH_METHOD, make
 
 
 def lowered(method, length, heads=4, width=8):
     qkv = [jax.ShapeDtypeStruct((1, length, heads, width), jnp.float32)] * 3
-    return jax.jit(jax.grad(lambda *a: posemb.attend(*a).sum(), (0, 1, 2, 3))).lower(method, *qkv)
+    x = jax.ShapeDtypeStruct((1, length, heads * width), jnp.float32)
+    gradient = jax.grad(lambda *a: posemb.attend(*a).sum(), (0, 1, 2, 3))
+    return jax.jit(gradient).lower(method, *qkv, x)
 
 
 def scratch(*arguments):
     return lowered(*arguments).compile().memory_analysis().temp_size_in_bytes
 
 
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", EACH_METHOD)
 def test_memory_is_linear_and_the_program_does_not_grow(name):
     options = {
         "learned_absolute": {"overflow": "wrap"},
         "axial": {"overflow": "wrap"},
         "deberta": {"share_att_key": False},
+        "randomized": {"max_position": 1 << 18},
     }
     method = make(name, **options.get(name, {}))
     short, long = lowered(method, 1 << 14), lowered(method, 1 << 16)

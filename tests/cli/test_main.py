@@ -67,7 +67,7 @@ def test_methods_lists_each_with_its_paper_and_options(capsys):
     assert main(["methods", "--json"]) == 0
     entries = {entry["name"]: entry for entry in json.loads(capsys.readouterr().out)}
     assert list(entries) == METHODS
-    assert all("arXiv" in entry["paper"] for entry in entries.values())
+    assert all("arXiv" in e["paper"] or "github.com" in e["paper"] for e in entries.values())
     assert entries["kerple"]["options"] == {"variant": "log"}
     assert main(["methods"]) == 0
     assert "scale_base=512" in capsys.readouterr().out

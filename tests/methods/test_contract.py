@@ -4,18 +4,40 @@ import functools
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 import posemb
 from posemb.cli.main import split_overrides
 from posemb.config import lookup
 from posemb.config.experiment import resolve
+from posemb.models.parameters import named, parameters, rebuilder
 from tests.helpers import EACH_METHOD, METHOD, METHODS, OPTION, SMALL, flags, perturbed, tokens
 
 # For each option: a value other than its default, and any options that it needs beside it.
 ROTARY = {"base": (50, {}), "pairing": ("adjacent", {}), "rotary_percentage": (0.5, {})}
 SCALED = ROTARY | {"factor": (7, {}), "original_length": (4, {"factor": "auto"})}
+WRAPPER = {"inner": ("alibi", {}), "inner_options.base": (50, {"inner": "rope"})}
 OTHER_VALUES = {
+    "rerope": ROTARY | {"original_length": (32, {}), "window": (4, {}), "leak": (2, {})},
+    "self_extend": ROTARY
+    | {
+        "original_length": (64, {}),
+        "window": (4, {"group_size": 2}),
+        "group_size": (4, {"window": 8}),
+    },
+    "streaming": ROTARY,
+    "randomized": WRAPPER | {"max_position": (50, {})},
+    "pose": WRAPPER | {"target_length": (500, {})},
+    "logn": WRAPPER | {"original_length": (4, {})},
+    "scalable_softmax": WRAPPER | {"initial_scale": (0.2, {})},
+    "interleave": WRAPPER | {"every": (1, {})},
+    "dape": WRAPPER | {"mlp_width": (4, {})},
+    "fire": {"threshold": (12, {}), "mlp_width": (4, {})},
+    "cope": {"max_positions": (4, {})},
+    "fox": {"initial_offset": (5, {})},
+    "stick_breaking": {"attend_current": (True, {})},
+    "pope": {"base": (50, {}), "initial_phase": ("uniform", {})},
     "ntk": SCALED,
     "dynamic_ntk": SCALED,
     "p_rope": SCALED | {"proportion": (0.25, {})},
@@ -65,10 +87,16 @@ OTHER_VALUES = {
     "sandwich": {"width": (128, {}), "first_frequency": (0, {})},
     "relative": {"num_buckets": (8, {}), "max_distance": (20, {}), "gain": (3, {})},
 }
+
+
+def options_of(cls):
+    return [*lookup.options(cls), *["inner_options.base"] * lookup.wraps(cls)]
+
+
 OPTIONS = [
     pytest.param(name, option, marks=method.marks)
     for name, method in zip(METHODS, EACH_METHOD, strict=True)
-    for option in lookup.options(lookup.find_method(name).cls)
+    for option in options_of(lookup.find_method(name).cls)
 ]
 
 
@@ -90,6 +118,9 @@ def test_method_passes_the_public_check(name):
         ("deberta", {"position_buckets": 0, "share_att_key": False}),
         ("kerple", {"variant": "power"}),
         ("kerple", {"variant": "nemo"}),
+        ("rerope", {"leak": 4, "rotary_percentage": 0.5}),
+        ("pose", {"inner": "kerple"}),
+        ("logn", {"inner": "dape", "inner_options.inner": "fire"}),
     ],
 )
 def test_variant_passes_the_public_check(name, options):
@@ -97,16 +128,43 @@ def test_variant_passes_the_public_check(name, options):
 
 
 @functools.cache
-def logits(*words):
+def losses(*words):
+    """With a key, as in training, since some options act only there."""
     model = perturbed(resolve({}, split_overrides(list(words))[1]).build())
-    return jax.jit(lambda: model(tokens(1, 24)))()
+    return jax.jit(
+        lambda: model.score(tokens(1, 24), tokens(1, 24, seed=1), jax.random.key(0)).nats
+    )()
 
 
 @pytest.mark.parametrize(("name", "option"), OPTIONS)
-def test_every_option_changes_the_logits_from_the_command_line(name, option):
+def test_every_option_changes_the_losses_from_the_command_line(name, option):
     value, beside = OTHER_VALUES[name][option]
+    config = SMALL | {METHOD: name} | ({"model.layers": 2} if name == "interleave" else {})
     before, after = (
-        logits(*flags(SMALL | {METHOD: name} | {OPTION + key: v for key, v in options.items()}))
+        losses(*flags(config | {OPTION + key: v for key, v in options.items()}))
         for options in (beside, beside | {option: value})
     )
     assert np.abs(before - after).max() > 1e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", METHODS)
+def test_method_trains(name):
+    model, ids = posemb.build(SMALL | {METHOD: name}), tokens(4, 9)
+    rebuild, optimiser = rebuilder(model), optax.adam(0.02)
+
+    @jax.value_and_grad
+    def loss(values, key):
+        return rebuild(values).score(ids[:, :-1], ids[:, 1:], key).nats.mean()
+
+    def step(carry, key):
+        value, gradients = loss(carry[0], key)
+        updates, moments = optimiser.update(gradients, carry[1])
+        updated = rebuild(optax.apply_updates(carry[0], updates))
+        updated.constrain()
+        return (parameters(updated), moments), value
+
+    start, keys = parameters(model), jax.random.split(jax.random.key(0), 40)
+    (end, _), history = jax.lax.scan(step, (start, optimiser.init(start)), keys)
+    assert history[-1] < history[0] / 4
+    assert all(np.any(x != named(start)[key]) for key, x in named(end).items())

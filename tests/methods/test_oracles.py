@@ -3,20 +3,26 @@
 import json
 import operator
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import posemb
-from tests.helpers import FIXTURES, METHODS, close, make
+from tests.helpers import FIXTURES, METHODS, QUICK_METHODS, close, make
 
 ARRAYS = dict(np.load(FIXTURES / "oracles.npz"))
 CASES = json.loads(str(ARRAYS["cases"]))
 
 
-@pytest.mark.parametrize(
-    "number", range(len(CASES)), ids=[f"{case['method']} - {case['source']}" for case in CASES]
-)
+def oracle(number, case):
+    """The quick suite takes only the last case of each method that it otherwise leaves out."""
+    name = case["method"]
+    slow = name not in QUICK_METHODS and any(c["method"] == name for c in CASES[number + 1 :])
+    return pytest.param(number, id=f"{name} - {case['source']}", marks=[pytest.mark.slow] * slow)
+
+
+@pytest.mark.parametrize("number", [oracle(*item) for item in enumerate(CASES)])
 def test_method_matches_outside_implementation(number):
     case, (q, k, v) = CASES[number], (ARRAYS[name] for name in "qkv")
     _, length, heads, width = q.shape
@@ -30,9 +36,15 @@ def test_method_matches_outside_implementation(number):
     if case["kind"] == "embedding":
         found = posemb.embed(method, jnp.zeros((1, length, heads * width)))
     else:
-        found = posemb.attend(method, q, k, v, project=project)
+        x, layer = ARRAYS["x"], case.get("layer", 0)
+        found = jax.jit(lambda *given: posemb.attend(method, *given, layer, project=project))(
+            q, k, v, x
+        )
     close(np.asarray(found)[0, case["rows"]], ARRAYS[f"{number}.expected"], 3e-5)
 
 
-def test_every_method_with_a_formula_has_an_oracle():
-    assert {case["method"] for case in CASES} == set(METHODS) - {"nope"}
+def test_every_method_with_an_outside_implementation_has_an_oracle():
+    """test_loops.py and test_wrappers.py hold the others against float64 loops and identities."""
+    without = {"nope", "rerope", "self_extend", "streaming", "fire", "dape"}
+    without |= {"randomized", "pose", "logn", "scalable_softmax"}
+    assert {case["method"] for case in CASES} == set(METHODS) - without

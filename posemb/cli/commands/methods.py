@@ -1,11 +1,13 @@
 """List the built-in methods and their options."""
 
 import json
+import textwrap
 from argparse import ArgumentParser, Namespace
 
 from posemb.cli.shared import Overrides
 
 TAKES_OVERRIDES = False
+WIDTH = 100
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -13,20 +15,21 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace, overrides: Overrides) -> None:
-    from posemb.config.catalogue import catalogue
-    from posemb.report.tables import print_table
+    from posemb.config.catalogue import GROUPS, catalogue
 
     entries = catalogue()
     if arguments.json:
         print(json.dumps(entries, indent=2))
         return
-    rows = [
-        [
-            entry["name"],
-            entry["paper"],
-            ", ".join(entry["masks"]),
-            "\n".join(f"{name}={value}" for name, value in entry["options"].items()),
-        ]
-        for entry in entries
-    ]
-    print_table("Built-in methods", ["name", "paper", "attention", "options"], rows, text=4)
+    indent = " " * (4 + max(len(entry["name"]) for entry in entries))
+    for group in GROUPS:
+        print(group)
+        for entry in (entry for entry in entries if entry["group"] == group):
+            masks = "" if "bidirectional" in entry["masks"] else "; causal only"
+            options = " ".join(f"{name}={value}" for name, value in entry["options"].items())
+            first = f"  {entry['name']}".ljust(len(indent))
+            for text in filter(None, (entry["summary"], entry["paper"] + masks, options)):
+                print(textwrap.fill(text, WIDTH, initial_indent=first, subsequent_indent=indent))
+                first = indent
+            print()
+    print(f"{len(entries)} methods. `posemb methods --json` adds each one's formula.")

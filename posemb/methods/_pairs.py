@@ -1,0 +1,60 @@
+"""Work on every query-key pair of a strip: sums along a row, and a small network."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from posemb.errors import require_positive
+from posemb.position import Scores, Strip
+
+MOST_HIDDEN_VALUES = 1 << 21  # 8 MiB at a time
+
+
+def sum_after(strip: Strip, terms: Float[Array, "batch heads #queries keys"]) -> Scores:
+    """For each pair, the sum of the terms of the later keys that the query sees.
+
+    Each row is summed from its query backwards. A difference of two sums from the document's
+    start would lose the nearest keys' small totals to rounding in a long document.
+    """
+    visible = jnp.where(strip.mask, terms, 0)
+    later = jnp.pad(visible[..., 1:], [(0, 0)] * 3 + [(0, 1)])
+    return jax.lax.cumsum(later, axis=3, reverse=True)
+
+
+class PairNetwork(nnx.Module):
+    """One hidden layer, with weights for each layer of the model, initialised as in PyTorch.
+
+    There is no output bias, since the softmax would cancel it.
+    """
+
+    def __init__(self, layers: int, inputs: int, width: int, heads: int, rngs: nnx.Rngs) -> None:
+        require_positive(mlp_width=width)
+
+        def uniform(fan_in: int, *size: int) -> nnx.Param:
+            draw = jax.random.uniform(rngs.params(), (layers, *size), minval=-1)
+            return nnx.Param(draw / fan_in**0.5)
+
+        self.hidden, self.offset = uniform(inputs, inputs, width), uniform(inputs, width)
+        self.output = uniform(width, width, heads)
+
+    def __call__(
+        self,
+        features: Float[Array, "rows inputs queries keys"],
+        layer: int,
+        activation: Callable[[Array], Array],
+    ) -> Float[Array, "rows heads queries keys"]:
+        hidden, offset, output = self.hidden[layer], self.offset[layer], self.output[layer]
+
+        @jax.checkpoint
+        def apply(x: Array) -> Array:
+            return activation(x @ hidden + offset) @ output
+
+        # Strips are sized for one value per head, so the wider hidden layer goes in parts.
+        rows, _, queries, keys = features.shape
+        fitting = max(MOST_HIDDEN_VALUES // (rows * keys * len(offset)), 1)
+        size = max(n for n in range(1, min(queries, fitting) + 1) if queries % n == 0)
+        parts = features.reshape(rows, -1, queries // size, size, keys).transpose(2, 0, 3, 4, 1)
+        return jax.lax.map(apply, parts).transpose(1, 4, 0, 2, 3).reshape(rows, -1, queries, keys)

@@ -1,0 +1,143 @@
+"""The base of the methods that modify another one."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from flax import nnx
+from jaxtyping import PRNGKeyArray
+
+from posemb.errors import require
+from posemb.methods._building import construct, inner_class
+from posemb.position import (
+    DECLARATIONS,
+    HOOKS,
+    At,
+    Bias,
+    Dims,
+    Distances,
+    Encoded,
+    Hidden,
+    Keys,
+    Outputs,
+    PerToken,
+    Position,
+    Queries,
+    Scores,
+    Strip,
+)
+
+Inner = str | type[Position]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Hollow:
+    """A module without its arrays, and the names of the attributes that held them."""
+
+    graph: Any
+    names: tuple[str, ...]
+
+
+class Wrapper(Position):
+    """Passes every hook and declaration on to an inner method. Override what should differ.
+
+    The inner method's parameters become the wrapper's own attributes, so a checkpoint has the
+    same paths with the wrapper as without it.
+    """
+
+    def __init__(
+        self,
+        dims: Dims,
+        rngs: nnx.Rngs,
+        inner: Inner = "rope",
+        inner_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(dims, rngs)
+        method = construct(inner_class(inner), dims, rngs, inner_options or {})
+        for name in DECLARATIONS:
+            setattr(self, name, getattr(method, name))
+        graph, state = nnx.split(method)
+        for name, value in state.raw_mapping.items():
+            self._require_free(name, not hasattr(self, name))
+            setattr(self, name, nnx.data(value))
+        self._hollow = _Hollow(graph, tuple(state))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_hollow" in vars(self) and name in vars(self):
+            self._require_free(name, name not in self._hollow.names)
+        super().__setattr__(name, value)
+
+    def _require_free(self, name: str, free: bool) -> None:
+        require(
+            free,
+            f"{type(self).__name__} and its inner method both use the name {name!r}. "
+            "Choose another inner method, or rename the attribute.",
+        )
+
+    @property
+    def inner(self) -> Position:
+        """The inner method, around the very parameters that this one holds."""
+        state = nnx.State({name: getattr(self, name) for name in self._hollow.names})
+        return nnx.merge(self._hollow.graph, state)
+
+    def serving(self, layer: int) -> Position:
+        """The method that this layer's hooks are passed on to."""
+        return self.inner
+
+    def hooks(self, layer: int) -> frozenset[str]:
+        own = {h for h in HOOKS if getattr(type(self), h) is not getattr(Wrapper, h)}
+        return self.serving(layer).hooks(layer) | own
+
+    def positions(self, index: PerToken, key: PRNGKeyArray | None) -> PerToken:
+        return self.inner.positions(index, key)
+
+    def embed(self, x: Hidden, at: At) -> Hidden:
+        return self.inner.embed(x, at)
+
+    def encode(self, q: Queries, k: Keys, x: Hidden | None, at: At) -> Encoded:
+        return self.serving(at.layer).encode(q, k, x, at)
+
+    def bias(self, distance: Distances, layer: int) -> Bias:
+        return self.serving(layer).bias(distance, layer)
+
+    def score(self, strip: Strip) -> Scores:
+        return self.serving(strip.q_at.layer).score(strip)
+
+    def weights(self, strip: Strip, scores: Scores) -> Scores:
+        return self.serving(strip.q_at.layer).weights(strip, scores)
+
+    def mix(self, strip: Strip, weights: Scores) -> Outputs:
+        return self.serving(strip.q_at.layer).mix(strip, weights)
+
+    def constrain(self) -> None:
+        self.inner.constrain()
+
+
+class Spreading(Wrapper):
+    """A wrapper that hands its inner method positions far beyond the input's length."""
+
+    def require_reach(self, option: str, positions: int) -> None:
+        inner, length = self.inner, self.dims.train_length
+        name = type(inner).__name__
+        require(
+            positions >= length,
+            f"{option}={positions} is below the training length {length}. Raise it.",
+        )
+        require(
+            inner.reads_positions,
+            f"{name} reads no positions, so moving them would do nothing. Choose another inner.",
+        )
+        require(
+            "positions" not in inner.hooks(0),
+            f"{name} already chooses the positions. Choose another inner.",
+        )
+        require(
+            not inner.length_dependent,
+            f"{name} follows the input's length, which says nothing about spread positions. "
+            "Give it a fixed factor under inner_options, or choose another inner.",
+        )
+        require(
+            (inner.max_length or positions) >= positions,
+            f"{name} is defined for {inner.max_length} positions, but {option} is {positions}. "
+            f"Enlarge its table under inner_options, or lower {option}.",
+        )

@@ -1,0 +1,44 @@
+"""CoPE: a position is a count of the keys in between that the query finds relevant.
+
+Paper: Golovneva et al. 2024, arXiv 2405.18719
+
+p_ij = min(sum of sigmoid(z_it) for t from j to i, P - 1), with z the scaled logits and
+P = `max_positions`. b_ij = q_i . e[p_ij], interpolated linearly between whole positions and not
+scaled. Each layer has a table e of P rows, shared by its heads, which starts at 0.
+
+Checked against: x-transformers; NoPE while e is 0
+"""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array
+
+from posemb.errors import require
+from posemb.methods._pairs import sum_after
+from posemb.position import Dims, Position, Scores, Strip
+
+
+class CoPE(Position):
+    bidirectional = False
+    causal_reason = "it counts keys back from the query"
+    shift_invariant = True
+    reads_positions = False
+
+    def __init__(self, dims: Dims, rngs: nnx.Rngs, max_positions: int = 64) -> None:
+        super().__init__(dims, rngs)
+        require(max_positions > 1, f"max_positions must be 2 or more, not {max_positions}.")
+        self.last = max_positions - 1
+        self.table = nnx.Param(jnp.zeros((dims.layers, max_positions, dims.head_width)))
+
+    def score(self, strip: Strip) -> Scores:
+        logits = super().score(strip)
+        gates = jax.nn.sigmoid(logits)
+        place = jnp.minimum(gates + sum_after(strip, gates), self.last)
+        below = jnp.clip(place.astype(jnp.int32), 0, self.last - 1)
+        per_row = jnp.einsum("bqhd,pd->bhqp", strip.q, self.table[strip.q_at.layer])
+
+        def at_below(x: Array) -> Scores:
+            return jnp.take_along_axis(x, below, axis=3, mode="promise_in_bounds")
+
+        return logits + at_below(per_row) + (place - below) * at_below(jnp.diff(per_row))

@@ -1,0 +1,45 @@
+"""DAPE: a small network corrects the inner method's bias from the logits themselves.
+
+Paper: Zheng et al. 2024, arXiv 2405.14722
+
+The logits are z + b + f([z; b]), where z holds a pair's scaled q . k for every head, and b holds
+what the inner method adds to them, by default KERPLE's logarithm. f is 2H -> `mlp_width` -> H with
+a leaky ReLU, and belongs to a layer. It has no output bias, which the softmax would cancel. This
+is the first version, not the later one with convolutions.
+
+Checked against: a float64 loop, over `kerple` and over `fire`; the inner method when f is 0
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from posemb.methods._pairs import PairNetwork
+from posemb.methods._wrapper import Inner, Wrapper
+from posemb.position import Dims, Position, Scores, Strip
+
+
+class DAPE(Wrapper):
+    def __init__(
+        self,
+        dims: Dims,
+        rngs: nnx.Rngs,
+        inner: Inner = "kerple",
+        mlp_width: int = 32,
+        **options: Any,
+    ) -> None:
+        super().__init__(dims, rngs, inner=inner, **options)
+        self.correction = PairNetwork(dims.layers, 2 * dims.heads, mlp_width, dims.heads, rngs)
+
+    def score(self, strip: Strip) -> Scores:
+        layer, products, scores = (
+            strip.q_at.layer,
+            Position.score(self, strip),
+            super().score(strip),
+        )
+        added = scores - products + self.bias(strip.distance, layer).swapaxes(0, 1)
+        features = jnp.where(strip.mask, jnp.concatenate([products, added], 1), 0)
+        # Attention itself adds the inner method's `bias` to what this returns.
+        return scores + self.correction(features, layer, jax.nn.leaky_relu)

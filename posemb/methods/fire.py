@@ -1,0 +1,55 @@
+"""FIRE: a small network of the distance, relative to how far the query is into the document.
+
+Paper: Li et al. 2023, arXiv 2310.04418
+
+b = f(psi(i - j) / psi(max(i, |m T0|))), with psi(x) = ln(1 + |c x|), so f's input stays
+from 0 to 1 at any length. f is 1 -> `mlp_width` -> H with a ReLU, and has no output bias, which
+the softmax would cancel. Each layer learns its f, c from 0.1 and m from 1. T0 = `threshold` is a
+quarter of the training length by default: at or above that length, training would never vary the
+denominator. The paper is causal. Without a causal mask, f's input takes the sign of i - j, and i
+gives way to the distance of the farthest visible key where that is greater. That is at least half
+the document, so T0 seldom matters there, and m stays 1.
+
+Checked against: a float64 loop
+"""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array
+
+from posemb.errors import require_positive
+from posemb.methods._pairs import PairNetwork
+from posemb.position import Dims, Position, Scores, Strip
+
+
+class FIRE(Position):
+    def __init__(
+        self, dims: Dims, rngs: nnx.Rngs, threshold: float | None = None, mlp_width: int = 32
+    ) -> None:
+        super().__init__(dims, rngs)
+        require_positive(threshold=threshold)
+        self.threshold = threshold or dims.train_length / 4
+        self.rate = nnx.Param(jnp.full(dims.layers, 0.1, jnp.float32))
+        if dims.causal:
+            self.threshold_multiplier = nnx.Param(jnp.ones(dims.layers))
+        self.network = PairNetwork(dims.layers, 1, mlp_width, dims.heads, rngs)
+
+    def score(self, strip: Strip) -> Scores:
+        layer, distance = strip.q_at.layer, strip.distance
+
+        def psi_over_rate(x: Array) -> Array:
+            return x * _log1p_over_x(jnp.abs(self.rate[layer] * x))
+
+        span = jnp.maximum(strip.q_at.position, jnp.abs(distance).max(-1))
+        multiplier = self.threshold_multiplier[layer] if self.dims.causal else 1.0
+        span = jnp.maximum(span, jnp.abs(multiplier * self.threshold))
+        share = psi_over_rate(distance) / psi_over_rate(jnp.maximum(span, 1))[..., None]
+        return super().score(strip) + self.network(share[:, None], layer, jax.nn.relu)
+
+
+def _log1p_over_x(x: Array) -> Array:
+    """Taking c out of both logarithms keeps their ratio and its gradient exact as c nears 0."""
+    small = x < 0.1
+    series = sum((-jnp.where(small, x, 0)) ** n / (n + 1) for n in range(8))
+    return jnp.where(small, series, jnp.log1p(x) / jnp.where(small, 1, x))

@@ -1,0 +1,40 @@
+"""Forgetting attention: each token decides how much of what came before it fades.
+
+Paper: Lin et al. 2025, arXiv 2503.02130
+
+b_ij = sum of ln f_t for t from j + 1 to i, with f_t = sigmoid(w . x_t + c) and x the attention
+layer's input. Each layer and head has its own w, from N(0, 0.02^2), and c, from `initial_offset`:
+the authors start at 0 and x-transformers at 5. The sum takes in only the keys that the query
+sees. The additions of the paper's "Pro" block are not part of this method.
+
+Checked against: x-transformers, flash-linear-attention; ALiBi for a constant gate
+"""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from posemb.errors import UsageError
+from posemb.methods._pairs import sum_after
+from posemb.position import At, Dims, Encoded, Hidden, Keys, Position, Queries, Scores, Strip
+
+
+class FoX(Position):
+    bidirectional = False
+    causal_reason = "its gates fade the past only"
+    shift_invariant = True
+    reads_positions = False
+
+    def __init__(self, dims: Dims, rngs: nnx.Rngs, initial_offset: float = 0.0) -> None:
+        super().__init__(dims, rngs)
+        size = (dims.layers, dims.width, dims.heads)
+        self.gate = nnx.Param(0.02 * jax.random.normal(rngs.params(), size))
+        self.offset = nnx.Param(jnp.full((dims.layers, dims.heads), initial_offset, jnp.float32))
+
+    def encode(self, q: Queries, k: Keys, x: Hidden | None, at: At) -> Encoded:
+        if x is None:
+            raise UsageError("fox reads the attention layer's input. Pass it as `x`.")
+        return q, k, jax.nn.log_sigmoid(x @ self.gate[at.layer] + self.offset[at.layer])
+
+    def score(self, strip: Strip) -> Scores:
+        return super().score(strip) + sum_after(strip, strip.extras.mT[:, :, None])

@@ -1,0 +1,42 @@
+"""ReRoPE: RoPE whose distances stop growing, or grow slowly, past a window.
+
+Paper: Su 2023, github.com/bojone/rerope
+
+The logit is RoPE's at distance min(d, w), for d = i - j and w = `window`, by default an eighth of
+`original_length`. With `leak` = c the distance past the window is w + (d - w) / c, which is Leaky
+ReRoPE; its source has c = 16. The source also applies log-n scaling: for that, wrap this in
+`logn`. LM-Infinite is this method with w = `original_length`, under a mask with that window and
+some sinks.
+
+Checked against: a float64 loop; RoPE when the window covers the input, and at c = 1
+"""
+
+from typing import Any
+
+from flax import nnx
+
+from posemb import rotary
+from posemb.errors import require
+from posemb.methods._remapped import Angles, Remapped
+from posemb.position import At, Dims
+
+
+class ReRoPE(Remapped):
+    def __init__(
+        self,
+        dims: Dims,
+        rngs: nnx.Rngs,
+        window: int | None = None,
+        leak: float | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(dims, rngs, **options)
+        require(leak is None or leak >= 1, f"leak divides distances: 1 or more, not {leak}.")
+        self.keep_exact(max(self.original_length // 8, 1) if window is None else window)
+        self.slope = 0.0 if leak is None else 1 / leak
+
+    def far_angles(self, at: At) -> Angles:
+        return rotary.angles(at.position, self.slope * self.unscaled)
+
+    def lead(self) -> float:
+        return self.near * (1 - self.slope)

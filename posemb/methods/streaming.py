@@ -1,0 +1,33 @@
+"""StreamingLLM: RoPE that numbers the visible keys in a row, skipping the hidden ones.
+
+Paper: Xiao et al. 2023, arXiv 2309.17453
+
+Under `model.window` = W and `model.sinks` = S, the keys in the window keep their distance, and
+sink j is at min(i, S + W - 1) - j from query i, as if the hidden tokens had never been there.
+Keep S + W within the training length. The sizes are read from the mask, so without sinks this is
+plain RoPE. W counts the query itself, so the authors' `recent_size` is W - 1.
+
+Checked against: a float64 loop over a cache that evicts and renumbers its keys
+"""
+
+import dataclasses
+
+import jax.numpy as jnp
+
+from posemb import rotary
+from posemb.methods._rotary import Rotary
+from posemb.position import Scores, Strip
+
+
+class Streaming(Rotary):
+    bidirectional = False
+    causal_reason = "it numbers the keys of a decoder's cache"
+
+    def score(self, strip: Strip) -> Scores:
+        at = strip.q_at
+        hidden = at.index + 1 - at.count
+        rank = jnp.cumsum(strip.mask, axis=-1) - 1
+        before_the_gap = rank == strip.k_at.index[:, None, None]
+        nearer = rotary.rotate(strip.q, rotary.angles(-hidden, self.unscaled), self.pairing)
+        to_sinks = super().score(dataclasses.replace(strip, q=nearer))
+        return jnp.where(before_the_gap, to_sinks, super().score(strip))
