@@ -90,7 +90,7 @@ def main() -> None:
                     | {"peak_mib": round(peak), "again_seconds": round(timed_prepare(config)[0], 1)}
                     | {"input_percent": round(100 * input_share(config), 2)}
                 )
-    common.save("prepare", rows, ("tokenizers", "grain", "jax"))
+            common.save("prepare", rows, ("tokenizers", "grain", "jax"))  # a long run may be cut
 
 
 if __name__ == "__main__":
