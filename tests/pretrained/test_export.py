@@ -4,6 +4,7 @@ experiments/pretrained/check_export.py loads the same cases in transformers itse
 """
 
 import json
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +32,7 @@ def test_an_export_has_the_same_logits_past_the_original_length(case, tmp_path):
     assert gap(*load(tmp_path), {"tokens": TOKENS, "logits": np.asarray(logits)}) < TOLERANCE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "dtype"), [("llama", jnp.bfloat16), ("gpt_neox", jnp.float16)])
 def test_an_imported_model_is_written_as_transformers_wrote_it(family, dtype, tmp_path):
     config = open_checkpoint(FIXTURES / family).config
@@ -53,8 +55,9 @@ def test_a_tokenizer_in_the_newer_format_comes_with_a_warning(tmp_path, capsys):
 
 
 def refused_keys(config, folder):
+    experiment = resolve(config)  # a refusal reads no weights
     with pytest.raises(UsageError) as refusal:
-        export(abstract(config), resolve(config).flat, None, folder)
+        export(SimpleNamespace(shape=experiment.shape), experiment.flat, None, folder)
     assert not folder.exists()
     lines = str(refusal.value).splitlines()[1:]
     return {line.strip().partition("=")[0].rpartition(".")[2] for line in lines}

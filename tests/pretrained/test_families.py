@@ -23,7 +23,7 @@ from tests.pretrained.checkpoints import (
 )
 
 REAL = json.loads((FIXTURES / "real.json").read_text())
-QUICK_VARIANTS = ("llama-llama3", "phi3-longrope")
+QUICK_VARIANTS = ("llama-llama3",)
 VARIANTS = [
     pytest.param(case, marks=() if case in QUICK_VARIANTS else pytest.mark.slow)
     for case in CASES

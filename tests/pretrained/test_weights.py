@@ -126,6 +126,7 @@ def test_the_revision_of_a_folder_follows_its_content_and_not_its_place(tmp_path
     assert len({original, other_weights, other_config}) == 3
 
 
+@pytest.mark.slow
 def test_the_host_holds_about_one_tensor_at_a_time(tmp_path):
     rows, widened = 4096, ("up_proj", "gate_proj", "down_proj")
 

@@ -3,7 +3,7 @@
 from posemb.config.keys import Flat
 from posemb.models.shape import Shape
 from posemb.pretrained.fields import Fields
-from posemb.pretrained.layout import Source
+from posemb.pretrained.layout import QKV, Source, Sources, fused
 
 TANH_GELU = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_python_tanh", "gelu_accurate")
 # transformers' names for activations, and ours. Export writes the first of each meaning.
@@ -38,6 +38,18 @@ def layer_kinds(
     if len(found) != layers or not set(found) <= set(kinds):
         fields.refuse(name, f"each of the {layers} layers must be {' or '.join(kinds)}")
     return [kind == kinds[1] for kind in found]
+
+
+def megatron_block(attention: str, heads: int) -> Sources:
+    """Its fused matrix holds each head's query, key and value side by side."""
+    return {
+        "attention_norm": "input_layernorm",
+        **fused(QKV, Source(f"{attention}.query_key_value", groups=heads)),
+        "attention.output": f"{attention}.dense",
+        "feed_forward_norm": "post_attention_layernorm",
+        "feed_forward.up": "mlp.dense_h_to_4h",
+        "feed_forward.down": "mlp.dense_4h_to_h",
+    }
 
 
 def embeddings(shape: Shape, tokens: Source, head: Source) -> dict[str, Source]:

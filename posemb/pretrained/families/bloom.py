@@ -2,11 +2,9 @@
 
 from posemb.config.keys import Flat
 from posemb.models.shape import Shape
-from posemb.pretrained.families._shared import (
-    embeddings,
-)
+from posemb.pretrained.families._shared import embeddings, megatron_block
 from posemb.pretrained.fields import Fields
-from posemb.pretrained.layout import QKV, Source, Sources, blocks, fused
+from posemb.pretrained.layout import Source, Sources, blocks
 
 PREFIX, START, END = "transformer.", 1, 2
 TRAINED_LENGTH = 2048  # the published models'; most of their configs do not say
@@ -40,14 +38,7 @@ def settings(fields: Fields) -> Flat:
 
 
 def sources(shape: Shape) -> Sources:
-    block: Sources = {
-        "attention_norm": "input_layernorm",
-        **fused(QKV, Source("self_attention.query_key_value", groups=shape.heads)),
-        "attention.output": "self_attention.dense",
-        "feed_forward_norm": "post_attention_layernorm",
-        "feed_forward.up": "mlp.dense_h_to_4h",
-        "feed_forward.down": "mlp.dense_4h_to_h",
-    }
+    block = megatron_block("self_attention", shape.heads)
     return {
         **embeddings(shape, Source("word_embeddings"), Source("lm_head")),
         "decoder.embedding_norm": "word_embeddings_layernorm",

@@ -2,11 +2,7 @@
 
 from posemb.config.keys import Flat
 from posemb.models.shape import Shape
-from posemb.pretrained.families._shared import (
-    PLAIN,
-    embeddings,
-    learned_positions,
-)
+from posemb.pretrained.families._shared import PLAIN, embeddings, learned_positions
 from posemb.pretrained.fields import Fields
 from posemb.pretrained.layout import QKV, Source, Sources, blocks, fused
 

@@ -3,12 +3,9 @@
 from posemb.config.keys import Flat
 from posemb.models.shape import Shape
 from posemb.pretrained import rope
-from posemb.pretrained.families._shared import (
-    PLAIN,
-    embeddings,
-)
+from posemb.pretrained.families._shared import PLAIN, embeddings, megatron_block
 from posemb.pretrained.fields import Fields
-from posemb.pretrained.layout import QKV, Source, Sources, blocks, fused
+from posemb.pretrained.layout import Source, Sources, blocks
 
 PREFIX, START, END = "gpt_neox.", 0, 2
 ROPE_NAMES = ("rotary_emb_base", "rotary_pct")
@@ -32,14 +29,7 @@ def settings(fields: Fields) -> Flat:
 
 
 def sources(shape: Shape) -> Sources:
-    block: Sources = {
-        "attention_norm": "input_layernorm",
-        **fused(QKV, Source("attention.query_key_value", groups=shape.heads)),
-        "attention.output": "attention.dense",
-        "feed_forward_norm": "post_attention_layernorm",
-        "feed_forward.up": "mlp.dense_h_to_4h",
-        "feed_forward.down": "mlp.dense_4h_to_h",
-    }
+    block = megatron_block("attention", shape.heads)
     return {
         **embeddings(shape, Source("embed_in"), Source("embed_out", copies=("lm_head",))),
         **blocks(shape.layers, "layers", block),

@@ -4,10 +4,7 @@ from posemb.config.keys import Flat
 from posemb.models.shape import Shape
 from posemb.pretrained import rope
 from posemb.pretrained.families import _llama
-from posemb.pretrained.families._shared import (
-    layer_kinds,
-    windows,
-)
+from posemb.pretrained.families._shared import layer_kinds, windows
 from posemb.pretrained.fields import Fields
 from posemb.pretrained.layout import Sources
 

@@ -2,11 +2,7 @@
 
 from posemb.config.keys import Flat
 from posemb.models.shape import Shape
-from posemb.pretrained.families._shared import (
-    GATED,
-    PLAIN,
-    embeddings,
-)
+from posemb.pretrained.families._shared import GATED, PLAIN, embeddings
 from posemb.pretrained.fields import Fields
 from posemb.pretrained.layout import Source, Sources, blocks
 
