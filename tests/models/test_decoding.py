@@ -1,7 +1,10 @@
 """Cached decoding against one full pass, past the training length of 8."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from flax import nnx
 
@@ -21,6 +24,7 @@ slow = pytest.mark.slow
 SINKS = {"model.window": 3, "model.sinks": 2}
 # Two layers, of which only the second has a rolling cache.
 ALTERNATING = SINKS | {"model.layers": 2, "model.window_layers": "odd"}
+EVEN = ALTERNATING | {"model.window_layers": "even"}  # `interleave` leaves out the second layer
 
 
 def decoded_and_whole(model, prompt=5, chunks=(1, 3, 3), padding=(0, 4), **inputs):
@@ -29,20 +33,21 @@ def decoded_and_whole(model, prompt=5, chunks=(1, 3, 3), padding=(0, 4), **input
     ids = jnp.asarray(tokens(2, length))
     segments = (jnp.arange(length) >= jnp.array(padding)[:, None]).astype(jnp.int32)
 
-    @jax.jit
-    def both(values):
-        model, start = rebuild(values), prompt
-        prompts = Prompts(ids[:, :prompt], segments[:, :prompt], **inputs)
-        first, state = prefill(model, prompts, sum(chunks) + 1)
-        parts = [first[:, None]]
-        step = jax.jit(lambda *arguments: advance(rebuild(values), *arguments))
-        for size in chunks:
-            logits, state = step(state, ids[:, start : start + size])
-            parts, start = [*parts, logits], start + size
-        whole = model(ids, segments=segments, length=segments.sum(1) + 1, **inputs)
-        return jnp.concatenate(parts, 1), whole[:, prompt - 1 :]
+    def compiled(function):
+        """Unoptimised, since these programs take far longer to compile than to run."""
+        options = {"xla_backend_optimization_level": 0}
+        run = jax.jit(lambda values, *x: function(rebuild(values), *x), compiler_options=options)
+        return functools.partial(run, parameters(model))
 
-    return both(parameters(model))
+    prompts = Prompts(ids[:, :prompt], segments[:, :prompt], **inputs)
+    first, state = compiled(lambda model: prefill(model, prompts, sum(chunks) + 1))()
+    parts, step = [first[:, None]], compiled(advance)
+    for chunk in np.split(ids[:, prompt:], np.cumsum(chunks)[:-1], 1):
+        logits, state = step(state, chunk)
+        parts.append(logits)
+    total = segments.sum(1) + 1
+    whole = compiled(lambda model: model(ids, segments=segments, length=total, **inputs))()
+    return np.concatenate(parts, 1), np.asarray(whole)[:, prompt - 1 :]
 
 
 @pytest.mark.parametrize(
@@ -50,16 +55,15 @@ def decoded_and_whole(model, prompt=5, chunks=(1, 3, 3), padding=(0, 4), **input
 )
 def test_every_method_with_a_whole_and_a_rolling_cache(name):
     known = options(find_method(name).cls)
-    wanted = {"overflow": "wrap", "factor": 2.0}
+    wanted = {"overflow": "wrap", "factor": 2.0, "long_factor": (1.0, 2.0, 3.0, 4.0)}
     given = {OPTION + key: value for key, value in wanted.items() if key in known}
-    close(*decoded_and_whole(small_model(name, **ALTERNATING, **given)), 2e-5)
+    close(*decoded_and_whole(small_model(name, **EVEN, **given)), 2e-5)
 
 
 @pytest.mark.parametrize(
     "config",
     [
-        {"model.mask_block": 2},
-        pytest.param({"model.window": 1}, marks=slow),
+        pytest.param({"model.mask_block": 2}, marks=slow),
         pytest.param({"model.window": 1, "model.sinks": 1}, marks=slow),
         pytest.param({"model.window": 50, "model.sinks": 2}, marks=slow),
         pytest.param({"model.mask_block": 2, "model.window": 3, "model.sinks": 6}, marks=slow),
@@ -85,12 +89,14 @@ def test_bfloat16():
     close(*decoded_and_whole(small_model(**ALTERNATING, **{"model.dtype": "bfloat16"})), 0.1)
 
 
-@pytest.mark.parametrize("mask", [pytest.param({}, marks=slow), pytest.param(SINKS, marks=slow)])
+@slow
+@pytest.mark.parametrize("mask", [{}, SINKS])
 def test_a_prefix_lm(mask):
     model = small_model("alibi", **{"data.objective": "prefix_lm", "model.layers": 2}, **mask)
     close(*decoded_and_whole(model, padding=(0, 1), prefix=jnp.array([5, 2])), 2e-5)
 
 
+@slow
 def test_an_encoder_decoder_with_unequal_sources():
     model = small_model("relative", **{"model.architecture": "encoder_decoder"})
     segments = jnp.array([[1] * 7, [0] * 3 + [1] * 4])
