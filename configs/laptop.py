@@ -14,7 +14,7 @@ def get_config():
     config.model.position_options.variant = "log"
     config.model.layers = 3
     config.train.length = 128
-    config.train.steps = 1500
-    config.eval.lengths = (128, 256, 512, 1024, 2048, 4096)
+    config.train.steps = 1200
+    config.eval.lengths = (128, 256, 512, 1024, 2048)
     config.eval.protocols = ("fixed_targets", "nonoverlapping")
     return config

@@ -16,6 +16,14 @@ class DivergedError(RunError):
     """Training met a number that is not finite."""
 
 
+class Stopped(KeyboardInterrupt):
+    """A signal asked the work to stop."""
+
+    def __init__(self, number: int, message: str = "") -> None:
+        super().__init__(message)
+        self.number = number
+
+
 def suggest(name: str, valid: Collection[str]) -> str:
     """Point from a wrong name to the nearest valid one, or else list them all."""
     if nearest := difflib.get_close_matches(name, valid, n=1):

@@ -35,10 +35,3 @@ def matmul_rate(dtype: str) -> float:
     with true_precision(dtype):
         seconds = median_seconds({s: functools.partial(product, *p) for s, p in pairs.items()}, 30)
     return max(2 * m * k * n / t for (m, k, n), t in seconds.items())
-
-
-def planned_bytes(compiled: Any) -> int:
-    """The most memory that XLA's plan for a program holds at once: inputs, outputs and scratch."""
-    plan = compiled.memory_analysis()
-    held = plan.argument_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes
-    return held + plan.temp_size_in_bytes

@@ -5,16 +5,16 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 
-from posemb.benchmark.timing import planned_bytes
+from posemb import mesh
 from posemb.config.experiment import Experiment
 from posemb.data.examples import Batch
 from posemb.evaluation.scoring import Scorer
 from posemb.models.parameters import parameters
 from posemb.training.feed import Feed
-from posemb.training.step import initial_state, make_step, repeated, steps_per_call
+from posemb.training.memory import planned_bytes
+from posemb.training.parallel import stepper
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,24 +35,24 @@ def _batch(experiment: Experiment, step: int) -> Batch:
     return Batch(ids[:, :-1], ids[:, 1:], np.ones_like(ids[:, 1:], bool))
 
 
-def _compile(function: Any, *arguments: Any) -> tuple[Any, float]:
+def _timed(compiling: Callable[[], Any]) -> tuple[Any, float]:
     began = time.perf_counter()
-    return function.lower(*arguments).compile(), time.perf_counter() - began
+    return compiling(), time.perf_counter() - began
 
 
 def training(experiment: Experiment) -> Work:
     settings, model = experiment.settings, experiment.build()
-    count, state = (
-        steps_per_call(model, settings.train.batch_size, experiment.objective.widths),
-        initial_state(model),
+    steps = stepper(model, settings.train, settings.seed, experiment.objective.widths)
+    count = steps.steps_per_call
+    state = steps.start(mesh.place_weights(parameters(model), settings.train.fsdp))
+    _, batches = Feed(lambda step: _batch(experiment, step), count, steps.place).stacked(
+        range(count)
     )
-    _, batches = Feed(lambda step: _batch(experiment, step), count).stacked(range(count))
-    step = make_step(model, settings.train, settings.seed)
-    compiled, seconds = _compile(repeated(step), state, batches, count)
+    compiled, seconds = _timed(lambda: steps.compile(batches))
 
     def call() -> Any:
         nonlocal state
-        state, stats = compiled(state, batches, count)
+        state, stats = steps(state, batches, count)
         return stats
 
     tokens = batches.tokens.size
@@ -62,9 +62,10 @@ def training(experiment: Experiment) -> Work:
 
 def evaluation(experiment: Experiment) -> Work:
     """Scores every token, as the nonoverlapping protocol does."""
-    model, batch = experiment.build(), jax.device_put(_batch(experiment, 0))
-    values = parameters(model)
-    compiled, seconds = _compile(Scorer(model, None).score, values, batch)
+    model, batch = experiment.build(), mesh.place_rows(_batch(experiment, 0))
+    values = mesh.place_weights(parameters(model), experiment.settings.train.fsdp)
+    program = Scorer(model, None, experiment.settings.train.fsdp).score
+    compiled, seconds = _timed(lambda: program.lower(values, batch).compile())
     flops = batch.tokens.size * model.shape.flops_per_token(experiment.settings.train.length)
     return Work(
         lambda: compiled(values, batch), batch.tokens.size, flops, seconds, planned_bytes(compiled)

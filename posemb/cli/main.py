@@ -4,11 +4,13 @@ import argparse
 import importlib
 import io
 import pkgutil
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 
 from posemb.cli import commands
-from posemb.errors import RunError, UsageError, require
+from posemb.errors import RunError, Stopped, UsageError, require
 
 OVERRIDE = "--config."
 OVERRIDE_HELP = "Any config key can be set with --config.KEY=VALUE, as in --config.train.steps=100."
@@ -48,10 +50,34 @@ def split_overrides(words: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     return rest, overrides
 
 
+def _stop(number: int, frame: object) -> None:
+    raise Stopped(number)
+
+
+def exit_code(work: Callable[[], None]) -> int:
+    """Does the work, and turns an expected failure into one line and a number."""
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    before = signal.signal(signal.SIGTERM, _stop) if in_main_thread else None
+    try:
+        work()
+    except (UsageError, RunError, OSError) as error:
+        print(f"posemb: error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt as stop:
+        words = ["\nposemb: interrupted.", str(stop), "The same command resumes."]
+        print(*filter(None, words), file=sys.stderr)
+        return 128 + getattr(stop, "number", signal.SIGINT)
+    finally:
+        if before is not None:
+            signal.signal(signal.SIGTERM, before)
+    return 0
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # an ASCII terminal still gets results
-    try:
+
+    def work() -> None:
         words, overrides = split_overrides(sys.argv[1:] if argv is None else argv)
         arguments = parser().parse_args(words)
         require(
@@ -59,13 +85,5 @@ def main(argv: Sequence[str] | None = None) -> int:
             f"`posemb {arguments.command}` has no config. Remove the {OVERRIDE}* arguments.",
         )
         arguments.module.run(arguments, overrides)
-    except (UsageError, RunError, OSError) as error:
-        print(f"posemb: error: {error}", file=sys.stderr)
-        return 2 if isinstance(error, UsageError) else 1
-    except KeyboardInterrupt:
-        print(
-            "\nposemb: interrupted. The same command resumes from the last checkpoint.",
-            file=sys.stderr,
-        )
-        return 130
-    return 0
+
+    return exit_code(work)

@@ -5,6 +5,8 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
+from posemb import hosts
+
 Overrides = dict[str, str]
 
 
@@ -24,6 +26,22 @@ def add_config(parser: ArgumentParser) -> None:
     )
 
 
+def add_hosts(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("several hosts", "Run the same command on each.")
+    group.add_argument(
+        "--distributed", action="store_true", help="find the others on a TPU slice, Slurm or MPI"
+    )
+    group.add_argument("--coordinator", metavar="HOST:PORT", help="or name process 0's address,")
+    group.add_argument("--num-processes", type=int, metavar="N", help="their number")
+    group.add_argument("--process-id", type=int, metavar="I", help="and this one's, from 0")
+
+
+def join_hosts(arguments: Namespace) -> None:
+    given = arguments.coordinator, arguments.num_processes, arguments.process_id
+    if arguments.distributed or given != (None, None, None):
+        hosts.join(*given)
+
+
 def config_of(arguments: Namespace) -> dict[str, Any]:
     from posemb.config.files import read_config
 
@@ -34,4 +52,5 @@ def show(rows: list[dict[str, Any]], folder: str | Path) -> None:
     from posemb.report.tables import print_results
 
     print_results(rows)
-    print(f"\nFigure: {Path(folder, 'curves.png')}\nTable:  {Path(folder, 'results.csv')}")
+    figure, table = (os.path.join(folder, name) for name in ("curves.png", "results.csv"))
+    print(f"\nFigure: {figure}\nTable:  {table}")

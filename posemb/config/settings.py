@@ -18,6 +18,7 @@ Protocol = Literal[
 
 @dataclasses.dataclass(frozen=True)
 class Train:
+    init_from: str | None = None
     length: int = 64
     source_length: int | None = None
     batch_size: int = 16
@@ -25,6 +26,8 @@ class Train:
     micro_batches: int = 1
     learning_rate: float = 3e-3
     warmup_steps: int | None = None
+    schedule: Literal["cosine", "wsd"] = "cosine"
+    decay_fraction: float | None = None
     final_rate_fraction: float = 0.1
     weight_decay: float = 0.1
     beta1: float = 0.9
@@ -34,6 +37,8 @@ class Train:
     validate_every: int = 100
     validation_targets: int = 16384
     checkpoint_every: int = 500
+    parallelism: Literal["jit", "pmap"] = "jit"
+    fsdp: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +81,8 @@ FREE_KEYS = {
     "train.validate_every",
     "train.validation_targets",
     "train.checkpoint_every",
+    "train.parallelism",
+    "train.fsdp",
 }
 
 

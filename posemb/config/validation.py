@@ -18,10 +18,15 @@ POSITIVE = (
 NOT_NEGATIVE = ("train.warmup_steps", "train.weight_decay", "eval.targets", "eval.position_windows")
 
 
+def default_warmup(steps: int) -> int:
+    return steps // 10
+
+
 def completed(flat: Flat) -> Flat:
     require_positive(**{key: flat[key] for key in POSITIVE})
     derived = {
-        "train.warmup_steps": flat["train.steps"] // 10,
+        "train.warmup_steps": default_warmup(flat["train.steps"]),
+        "train.decay_fraction": 0.2 if flat["train.schedule"] == "wsd" else None,
         "eval.lengths": tuple(flat["train.length"] * n for n in DEFAULT_MULTIPLES),
     }
     flat = flat | {key: value for key, value in derived.items() if flat[key] is None}
@@ -40,6 +45,13 @@ def _check_ranges(flat: Flat) -> None:
         require(0 <= flat[key] < top, f"{key} must be from 0 to below {top}, not {flat[key]}.")
     require(
         0 <= flat["train.final_rate_fraction"] <= 1, "train.final_rate_fraction must be 0 to 1."
+    )
+    if (decay := flat["train.decay_fraction"]) is not None:
+        require(flat["train.schedule"] == "wsd", "train.decay_fraction needs train.schedule=wsd.")
+        require(0 < decay <= 1, f"train.decay_fraction must be above 0 and up to 1, not {decay}.")
+    require(
+        not flat["train.fsdp"] or flat["train.parallelism"] == "jit",
+        "pmap keeps whole weights on each device. Unset train.fsdp or train.parallelism.",
     )
     require_divides(flat, "train.micro_batches", "train.batch_size")
     require(

@@ -4,14 +4,17 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
 
+from posemb import hosts, mesh
 from posemb.attention import device
 from posemb.data.examples import Batch
 from posemb.evaluation.series import Examples
 from posemb.evaluation.totals import Totals
-from posemb.models.loss import Scored, chunk_tokens
-from posemb.models.parameters import Parameters, rebuilder
+from posemb.models.loss import chunk_tokens
+from posemb.models.parameters import Parameters, parameters, rebuilder
 from posemb.models.shape import Shape
 from posemb.models.transformer import Transformer
 
@@ -40,20 +43,33 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 class Scorer:
-    def __init__(self, model: Transformer, memory_mib: int | None) -> None:
-        rebuild = rebuilder(model)
-        self.score = device.jit(lambda values, batch: rebuild(values).score(**batch.inputs))
-        self.shape, self.memory_mib = model.shape, memory_mib
+    """Each host makes only its own rows of a batch, and every host gets all the sums."""
+
+    def __init__(self, model: Transformer, memory_mib: int | None, split: bool = False) -> None:
+        """`split` says that the weights lie in parts on the mesh."""
+        rebuild, self.shape, self.memory_mib = rebuilder(model), model.shape, memory_mib
+        specs = mesh.weight_specs(parameters(model), split)
+
+        def score(values: Parameters, batch: Batch) -> Float[Array, "batch 3 last"]:
+            """For each target: its nats, whether it is scored, and whether it is correct."""
+            scored = rebuild(mesh.gathered(values, specs)).score(**batch.inputs)
+            parts = jnp.stack([scored.nats, batch.scored, scored.correct], 1)
+            return jnp.where(batch.scored[:, None], parts, 0)
+
+        spread = mesh.per_device(score, (specs, mesh.BY_ROWS), mesh.BY_ROWS)
+        self.score = device.jit(spread, out_shardings=mesh.on_mesh(mesh.WHOLE))
 
     def __call__(
         self, values: Parameters, examples: Examples, done: Callable[[int], None] | None = None
     ) -> Sums:
         """Raises MemoryError if not even one example fits. `done` hears how many are finished."""
-        rows = min(batch_rows(self.shape, sum(examples.widths), self.memory_mib), len(examples))
+        devices = jax.device_count()
+        each = -(-len(examples) // devices)
+        rows = min(batch_rows(self.shape, sum(examples.widths), self.memory_mib), each)
         while True:
-            batches = -(-len(examples) // rows)
+            batches = -(-each // rows)
             try:
-                return self._sum(values, examples, -(-len(examples) // batches), done)
+                return self._sum(values, examples, -(-each // batches) * devices, done)
             except (jax.errors.JaxRuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
@@ -64,20 +80,21 @@ class Scorer:
     def _sum(
         self, values: Parameters, examples: Examples, rows: int, done: Callable[[int], None] | None
     ) -> Sums:
-        def start(first: int) -> tuple[Batch, Scored]:
-            batch = examples.batch(first, rows)
-            return batch, self.score(values, batch)
+        mine = hosts.share(rows)
+
+        def start(first: int) -> Array:
+            batch = examples.batch(first + mine.start, mine.stop - mine.start)
+            return self.score(values, mesh.place_rows(batch))
 
         by_example, by_position = [], np.zeros((3, 1))
         running = start(0)
         for end in range(rows, len(examples) + rows, rows):
-            batch, scored = running
-            nats, correct = scored.nats, scored.correct
+            result = running
             if end < len(examples):
                 running = start(end)  # keeps the device busy while this batch is summed
-            parts = np.where(batch.scored, np.array([nats, batch.scored, correct], np.float64), 0)
+            parts = np.asarray(result).astype(np.float64)
             by_example.append(parts.sum(2))
-            by_position = by_position + parts.sum(1)
+            by_position = by_position + parts.sum(0)
             if done:
                 done(min(end, len(examples)))
-        return Sums(Totals(*np.hstack(by_example))[: len(examples)], Totals(*by_position))
+        return Sums(Totals(*np.vstack(by_example).T)[: len(examples)], Totals(*by_position))

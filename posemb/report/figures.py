@@ -26,6 +26,7 @@ TITLES = {
     "by_position": ("By position in the window", "context"),
     "by_distance": ("By the answer's distance", "distance"),
 }
+FIGURES = ("curves.png", "positions.png", "distances.png")
 COLUMNS = 2
 GAP_ROW = 0.09  # of a panel's height, for each curve that has points with no number
 
@@ -35,11 +36,8 @@ def draw_run(folder: Path) -> None:
 
 
 def draw_all(folder: Path, results: list[Row], positions: list[Row], distances: list[Row]) -> None:
-    for name, found in (
-        ("curves.png", panels(results)),
-        ("positions.png", panels(positions, "by_position")),
-        ("distances.png", panels(distances, "by_distance")),
-    ):
+    drawn = panels(results), panels(positions, "by_position"), panels(distances, "by_distance")
+    for name, found in zip(FIGURES, drawn, strict=True):
         if found:
             image = io.BytesIO()
             with matplotlib.rc_context({"text.parse_math": False}):  # names are text, $ included

@@ -1,27 +1,40 @@
 """Puts several runs in one table and one figure."""
 
 import contextlib
-import os
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+
+from etils.epath import Path
 
 from posemb import console
 from posemb.errors import UsageError, require
 from posemb.report.curves import grouped
-from posemb.report.figures import draw_all
+from posemb.report.figures import FIGURES, draw_all
+from posemb.runs import storage
 from posemb.runs.provenance import read_provenance
 from posemb.runs.results import RESULTS, TABLES, Row
+
+SWEEP_FILE, TUNING = "sweep.json", "tuning"
 
 
 def _is_run(folder: Path) -> bool:
     return (folder / "config.json").is_file() and (folder / "provenance.json").is_file()
 
 
+def _runs_under(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """A sweep's tuning trials have no results, so they are left out unless they are named."""
+    if _is_run(folder):
+        yield folder
+        return
+    for child in storage.children(folder):
+        is_tuning = child.name == TUNING and (folder / SWEEP_FILE).exists()
+        if child.is_dir() and not is_tuning and (child := storage.locate(child)) not in above:
+            yield from _runs_under(child, above | {folder})
+
+
 def find_runs(folders: Sequence[Path]) -> list[Path]:
     runs: dict[Path, None] = {}
     for folder in folders:
-        walked = (Path(name) for name, _, _ in os.walk(folder, followlinks=True))
-        found = sorted(path.resolve() for path in walked if _is_run(path))
+        found = list(_runs_under(storage.locate(folder)))
         require(found, f"There is no run in {folder}. Name runs' folders, or folders of them.")
         runs |= dict.fromkeys(found)
     return list(runs)
@@ -29,7 +42,7 @@ def find_runs(folders: Sequence[Path]) -> list[Path]:
 
 def check_destination(out: Path) -> None:
     """A report may replace an earlier report, and nothing else."""
-    names = [*(table.name for table in TABLES), "curves.png", "positions.png", "distances.png"]
+    names = [*(table.name for table in TABLES), *FIGURES]
     free = not any((out / name).exists() for name in names)
     with contextlib.suppress(UsageError):
         free = free or bool(RESULTS.read(out))

@@ -1,69 +1,193 @@
 """Orbax, behind one small door. Arrays are stored under their dotted names."""
 
-from pathlib import Path
-from typing import Any
+import contextlib
+import json
+import logging
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import orbax.checkpoint as ocp
 from etils import epath
+from jaxtyping import Array, UInt
 
+from posemb import console, hosts
 from posemb.errors import RunError, require
 from posemb.models.parameters import named
+from posemb.runs import storage
 
 KEPT = 2
+NOTES = "notes"  # an item of plain JSON, beside the arrays
+
+
+class DamagedError(RunError):
+    pass
+
+
+class Checkpoint(NamedTuple):
+    step: int
+    items: dict[str, Any]  # named trees of arrays, such as the parameters
+    notes: dict[str, Any]
+
+
+def folder_of(run: epath.Path) -> epath.Path:
+    return epath.Path(run) / "checkpoints"
+
+
+@jax.jit
+def _checksums(items: dict[str, Any]) -> dict[str, UInt[Array, ""]]:
+    """Sums of bit patterns, which wrap round alike on any number of devices."""
+
+    def of(x: Array) -> Array:
+        bits = jax.lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
+        return bits.sum(dtype=jnp.uint32)
+
+    return {
+        name: sum(map(of, jax.tree.leaves(tree)), jnp.uint32(0)) for name, tree in items.items()
+    }
+
+
+def checksums(items: dict[str, Any]) -> dict[str, int]:
+    return {name: int(value) for name, value in _checksums(items).items()}
 
 
 class Checkpoints:
-    """Each step holds named items, such as the parameters and the optimiser's moments."""
+    """Reads a run's checkpoints, and disturbs no command that is writing them."""
 
-    def __init__(self, folder: Path) -> None:
-        self.path = folder / "checkpoints"
+    def __init__(self, run: epath.Path) -> None:
+        self.path = folder_of(run)
 
-    def _manager(self, writing: bool) -> ocp.CheckpointManager:
-        options = ocp.CheckpointManagerOptions(
-            preservation_policy=ocp.checkpoint_managers.LatestN(KEPT) if writing else None,
-            enable_async_checkpointing=False,
-            create=writing,
-            cleanup_tmp_directories=writing,  # a reader must not disturb a live run
-        )
-        return ocp.CheckpointManager(self.path, options=options)
+    def steps(self) -> list[int]:
+        def finished() -> list[int]:
+            numbered = [path for path in storage.children(self.path) if path.name.isdigit()]
+            # Orbax commits by a rename on a disk, and by a marker file on an object store.
+            return sorted(
+                int(path.name)
+                for path in numbered
+                if not storage.is_remote(path) or (path / "commit_success.txt").exists()
+            )
+
+        return hosts.by_first(finished)
 
     def latest(self) -> int | None:
-        if not self.path.is_dir():
-            return None
-        with self._manager(writing=False) as manager:
-            return manager.latest_step()
+        return max(self.steps(), default=None)
 
-    def save(self, step: int, items: dict[str, Any]) -> None:
-        saves = {name: ocp.args.StandardSave(named(tree)) for name, tree in items.items()}
-        try:
-            with self._manager(writing=True) as manager:
-                manager.save(step, args=ocp.args.Composite(**saves), force=True)
-        except (OSError, ValueError) as error:
-            raise RunError(
-                f"Could not save step {step} in {self.path}: {error}. Earlier checkpoints are "
-                "intact; fix the cause and run the command again."
-            ) from error
+    def newest(self, like: dict[str, Any], until: int | None = None) -> Checkpoint | None:
+        """The newest sound one up to a step, in the structure and on the devices of `like`."""
+        steps = [step for step in self.steps() if until is None or step <= until]
+        for step in reversed(steps):
+            try:
+                return self._read(step, like)
+            except DamagedError as error:
+                if step == steps[0]:
+                    raise RunError(
+                        f"{error} There is none before it. Restore it from a copy, or move "
+                        f"{self.path} away to train from the start."
+                    ) from error
+                console.note(f"Warning: {error} Falling back to the one before.")
+        return None
 
     def restore(self, step: int, item: str, like: Any) -> Any:
-        """The stored item, in the structure and on the devices of `like`."""
-        wanted, path = named(like), self.path / str(step) / item
-        with ocp.StandardCheckpointer() as reader:
-            try:
-                stored = reader.handler.metadata(epath.Path(path)).tree
-                misfits = _misfits(wanted, stored)
-                values = {} if misfits else reader.restore(path, wanted)
-            except Exception as error:  # Orbax reports damage with many kinds of error
-                raise RunError(
-                    f"Cannot read the checkpoint {path.parent} ({type(error).__name__}). Restore "
-                    "it, or move it away to use the one before."
-                ) from error
+        return self._read(step, {item: like}).items[item]
+
+    def _read(self, step: int, like: dict[str, Any]) -> Checkpoint:
+        folder, items, misfits = self.path / str(step), {}, []
+        try:
+            notes = json.loads((folder / NOTES / "metadata").read_text())
+            with _quiet(), ocp.StandardCheckpointer() as reader:
+                for name, tree in like.items():
+                    wanted = named(tree)
+                    misfits = _misfits(wanted, reader.handler.metadata(folder / name).tree)
+                    if misfits:
+                        break
+                    values = reader.restore(folder / name, wanted)
+                    leaves = [values[key] for key in wanted]
+                    items[name] = jax.tree.unflatten(jax.tree.structure(tree), leaves)
+            if not checksums(items).items() <= notes.pop("checksums").items():
+                raise ValueError("its arrays differ from those that were saved")
+        except Exception as error:  # Orbax reports damage with many kinds of error
+            raise DamagedError(f"Cannot read the checkpoint {folder} ({_brief(error)}).") from error
         require(
             not misfits,
             f"The saved weights do not fit this model: {'; '.join(misfits)}. Keep the method and "
             "the options that decide its parameters, or train a new run.",
         )
-        return jax.tree.unflatten(jax.tree.structure(like), [values[name] for name in wanted])
+        return Checkpoint(step, items, notes)
+
+    def discard_after(self, step: int) -> None:
+        """Those that a run has fallen back from, whose steps it is about to take again."""
+        later = [self.path / str(n) for n in reversed(self.steps()) if n > step]
+        hosts.by_first(lambda: [path.rmtree() for path in later])
+
+
+class Saver:
+    """Saves in the background. Leaving its `with` block waits, and raises if a save failed."""
+
+    def __init__(self, run: epath.Path, also_keep: Collection[int] = ()) -> None:
+        self.path, self._step = folder_of(run), 0
+        policies = ocp.checkpoint_managers
+        keep = [policies.LatestN(KEPT), policies.CustomSteps(list(also_keep))]
+        options = ocp.CheckpointManagerOptions(
+            preservation_policy=policies.AnyPreservationPolicy(keep), cleanup_tmp_directories=True
+        )
+        with self._reporting():
+            self._manager = ocp.CheckpointManager(self.path, options=options)
+
+    def __enter__(self) -> "Saver":
+        return self
+
+    def __exit__(self, kind: type | None, *details: object) -> None:
+        # A save in flight may fail for the same reason as the work did: the first error counts.
+        with contextlib.suppress(RunError) if kind else contextlib.nullcontext(), self._reporting():
+            self._manager.close()
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        """Returns once the arrays are off the device, so that the next step may overwrite them."""
+        self.wait()
+        self._step, items, notes = checkpoint
+        saves = {name: ocp.args.StandardSave(named(tree)) for name, tree in items.items()}
+        saves[NOTES] = ocp.args.JsonSave(notes | {"checksums": checksums(items)})
+        with self._reporting():
+            self._manager.save(self._step, args=ocp.args.Composite(**saves), force=True)
+
+    def check(self) -> None:
+        with self._reporting():
+            self._manager.check_for_errors()
+
+    def wait(self) -> None:
+        with self._reporting():
+            self._manager.wait_until_finished()
+
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            with _quiet():
+                yield
+        except Exception as error:
+            raise RunError(
+                f"Could not save step {self._step} in {self.path} ({_brief(error)}). Earlier "
+                "checkpoints are intact; fix the cause and run the command again."
+            ) from error
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Orbax logs tracebacks for the errors that are reported here in one line."""
+    loggers = [logging.getLogger(name) for name in ("absl", "asyncio")]
+    levels = [logger.level for logger in loggers]
+    for logger in loggers:
+        logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)
+
+
+def _brief(error: Exception) -> str:
+    """TensorStore appends its source locations."""
+    return str(error).partition(" [source locations")[0].strip() or type(error).__name__
 
 
 def _misfits(wanted: dict[str, Any], stored: dict[str, Any]) -> list[str]:

@@ -2,30 +2,36 @@
 
 import json
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from etils import epath
+
+from posemb import console, hosts
 from posemb.config import keys, lookup, stacks
 from posemb.config.data_keys import SOURCE_KEYS
-from posemb.config.experiment import Experiment
+from posemb.config.experiment import Experiment, resolve
 from posemb.config.files import FORMAT_VERSION, read_config
 from posemb.config.settings import Settings, shapes_training
+from posemb.config.validation import default_warmup
 from posemb.data.corpus import Corpus, fingerprint
-from posemb.errors import UsageError, require
+from posemb.errors import require
 from posemb.runs import storage
 from posemb.runs.corpus import write_record
 from posemb.runs.provenance import environment, read_provenance
+from posemb.runs.results import TABLES
+
+STEPS, WARMUP = "train.steps", "train.warmup_steps"
 
 
 class RunFolder:
     def __init__(self, workdir: str | os.PathLike[str]) -> None:
-        require("://" not in str(workdir), f"The workdir must be a local folder, not {workdir}.")
-        require(str(workdir), "The workdir is empty. Name a folder.")
-        self.path = Path(workdir).expanduser().resolve()
+        self.path = storage.locate(workdir)
         self.config_path = self.path / "config.json"
         self.provenance_path = self.path / "provenance.json"
 
-    def stored_method(self, stack: str) -> Path:
+    def stored_method(self, stack: str) -> epath.Path:
         return self.path / f"{stack}_method.py.txt"  # not .py, so that nothing imports it
 
     @property
@@ -35,7 +41,10 @@ class RunFolder:
     def config(self) -> keys.Flat:
         require(self.holds_run, f"{self.path} holds no run. Name a folder made by `posemb train`.")
         written = keys.checked(read_config(self.config_path))
-        flat, trained = keys.flatten(Settings()) | written, self.provenance()["recipe"]
+        provenance = self.provenance()
+        flat, trained = keys.flatten(Settings()) | written, provenance["recipe"]
+        if flat[STEPS] in (extension["from_steps"] for extension in provenance["extensions"]):
+            flat[STEPS] = trained[STEPS]  # killed between the two writes of an extension
         # Keys that a later version adds are in neither file.
         now = {key: v for key, v in _recipe(flat).items() if key in trained or key in written}
         require(
@@ -47,6 +56,18 @@ class RunFolder:
 
     def provenance(self) -> dict[str, Any]:
         return read_provenance(self.path)
+
+    def resolve(self, config: Any, overrides: Mapping[str, Any] | None = None) -> Experiment:
+        """For training here. A run that is extended keeps the warm-up that it has been through."""
+        base = keys.checked(config)
+        if self.holds_run and base.get(WARMUP) is None:
+            provenance = self.provenance()
+            recipe, extensions = provenance["recipe"], provenance["extensions"]
+            first_steps = extensions[0]["from_steps"] if extensions else recipe[STEPS]
+            steps = (base | keys.checked(overrides or {})).get(STEPS, Settings().train.steps)
+            if steps > first_steps and recipe[WARMUP] == default_warmup(first_steps):
+                base[WARMUP] = recipe[WARMUP]
+        return resolve(base, overrides, self.find_method)
 
     def find_method(self, stack: str, spec: str) -> lookup.Method:
         """Load a method to train here. Files in a run's folder may come from anyone."""
@@ -66,14 +87,15 @@ class RunFolder:
         )
         if not self.holds_run:
             require(not self.path.is_file(), f"The workdir {self.path} is a file. Name a folder.")
-            others = {p.name for p in self.path.glob("*") if not p.name.startswith(".")}
+            others = {path.name for path in storage.children(self.path)}
             require(
                 not others or self._was_being_created(others),
                 f"{self.path} holds other files and no run. Choose a new or empty workdir.",
             )
             return
         provenance = self.provenance()
-        differences = _differences(_recipe(self.config()), _recipe(experiment.flat))
+        saved, wanted = _recipe(self.config()), _recipe(experiment.flat)
+        differences = _differences(saved, wanted | {STEPS: min(saved[STEPS], wanted[STEPS])})
         require(
             not differences,
             f"{self.path} holds a run with a different config ({differences}). "
@@ -101,6 +123,30 @@ class RunFolder:
         }
         return self.provenance_path.name in names and names <= early and bool(self.provenance())
 
+    def extend(self, experiment: Experiment, corpus: Corpus, step: int, seamless: bool) -> None:
+        """Record a raised train.steps. It is `seamless` if no step so far would have differed."""
+        provenance = self.provenance()
+        before, after = provenance["recipe"][STEPS], experiment.settings.train.steps
+
+        def set_results_aside() -> None:
+            for path in (self.path / table.name for table in TABLES):
+                if path.exists():
+                    storage.write_here(
+                        self.path / f"at_{before}_steps" / path.name, path.read_bytes()
+                    )
+                    path.unlink()
+
+        hosts.by_first(set_results_aside)
+        extensions = provenance["extensions"]
+        extensions.append({"from_steps": before, "at_step": step, "seamless": seamless})
+        provenance["recipe"][STEPS] = after
+        provenance["label"] = _label(
+            experiment, corpus, [e for e in extensions if not e["seamless"]]
+        )
+        storage.write_json(self.provenance_path, provenance)
+        how = "as if it had always been" if seamless else "with a schedule unlike a fresh run's"
+        console.note(f"{self.path.name}: extended from {before} to {after} steps, {how}.")
+
     def begin(self, experiment: Experiment, corpus: Corpus, parameters: int, step: int) -> None:
         """Record the run, or this launch of it. config.json comes last and marks it as whole."""
         codes = _user_code(experiment)
@@ -110,23 +156,27 @@ class RunFolder:
             "parameters": parameters,
             "method_sha256": {stack: code.digest for stack, code in codes.items()},
             "corpus_fingerprint": corpus.fingerprint,
-            "wandb_id": os.urandom(8).hex(),
+            "wandb_id": hosts.by_first(_wandb_id),
+            "extensions": [],
             "launches": [],
         }
         if self.holds_run:
             provenance = self.provenance()
         if step < experiment.settings.train.steps:
             provenance["launches"].append({"step": step} | environment())
-        try:
-            storage.write_json(self.provenance_path, provenance)
-        except (PermissionError, NotADirectoryError, FileExistsError) as error:
-            raise UsageError(f"Cannot write to {self.path}: {error}. Choose another.") from None
+        storage.write_json(self.provenance_path, provenance)
         for stack, code in codes.items():
             storage.write_bytes(self.stored_method(stack), code.content)
         write_record(self.path, experiment.settings, corpus)
         storage.write_json(
             self.config_path, {"format_version": FORMAT_VERSION} | keys.nest(experiment.flat)
         )
+
+
+def _wandb_id() -> str:
+    """A trial of `wandb agent` must report under the id that the agent gave it."""
+    given = os.environ.get("WANDB_SWEEP_ID") and os.environ.get("WANDB_RUN_ID")
+    return given or os.urandom(8).hex()
 
 
 def _user_code(experiment: Experiment) -> dict[str, lookup.UserCode]:
@@ -149,6 +199,12 @@ def _recipe(flat: keys.Flat) -> keys.Flat:
     return json.loads(json.dumps(recipe))
 
 
+def recipe_of(experiment: Experiment) -> keys.Flat:
+    """All that decides the weights, but for the corpus."""
+    codes = {f"{stack}.code": code.digest for stack, code in _user_code(experiment).items()}
+    return _recipe(experiment.flat) | codes
+
+
 def _differences(saved: keys.Flat, wanted: keys.Flat) -> str:
     differing = (key for key in saved | wanted if saved.get(key) != wanted.get(key))
     return "; ".join(
@@ -156,7 +212,7 @@ def _differences(saved: keys.Flat, wanted: keys.Flat) -> str:
     )
 
 
-def _label(experiment: Experiment, corpus: Corpus) -> str:
+def _label(experiment: Experiment, corpus: Corpus, extensions: Sequence[Any] = ()) -> str:
     """The method, its chosen options, and a hash of all that decides the weights but the seed."""
     recipe = json.dumps(_recipe(experiment.flat) | {"seed": None}, sort_keys=True)
     codes = [code.digest for code in _user_code(experiment).values()]
@@ -168,6 +224,5 @@ def _label(experiment: Experiment, corpus: Corpus) -> str:
             f"{k}={v}" for k, v in choice.options.items() if known[k].default not in (None, v)
         ]
         names.append(" ".join([method.name, *chosen]))
-    return (
-        f"{'/'.join(dict.fromkeys(names))} #{fingerprint([recipe, corpus.fingerprint, *codes])[:8]}"
-    )
+    digest = fingerprint([recipe, corpus.fingerprint, *codes, *map(json.dumps, extensions)])
+    return f"{'/'.join(dict.fromkeys(names))}{' extended' * bool(extensions)} #{digest[:8]}"

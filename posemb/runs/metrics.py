@@ -1,16 +1,24 @@
 """metrics.jsonl: one line per logged training step."""
 
 import json
-from pathlib import Path
+import os
+import time
 from typing import Any
 
+from etils import epath
+
+from posemb import hosts
 from posemb.errors import UsageError
-from posemb.runs.storage import write_bytes
+from posemb.runs.storage import is_remote, write_bytes, write_here
+
+UPLOAD_SECONDS = 30  # an object store takes the whole file each time
 
 
 class Metrics:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: epath.Path) -> None:
         self.path = folder / "metrics.jsonl"
+        self._lines: list[str] = []
+        self._uploaded = time.monotonic()
 
     def read(self) -> list[dict[str, Any]]:
         """Every whole line. A process killed while writing leaves a last one with no newline."""
@@ -22,12 +30,31 @@ class Metrics:
 
     def rewind(self, step: int) -> None:
         """Forget the steps after a checkpoint, which are about to be taken again."""
-        kept = [_line(record) for record in self.read() if record["step"] <= step]
-        write_bytes(self.path, "".join(kept).encode())
+        self._lines = [_line(record) for record in self.read() if record["step"] <= step]
+        write_bytes(self.path, "".join(self._lines).encode())
 
     def append(self, record: dict[str, Any]) -> None:
-        with self.path.open("a") as file:
-            file.write(_line(record))
+        self._lines.append(_line(record))
+        hosts.by_first(self._append_last)
+
+    def flush(self) -> None:
+        """Make every line durable, since a checkpoint is about to vouch for them."""
+        hosts.by_first(self._flush)
+
+    def _append_last(self) -> None:
+        if not is_remote(self.path):
+            with self.path.open("a") as file:
+                file.write(self._lines[-1])
+        elif time.monotonic() - self._uploaded >= UPLOAD_SECONDS:
+            self._flush()
+
+    def _flush(self) -> None:
+        if is_remote(self.path):
+            write_here(self.path, "".join(self._lines).encode())
+            self._uploaded = time.monotonic()
+        else:
+            with self.path.open("a") as file:
+                os.fsync(file.fileno())
 
 
 def _line(record: dict[str, Any]) -> str:

@@ -9,6 +9,8 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
+from etils import epath
+
 from posemb.errors import require
 from posemb.runs.storage import read_json
 
@@ -20,10 +22,11 @@ FIELDS = {
     "corpus_fingerprint",
     "wandb_id",
     "launches",
+    "extensions",
 }
 
 
-def read_provenance(folder: Path) -> dict[str, Any]:
+def read_provenance(folder: epath.Path) -> dict[str, Any]:
     path = folder / "provenance.json"
     found = read_json(path)
     require(

@@ -1,32 +1,69 @@
-"""Files that are either whole or unchanged, whenever the process dies."""
+"""Files that are either whole or unchanged, whenever the process dies. One host writes them.
+
+An object store has no append, rename or locks, but an upload there is whole or absent.
+"""
 
 import json
 import os
 from pathlib import Path
 from typing import Any
 
-from posemb.errors import UsageError
+from etils import epath
+
+from posemb import hosts
+from posemb.errors import UsageError, require
 from posemb.text import read_text
 
 PARTIAL = ".partial"
 
 
-def write_bytes(path: Path, content: bytes) -> None:
+def is_remote(path: epath.PathLike) -> bool:
+    return "://" in os.fspath(path)
+
+
+def locate(name: epath.PathLike) -> epath.Path:
+    """A folder that the user named, as it is found from any working directory."""
+    require(os.fspath(name), "A folder's name is empty. Name a folder.")
+    if not is_remote(name):
+        return epath.Path(Path(name).expanduser().resolve())
+    path = epath.Path(name)
+    require(is_remote(path), f"Cannot keep files at {name}. Use a local folder or gs://.")
+    return path
+
+
+def write_here(path: epath.Path, content: bytes) -> None:
+    """From this host, without the others."""
+    if is_remote(path):
+        path.write_bytes(content)
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL}")
-    with partial.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    partial = Path(path.parent, f".{path.name}.{os.getpid()}{PARTIAL}")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_bytes(path: epath.Path, content: bytes) -> None:
+    hosts.by_first(lambda: write_here(path, content))
+
+
+def write_json(path: epath.Path, value: Any) -> None:
     write_bytes(path, (json.dumps(value, indent=2) + "\n").encode())
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: epath.Path) -> Any:
     try:
         return json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise UsageError(f"{path} is damaged ({error}). Restore it from a copy.") from None
+
+
+def children(folder: epath.Path) -> list[epath.Path]:
+    """Those that are not hidden, by name. A folder that does not exist has none."""
+    found = folder.iterdir() if folder.is_dir() else ()
+    return sorted(path for path in found if not path.name.startswith("."))

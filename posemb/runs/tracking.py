@@ -2,30 +2,116 @@
 
 import contextlib
 import os
+import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-from posemb import console
-from posemb.config import keys
-from posemb.config.settings import Settings
+from etils import epath
+
+from posemb import console, hosts
+from posemb.runs import storage
+from posemb.runs.provenance import read_provenance
 from posemb.runs.results import Row
 
 CURVE_METRICS = ("loss", "perplexity", "bits_per_byte", "accuracy", "exact_match", "gain")
 
 
-class Tracker:
-    """Starts a wandb run when first given something to log."""
+def start_wandb(options: dict[str, Any], folder: epath.Path, **arguments: Any) -> Any:
+    """`options` is a config's `wandb` section."""
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    import wandb
 
-    def __init__(
-        self, folder: Path, settings: Settings, label: str, run_id: str | None, variant: str = ""
-    ) -> None:
-        self._folder, self._settings, self._id = folder, settings, run_id
-        self._name = f"{folder.name} {variant}".strip()
-        self._config = keys.nest(keys.flatten(settings)) | {"label": label, "variant": variant}
-        self._run: Any = None
-        self._on = settings.wandb.mode != "disabled"
+    offline = options["mode"] == "offline"
+    if storage.is_remote(folder):  # wandb needs a disk
+        folder = tempfile.mkdtemp(prefix="posemb-wandb-")
+    settings = wandb.Settings(
+        silent=offline,
+        console="off",
+        symlink=False,
+        disable_git=True,
+        x_disable_meta=offline,
+        x_disable_stats=offline,
+        table_raise_on_max_row_limit_exceeded=True,
+    )
+    return wandb.init(
+        **options, dir=os.fspath(folder), reinit="create_new", settings=settings, **arguments
+    )
+
+
+class History:
+    """Logs to a wandb run, which is started when there is first something to log."""
+
+    def __init__(self, folder: epath.Path, config: dict[str, Any], **arguments: Any) -> None:
+        self.folder, self.config, self.arguments = folder, config, arguments
+        self.run: Any = None
+        self._axes: set[str] = set()
+
+    def log_step(self, record: dict[str, Any]) -> None:
+        self._log(
+            "step", record["step"], {f"train/{k}": v for k, v in record.items() if k != "step"}
+        )
+
+    def log_curves(self, rows: list[Row]) -> None:
+        for length in sorted({row["length"] for row in rows}):
+            values = {
+                "/".join(filter(None, [row["protocol"], self._variant(row), metric])): row[metric]
+                for row in rows
+                for metric in CURVE_METRICS
+                if row["length"] == length and row["status"] == "ok" and row[metric] is not None
+            }
+            self._log("length", length, values)
+
+    def log_positions(self, rows: list[Row]) -> None:
+        for row in rows:
+            if row["status"] == "ok":
+                name = "/".join(filter(None, ["by_position", self._variant(row), "loss"]))
+                self._log("position", row["last"], {name: row["loss"]})
+
+    def _variant(self, row: Row) -> str:
+        """One wandb run may hold several variants, which must not run into one curve."""
+        return "" if row["variant"] == self.config.get("variant", "") else row["variant"]
+
+    def start(self) -> Any:
+        self.run = self.run or start_wandb(
+            self.config["wandb"], self.folder, config=self.config, **self.arguments
+        )
+        return self.run
+
+    def _log(self, axis: str, place: int, values: dict[str, Any]) -> None:
+        for prefix in {name.partition("/")[0] for name in values} - self._axes:
+            self.start().define_metric(axis, hidden=True)
+            self.run.define_metric(f"{prefix}/*", step_metric=axis)
+            self._axes.add(prefix)
+        if values:
+            # Each axis is a field, since wandb drops rows whose own `step` goes backwards.
+            self.run.log({axis: place} | values)
+
+
+class Tracker(History):
+    """The history of a command as it works, from the first host alone."""
+
+    _failed = False
+
+    @classmethod
+    def of_run(
+        cls,
+        folder: epath.Path,
+        training: bool = False,
+        config: dict[str, Any] | None = None,
+        variant: str = "",
+    ) -> "Tracker":
+        """Training goes on under the id that the folder keeps; an evaluation is a new run."""
+        provenance = read_provenance(folder)
+        config = config or storage.read_json(folder / "config.json")
+        return cls(
+            folder,
+            config | {"label": provenance["label"], "variant": variant},
+            name=f"{folder.name} {variant}".strip(),
+            job_type="train" if training else "eval",
+            id=provenance["wandb_id"] if training else os.urandom(8).hex(),
+            resume="allow" if training else None,
+        )
 
     def __enter__(self) -> "Tracker":
         return self
@@ -33,80 +119,22 @@ class Tracker:
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        if self._run is not None:
+        if self.run is not None:
             with self._harmless():
-                self._run.finish(exit_code=int(error is not None))
+                self.run.finish(exit_code=int(error is not None))
 
-    def log_step(self, record: dict[str, Any]) -> None:
-        values = {f"train/{name}": v for name, v in record.items() if name != "step"}
-        self._log({"step": record["step"]} | values)
-
-    def log_curves(self, rows: list[Row]) -> None:
-        for length in sorted({row["length"] for row in rows}):
-            scored = [row for row in rows if row["length"] == length and row["status"] == "ok"]
-            if scored:
-                values = {
-                    f"{r['protocol']}/{m}": r[m]
-                    for r in scored
-                    for m in CURVE_METRICS
-                    if r[m] is not None
-                }
-                self._log({"length": length} | values)
-
-    def log_positions(self, rows: list[Row]) -> None:
-        for row in rows:
-            if row["status"] == "ok":
-                self._log({"position": row["last"], "by_position/loss": row["loss"]})
-
-    def _log(self, values: dict[str, Any]) -> None:
-        if self._on:
+    def _log(self, axis: str, place: int, values: dict[str, Any]) -> None:
+        if self.config["wandb"]["mode"] != "disabled" and hosts.index() == 0 and not self._failed:
             with self._harmless():
-                self._run = self._run or self._start()
-                # Each axis is a field, since wandb drops rows whose own `step` goes backwards.
-                self._run.log(values)
-
-    def _start(self) -> Any:
-        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-        import wandb
-
-        options = self._settings.wandb
-        offline = options.mode == "offline"
-        run = wandb.init(
-            mode=options.mode,
-            project=options.project,
-            entity=options.entity,
-            group=options.group,
-            job_type="train" if self._id else "eval",
-            id=self._id,
-            resume="allow" if self._id else None,
-            reinit="create_new",
-            name=self._name,
-            dir=self._folder,
-            config=self._config,
-            settings=wandb.Settings(
-                silent=offline,
-                console="off",
-                symlink=False,
-                disable_git=True,
-                x_disable_meta=offline,
-                x_disable_stats=offline,
-            ),
-        )
-        axes = {"train": "step", "by_position": "position"}
-        for prefix, axis in (
-            axes | dict.fromkeys(self._settings.eval.protocols or (), "length")
-        ).items():
-            run.define_metric(axis, hidden=True)
-            run.define_metric(f"{prefix}/*", step_metric=axis)
-        return run
+                super()._log(axis, place, values)
 
     @contextlib.contextmanager
     def _harmless(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            if self._on:
+            if not self._failed:
                 console.note(
-                    f"wandb failed ({error}). Going on without it; {self._folder} has every figure."
+                    f"wandb failed ({error}). Going on without it; {self.folder} has every figure."
                 )
-            self._on = False
+            self._failed = True

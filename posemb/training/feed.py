@@ -17,12 +17,13 @@ PREFETCHED = 2
 class Feed:
     batch_at: Callable[[int], Batch]
     steps_per_call: int
+    place: Callable[[Batch], Batch]
 
     def stacked(self, steps: range) -> tuple[range, Batch]:
         """These steps' batches, filled up to `steps_per_call` so that one program serves all."""
         batches = [self.batch_at(step) for step in steps]
         batches += batches[-1:] * (self.steps_per_call - len(steps))
-        return steps, jax.device_put(jax.tree.map(lambda *x: np.stack(x), *batches))
+        return steps, self.place(jax.tree.map(lambda *x: np.stack(x), *batches))
 
     def ahead(self, first: int, last: int, periods: Sequence[int]) -> Iterator[tuple[range, Batch]]:
         """Groups of steps, which end wherever one of `periods` falls due."""

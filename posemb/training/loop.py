@@ -7,20 +7,36 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 
-from posemb import console
+from posemb import console, hosts
 from posemb.config.settings import Train
-from posemb.data.examples import Batch
-from posemb.errors import DivergedError
+from posemb.errors import DivergedError, Stopped
 from posemb.models.parameters import Parameters
-from posemb.runs.checkpoints import Checkpoints
+from posemb.runs.checkpoints import Checkpoint, Checkpoints, Saver
 from posemb.runs.metrics import Metrics
 from posemb.runs.tracking import Tracker
 from posemb.training.feed import Feed
+from posemb.training.parallel import OnMesh
+from posemb.training.signals import StopRequest
 from posemb.training.step import State, Stats
 
 REFRESH_SECONDS = 2  # slow steps are read back sooner than log_every, to keep the bar moving
+
+
+@dataclasses.dataclass
+class Unlogged:
+    """Since the last line of metrics.jsonl. A checkpoint keeps it, so a stop changes no line."""
+
+    nats: float = 0.0
+    targets: int = 0
+    steps: int = 0
+    seconds: float = 0.0
+
+
+@jax.jit
+def _is_finite(tree: Any) -> jax.Array:
+    return jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(tree)]).all()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,51 +44,65 @@ class Loop:
     title: str
     train: Train
     tokens_per_step: int  # inputs, padding included
-    take_steps: Callable[[State, Batch, int], tuple[State, Stats]]
+    stepper: OnMesh
     feed: Feed
     validate: Callable[[Parameters], float]
+    verify_lock: Callable[[], None]
     checkpoints: Checkpoints
+    saver: Saver
+    milestones: tuple[int, ...]  # steps that are saved whatever `checkpoint_every` is
     metrics: Metrics
     tracker: Tracker
 
-    def run(self, state: State) -> State:
+    def run(self, state: State, unlogged: Unlogged) -> State:
         train, first = self.train, int(state.step)
         self.metrics.rewind(first)
         pending: list[tuple[int, Stats]] = []  # still on the device
-        unlogged: list[Stats] = []
-        busy, began = 0.0, time.perf_counter()
+        began, alone = time.perf_counter(), hosts.count() == 1
         periods = (train.log_every, train.validate_every, train.checkpoint_every)
-        with console.Progress(self.title, train.steps, first) as progress:
-            for steps, batches in self.feed.ahead(first, train.steps, periods):
-                state, stats = self.take_steps(state, batches, len(steps))
+        groups = self.feed.ahead(first, train.steps, (*periods, *self.milestones))
+        with StopRequest() as stop, console.Progress(self.title, train.steps, first) as progress:
+            for steps, batches in groups:
+                state, stats = self.stepper(state, batches, len(steps))
                 pending.append((len(steps), stats))
                 step = steps.stop
                 logs, validates, saves = (
                     step % every == 0 or step == train.steps for every in periods
                 )
                 logs = logs or validates or saves
-                if not logs and time.perf_counter() - began < REFRESH_SECONDS:
+                saves = saves or step in self.milestones
+                # Hosts must decide alike, so they go by the step and not by a clock or a signal.
+                urgent = alone and (stop.number or time.perf_counter() - began >= REFRESH_SECONDS)
+                if not (logs or saves or urgent):
                     continue
-                unlogged += self._read_back(pending, step)
-                pending = []
-                busy += time.perf_counter() - began
-                record = self._record(step, unlogged, busy)
+                last = self._read_back(pending, step, unlogged)
+                unlogged.seconds += time.perf_counter() - began
+                record = self._record(step, unlogged, last)
                 status = f"loss {record['loss']:.3f}  {record['tokens_per_second']:,.0f} tokens/s"
-                progress.update(step, status, len(unlogged) / busy)
+                progress.update(step, status, unlogged.steps / unlogged.seconds)
                 if validates:
-                    record["validation_loss"] = self.validate(state.parameters)
+                    values = self.stepper.settled(state).parameters
+                    record["validation_loss"] = self.validate(values)
                     if not math.isfinite(record["validation_loss"]):
-                        self._stop(step, "validation loss")
+                        self._diverge(step, "validation loss")
                 if logs:
+                    self.saver.check()
                     self.metrics.append(record)
                     self.tracker.log_step(record)
-                    unlogged, busy = [], 0.0
-                if saves:
-                    self._save(step, state)
-                began = time.perf_counter()
-        return state
+                    unlogged = Unlogged()
+                stopping = hosts.largest(stop.number)
+                if saves or stopping:
+                    self._save(step, state, unlogged)
+                if stopping:
+                    break
+                pending, began = [], time.perf_counter()
+            self.saver.wait()
+            if stopping := hosts.largest(stop.number):
+                raise Stopped(stopping, f"Step {step} is saved.")
+        return self.stepper.settled(state)
 
-    def _read_back(self, pending: list[tuple[int, Stats]], step: int) -> list[Stats]:
+    def _read_back(self, pending: list[tuple[int, Stats]], step: int, unlogged: Unlogged) -> Stats:
+        """Adds these steps to `unlogged`, and returns the last."""
         fetched = [
             Stats(*(column[i] for column in stacked))
             for count, stacked in jax.device_get(pending)
@@ -80,30 +110,37 @@ class Loop:
         ]
         for number, stats in enumerate(fetched, step - len(fetched) + 1):
             if not math.isfinite(stats.nats):
-                self._stop(number, "loss")
+                self._diverge(number, "loss")
             if not math.isfinite(stats.gradient_norm):
-                self._stop(number, "gradient")
-        return fetched
+                self._diverge(number, "gradient")
+            unlogged.nats += float(stats.nats)
+            unlogged.targets += int(stats.targets)
+            unlogged.steps += 1
+        return fetched[-1]
 
-    def _record(self, step: int, steps: list[Stats], seconds: float) -> dict[str, Any]:
-        per_step = self.tokens_per_step
+    def _record(self, step: int, unlogged: Unlogged, last: Stats) -> dict[str, Any]:
         return {
             "step": step,
-            "tokens": step * per_step,
-            "loss": sum(float(s.nats) for s in steps) / max(sum(int(s.targets) for s in steps), 1),
-            "gradient_norm": float(steps[-1].gradient_norm),
-            "learning_rate": float(steps[-1].learning_rate),
-            "tokens_per_second": len(steps) * per_step / seconds,
+            "tokens": step * self.tokens_per_step,
+            "loss": unlogged.nats / max(unlogged.targets, 1),
+            "gradient_norm": float(last.gradient_norm),
+            "learning_rate": float(last.learning_rate),
+            "tokens_per_second": unlogged.steps * self.tokens_per_step / unlogged.seconds,
         }
 
-    def _save(self, step: int, state: State) -> None:
+    def _save(self, step: int, state: State, unlogged: Unlogged) -> None:
+        state = self.stepper.settled(state)
         items = {"parameters": state.parameters, "moments": state.moments}
-        if not all(np.isfinite(x).all() for x in jax.tree.leaves(items)):
-            self._stop(step, "updated state")
-        self.checkpoints.save(step, items)
+        if not _is_finite(items):
+            self._diverge(step, "updated state")
+        self.verify_lock()
+        self.metrics.flush()
+        self.saver.save(Checkpoint(step, items, {"unlogged": dataclasses.asdict(unlogged)}))
 
-    def _stop(self, step: int, what: str) -> NoReturn:
+    def _diverge(self, step: int, what: str) -> NoReturn:
         self.metrics.append({"step": step, "status": "non_finite"})
+        self.metrics.flush()
+        self.saver.wait()
         kept = self.checkpoints.latest()
         saved = f"The checkpoint of step {kept} is kept." if kept else "No checkpoint was due yet."
         raise DivergedError(

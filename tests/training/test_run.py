@@ -13,7 +13,7 @@ from posemb.report.curves import panels
 from posemb.runs.checkpoints import Checkpoints
 from posemb.runs.metrics import Metrics
 from posemb.runs.results import RESULTS
-from posemb.training import step
+from posemb.runs.storage import children
 from tests.helpers import METHOD, close, flags, snapshot, write_corpus
 
 
@@ -27,8 +27,8 @@ def weights(workdir):
 
 def test_a_run_leaves_its_record(run):
     names = {"config.json", "provenance.json", "tokenizer", "checkpoints", "metrics.jsonl"}
-    names |= {"results.csv", "curves.png", "positions.csv", "positions.png"}
-    assert {path.name for path in run.iterdir()} == names
+    names |= {"results.csv", "curves.png", "positions.csv", "positions.png", "corpus"}
+    assert {path.name for path in children(run)} == names
     assert [record["step"] for record in history(run)] == [2, 4, 6, 8, 10, 12]
     assert [record["step"] for record in history(run) if "validation_loss" in record] == [6, 12]
     assert (
@@ -64,9 +64,8 @@ def test_an_interrupted_run_resumes_to_the_same_weights_and_history(
     assert [row | {"run": "run"} for row in RESULTS.read(workdir)] == RESULTS.read(run)
 
 
-def test_steps_per_call_and_micro_batches_change_only_rounding(run, tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(step, "MOST_STEPS_PER_CALL", 1)
-    posemb.train(tiny | {"train.micro_batches": 2}, tmp_path / "other")
+def test_pmap_steps_per_call_and_micro_batches_change_only_rounding(run, tiny, tmp_path):
+    posemb.train(tiny | {"train.micro_batches": 2, "train.parallelism": "pmap"}, tmp_path / "other")
     close(weights(tmp_path / "other"), weights(run), 1e-4)
 
 

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 
 import jax
 import numpy as np
@@ -7,12 +8,24 @@ import pytest
 from posemb.config.experiment import resolve
 from posemb.data.examples import Batch
 from posemb.models.parameters import named, parameters, rebuilder
-from posemb.training.step import decayed, initial_state, make_step, schedule, summed_gradients
+from posemb.training.schedule import schedule
+from posemb.training.step import decayed, initial_state, make_step, summed
 from tests.helpers import METHOD, OPTION, SMALL, close, small_model, tokens
 
 TRAIN = resolve(SMALL | {"train.steps": 20, "train.warmup_steps": 2}).settings.train
 IDS = tokens(2, 9)
 BATCH = Batch(IDS[:, :-1], IDS[:, 1:], np.ones((2, 8), bool))
+
+
+def step_of(model, train):
+    rebuild = rebuilder(model)
+    return jax.jit(make_step(rebuild, train, 0, functools.partial(summed, rebuild)))
+
+
+def test_warmup_stable_decay_holds_its_peak_then_falls_in_a_line():
+    train = dataclasses.replace(TRAIN, schedule="wsd", decay_fraction=0.2)
+    rates = np.array([schedule(train)(step) for step in (1, 2, 9, 16, 18, 20)])
+    close(rates / TRAIN.learning_rate, np.array([0.5, 1, 1, 1, 0.55, 0.1]))
 
 
 def test_the_rate_warms_up_then_follows_a_cosine_to_its_floor():
@@ -26,8 +39,8 @@ def test_three_steps_match_clipped_adamw_in_float64():
     train = dataclasses.replace(TRAIN, clip_norm=0.5, weight_decay=2.0)
     rebuild, state, step = (
         rebuilder(model),
-        initial_state(model),
-        jax.jit(make_step(model, train, 0)),
+        initial_state(parameters(model)),
+        step_of(model, train),
     )
     gradient = jax.jit(
         jax.grad(lambda values: rebuild(values).score(BATCH.tokens, BATCH.targets).nats.mean())
@@ -66,8 +79,8 @@ def test_kerple_learns_every_coefficient_and_stays_in_range(variant, count):
         SMALL | {METHOD: "kerple", OPTION + "variant": variant, "model.heads": 8}
     ).build()
     before = parameters(model)["decoder"]["position"]
-    step = jax.jit(make_step(model, dataclasses.replace(TRAIN, learning_rate=1e4), 0))
-    state, stats = step(initial_state(model), BATCH)
+    step = step_of(model, dataclasses.replace(TRAIN, learning_rate=1e4))
+    state, stats = step(initial_state(parameters(model)), BATCH)
     after = state.parameters["decoder"]["position"]
     assert np.isfinite(stats.gradient_norm)
     assert [(after[name] != before[name]).any() for name in before] == [True] * count
@@ -79,15 +92,15 @@ def test_kerple_learns_every_coefficient_and_stays_in_range(variant, count):
 def test_micro_batches_with_unequal_counts_give_the_same_gradient():
     model = small_model("kerple")
     batch = BATCH._replace(scored=np.arange(8) < np.array([[7], [1]]))
-    sums = jax.jit(summed_gradients, static_argnums=(0, 4))
+    sums = jax.jit(summed, static_argnums=(0, 4))
     arguments = rebuilder(model), parameters(model), batch, jax.random.key(0)
     close(sums(*arguments, 2), sums(*arguments, 1), 1e-4)
 
 
 def test_a_batch_of_padding_adds_nothing():
     model = small_model()
-    state, stats = jax.jit(make_step(model, TRAIN, 0))(
-        initial_state(model), BATCH._replace(scored=~BATCH.scored)
+    state, stats = step_of(model, TRAIN)(
+        initial_state(parameters(model)), BATCH._replace(scored=~BATCH.scored)
     )
     assert (stats.nats, stats.targets, stats.gradient_norm) == (0, 0, 0)
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(state))

@@ -1,0 +1,54 @@
+"""Do one run per point of a grid, then report; run it again to resume."""
+
+from argparse import ArgumentParser, Namespace
+
+from posemb import hosts
+from posemb.cli.shared import (
+    Overrides,
+    add_config,
+    add_hosts,
+    config_of,
+    join_hosts,
+    keep_compiled_programs,
+    show,
+)
+
+TAKES_OVERRIDES = True
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--workdir", required=True, help="the sweep's folder")
+    add_config(parser)
+    only = parser.add_mutually_exclusive_group()
+    only.add_argument("--dry-run", action="store_true", help="check and list the points")
+    only.add_argument("--status", action="store_true", help="show each point's progress")
+    only.add_argument("--index", type=int, metavar="N", help="do just this point, here")
+    add_hosts(parser)
+
+
+def run(arguments: Namespace, overrides: Overrides) -> None:
+    from posemb.runs.storage import locate
+    from posemb.sweeps import run, spec
+
+    join_hosts(arguments)
+    root = locate(arguments.workdir)
+    given = arguments.config is not None or overrides
+    flat = spec.merged(config_of(arguments), overrides) if given else run.stored_sweep(root)
+    if arguments.index is not None or hosts.count() > 1:
+        keep_compiled_programs()
+    else:
+        run.keep_off_accelerators()
+    if arguments.index is not None:
+        if rows := run.do_one(flat, root, arguments.index, reports=True):
+            show(rows, root)
+        return
+    worker = run.checked_worker(flat, root, every_point=not arguments.status)
+    if arguments.status or arguments.dry_run:
+        run.print_status(worker.board)
+        return
+    rows = run.do_all(worker, flat)
+    run.print_status(worker.board)
+    if rows:
+        show(rows, root)
+    if rows or worker.sweep.executor == "local":
+        run.require_success(worker.board)

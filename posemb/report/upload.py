@@ -1,0 +1,121 @@
+"""Sends finished runs to wandb from their files, and one summary run with every curve."""
+
+import hashlib
+import math
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from etils import epath
+
+from posemb import console
+from posemb.errors import RunError
+from posemb.report.curves import METRICS, Panel, panels
+from posemb.report.figures import FIGURES
+from posemb.runs import storage
+from posemb.runs.metrics import Metrics
+from posemb.runs.provenance import read_provenance
+from posemb.runs.results import POSITIONS, RESULTS, Row
+from posemb.runs.tracking import History, start_wandb
+
+MOST_ROWS = 10_000  # wandb cuts a run's tables and charts here
+
+
+def upload(runs: Sequence[epath.Path], report: epath.Path) -> None:
+    """Online, unless WANDB_MODE says otherwise. Project, entity and group are each run's own."""
+    finished = [run for run in runs if _is_finished(run)]
+    for run in sorted(set(runs) - set(finished)):
+        console.note(f"{run} is unfinished, so its history is not uploaded.")
+    mode = {"mode": os.environ.get("WANDB_MODE", "online")}
+    configs = {run: storage.read_json(run / "config.json") for run in runs}
+    try:
+        for run in finished:
+            _upload_run(run, configs[run] | {"wandb": configs[run]["wandb"] | mode}, report)
+        groups = {config["wandb"]["group"] for config in configs.values()}
+        group = {"group": groups.pop() if len(groups) == 1 else None}
+        _upload_summary(configs[runs[0]]["wandb"] | mode | group, report)
+    except Exception as error:  # wandb has many kinds, with no common base
+        raise RunError(
+            f"wandb failed ({error}). The report is in {report}; check `wandb login` and the "
+            "network, then run the command again."
+        ) from error
+
+
+def _is_finished(run: epath.Path) -> bool:
+    last = Metrics(run).read()[-1:]
+    steps = read_provenance(run)["recipe"].get("train.steps")
+    ended = not last or last[0]["step"] == steps or "status" in last[0]
+    return ended and (run / RESULTS.name).exists()
+
+
+def _content_id(owner: str, *contents: Any) -> str:
+    """The same files get the same id, so that uploading again adds nothing."""
+    return f"{owner}-{hashlib.sha256(repr(contents).encode()).hexdigest()[:8]}"
+
+
+def _upload_run(run: epath.Path, config: dict[str, Any], report: epath.Path) -> None:
+    provenance = read_provenance(run)
+    steps, results, positions = Metrics(run).read(), RESULTS.read(run), POSITIONS.read(run)
+    history = History(
+        report,
+        config | {"label": provenance["label"]},
+        name=run.name,
+        job_type="upload",
+        id=_content_id(provenance["wandb_id"], steps, results, positions),
+        resume="allow",
+    )
+    with history.start() as started:
+        if not started.resumed:
+            for record in steps:
+                history.log_step(record)
+            history.log_curves(_latest_targets(results, "variant", "protocol"))
+            history.log_positions(_latest_targets(positions, "variant"))
+
+
+def _latest_targets(rows: list[Row], *curve: str) -> list[Row]:
+    """A history has one curve per name. The summary's table has the other targets too."""
+    latest = {tuple(row[c] for c in curve): row["targets"] for row in rows}
+    return [row for row in rows if latest[tuple(row[c] for c in curve)] == row["targets"]]
+
+
+def _upload_summary(options: dict[str, Any], report: epath.Path) -> None:
+    rows = RESULTS.read(report)
+    arguments = {"name": f"{report.name} summary", "job_type": "summary", "resume": "allow"}
+    with start_wandb(options, report, id=_content_id("summary", rows), **arguments) as run:
+        if run.resumed:
+            return
+        import wandb
+
+        columns: list[Any] = list(rows[0])
+        media: dict[str, Any] = {
+            name: wandb.Table(columns=columns, data=[[row[c] for c in columns] for row in part])
+            for name, part in _in_parts("results", rows)
+        }
+        for panel in [*panels(rows), *panels(POSITIONS.read(report), "by_position")]:
+            metric = METRICS[panel.metric]
+            title = f"{metric}, {panel.protocol}, {panel.caption}"
+            axis = "position" if panel.protocol == "by_position" else "length"
+            key = f"{panel.protocol}_{panel.metric}_{panel.targets}"
+            for name, part in _in_parts(key, list(_points(panel))):
+                table = wandb.Table(columns=[axis, metric, "curve"], data=part)
+                media[name] = wandb.plot.line(table, axis, metric, stroke="curve", title=title)
+        with tempfile.TemporaryDirectory() as scratch:  # the report may be on an object store
+            for name in FIGURES:
+                if (report / name).exists():
+                    copy = epath.Path(scratch, name)
+                    copy.write_bytes((report / name).read_bytes())
+                    media[copy.stem] = wandb.Image(os.fspath(copy))
+            run.log(media)
+
+
+def _points(panel: Panel) -> Iterator[list[Any]]:
+    for curve in panel.curves:
+        for x, value in curve.points.items():
+            if not isinstance(value, str):
+                yield [x, math.exp(value) if panel.metric == "loss" else value, curve.name]
+
+
+def _in_parts(name: str, rows: list[Any]) -> Iterator[tuple[str, list[Any]]]:
+    for start in range(0, len(rows), MOST_ROWS):
+        yield f"{name}_{start // MOST_ROWS + 1}" if start else name, rows[start : start + MOST_ROWS]

@@ -1,0 +1,105 @@
+"""One process per task, so that no crash or leak in one reaches the rest."""
+
+import contextlib
+import json
+import os
+import queue
+import subprocess
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import IO, Any
+
+from posemb import console
+from posemb.config.keys import Flat
+from posemb.errors import require
+from posemb.runs import storage
+from posemb.sweeps.tasks import SETTLED, Board
+
+GPUS = "CUDA_VISIBLE_DEVICES"
+
+
+def start(
+    flat: Flat, root: str, number: int, gpu: str | None = None, log: IO[Any] | None = None
+) -> subprocess.Popen[bytes]:
+    """Closing the process's input makes it save and exit, so it cannot outlive its parent."""
+    process = subprocess.Popen(
+        [sys.executable, "-m", "posemb.cli.worker"],
+        stdin=subprocess.PIPE,
+        stdout=log,
+        stderr=log,
+        env=os.environ | ({GPUS: gpu} if gpu else {}),
+        start_new_session=True,  # Ctrl-C reaches it once, through its parent
+    )
+    assert process.stdin is not None
+    with contextlib.suppress(BrokenPipeError):
+        process.stdin.write(json.dumps([flat, root, number]).encode() + b"\n")
+        process.stdin.flush()
+    return process
+
+
+def ask_to_stop(process: subprocess.Popen[bytes]) -> None:
+    assert process.stdin is not None
+    with contextlib.suppress(BrokenPipeError):
+        process.stdin.close()
+
+
+def visible_gpus() -> list[str]:
+    if os.environ.get("JAX_PLATFORMS") in ("cpu", "tpu"):
+        return []
+    if GPUS in os.environ:
+        return [gpu for gpu in os.environ[GPUS].split(",") if gpu not in ("", "-1")]
+    with contextlib.suppress(OSError, subprocess.CalledProcessError):
+        query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+        return subprocess.run(query, capture_output=True, text=True, check=True).stdout.split()
+    return []
+
+
+def slots(workers: int | None) -> list[str | None]:
+    """Each worker's GPUs: one each, unless there are fewer workers."""
+    gpus = visible_gpus()
+    if not gpus:
+        return [None] * (workers or 1)
+    workers = workers or len(gpus)
+    require(
+        len(gpus) % workers == 0,
+        f"sweep.workers={workers} does not divide the {len(gpus)} GPUs. Change or unset it.",
+    )
+    each = len(gpus) // workers
+    return [",".join(gpus[i : i + each]) for i in range(0, len(gpus), each)]
+
+
+def run_all(board: Board, flat: Flat, numbers: Sequence[int], places: list[str | None]) -> None:
+    free: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+    for place in places:
+        free.put(place)
+    running, stopping = [], False
+
+    def run(number: int) -> None:
+        task, place = board.tasks[number], free.get()
+        with contextlib.ExitStack() as stack:
+            stack.callback(free.put, place)
+            log = None
+            if len(places) > 1 and not storage.is_remote(board.root):
+                path = board.root / "logs" / f"{task.name}.log"
+                path.parent.mkdir(parents=True, exist_ok=True)
+                log = stack.enter_context(path.open("a"))
+            console.note(f"[{number}] {task.name}" + (f", logging to {path}" if log else ""))
+            process = start(flat, os.fspath(board.root), number, place, log)
+            running.append(process)
+            if stopping:
+                ask_to_stop(process)
+            code = process.wait()
+            ask_to_stop(process)
+        if not stopping and board.state(task)[0] not in (*SETTLED, "failed", "running"):
+            board.record(task, "failed", f"Its process ended with code {code}.")
+
+    with ThreadPoolExecutor(len(places)) as pool:
+        try:
+            list(pool.map(run, numbers))
+        except BaseException:
+            stopping = True
+            pool.shutdown(wait=False, cancel_futures=True)
+            for process in running:
+                ask_to_stop(process)
+            raise

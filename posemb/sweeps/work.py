@@ -1,0 +1,98 @@
+"""Checks and does a sweep's tasks, in this process."""
+
+import dataclasses
+import json
+
+from posemb import console, hosts
+from posemb.config import keys
+from posemb.config.keys import Flat
+from posemb.data.corpus import Corpus
+from posemb.errors import DivergedError, RunError, UsageError, require
+from posemb.evaluation.run import check_evaluation, evaluate
+from posemb.report.merge import check_destination, report
+from posemb.runs import lock
+from posemb.runs.corpus import prepare_corpus
+from posemb.runs.folder import RunFolder, recipe_of
+from posemb.runs.results import RESULTS, Row
+from posemb.sweeps.tasks import Board, Task
+from posemb.training.run import Job
+
+
+class Worker:
+    def __init__(self, board: Board) -> None:
+        self.board, self.sweep = board, board.sweep
+        self._corpora: dict[str, Corpus] = {}
+
+    def _job(self, task: Task, overrides: Flat) -> Job:
+        base = self.sweep.base
+        folder = RunFolder(self.board.folder(task))
+        grouped = base | {"wandb.group": base.get("wandb.group") or self.board.root.name}
+        experiment = folder.resolve(grouped, overrides)
+        settings = experiment.settings
+        data = json.dumps([dataclasses.asdict(settings.data), settings.train.init_from])
+        if data not in self._corpora:
+            self._corpora[data] = prepare_corpus(settings, folder.path)
+        return Job(experiment, folder, self._corpora[data])
+
+    def check_all(self) -> None:
+        """Every point, before the first one starts."""
+        check_destination(self.board.root)
+        seen: dict[str, str] = {}
+        for task in self.board.tasks:
+            try:
+                recipe = self._check(task)
+            except UsageError as error:
+                raise UsageError(f"{task.name}: {error}") from None
+            require(
+                recipe is None or seen.setdefault(recipe, task.name) == task.name,
+                f"{seen.get(recipe or '')} and {task.name} would train the same weights. Keep "
+                "one; to vary evaluation, sweep over sweep.runs afterwards.",
+            )
+
+    def _check(self, task: Task) -> str | None:
+        """What the task trains, if that is known yet."""
+        if task.kind == "evaluation":
+            for point in self.sweep.points:
+                check_evaluation(self.board.folder(task), self.sweep.base | point)
+            return None
+        overrides = self.board.overrides(task)
+        if overrides is None:
+            return None
+        job = self._job(task, overrides)
+        return json.dumps([recipe_of(job.experiment), job.corpus.fingerprint], sort_keys=True)
+
+    def do(self, number: int) -> None:
+        """Records how the task ended. Only a divergence, which is a result, raises nothing."""
+        board, task = self.board, self.board.tasks[number]
+        overrides = board.overrides(task)
+        try:
+            if overrides is None:
+                raise RunError(self._why_untuned(task))
+            board.record(task, "started")
+            if task.kind == "evaluation":
+                for point in self.sweep.points:
+                    evaluate(self.board.folder(task), keys.checked(self.sweep.base | point))
+            else:
+                self._job(task, overrides).run(evaluate=task.kind == "run")
+        except DivergedError as error:
+            console.note(f"{task.name}: {error}")
+            board.record(task, "diverged", str(error).partition(". ")[0])
+        except lock.InUseError:
+            raise  # its state belongs to the command that has it
+        except Exception as error:
+            board.record(task, "failed", str(error) or type(error).__name__)
+            raise
+        else:
+            board.record(task, "finished")
+
+    def _why_untuned(self, task: Task) -> str:
+        states = {self.board.state(trial)[0] for trial in self.board.trials_of(task.point)}
+        if states == {"diverged"}:
+            return "Every tuning trial diverged. Add gentler values to sweep.tune."
+        return "Its tuning trials have not all finished. Run them first: they have lower indices."
+
+    def report(self) -> list[Row]:
+        """Of the runs that have results."""
+        runs = [self.board.folder(task) for task in self.board.tasks if task.kind != "trial"]
+        with_results = [run for run in runs if (run / RESULTS.name).exists()]
+        return hosts.by_first(lambda: report(with_results, self.board.root)) if with_results else []

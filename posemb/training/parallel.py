@@ -1,0 +1,153 @@
+"""Runs the training step on every device: under jit on a mesh, or under pmap."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, Int, PRNGKeyArray
+
+from posemb import hosts, mesh
+from posemb.attention import device
+from posemb.config.settings import Train
+from posemb.data.examples import Batch, Widths
+from posemb.errors import require
+from posemb.models.parameters import Parameters, parameters, rebuilder
+from posemb.models.transformer import Transformer
+from posemb.training.step import State, Stats, Sums, initial_state, make_step, summed
+
+CALL_FLOPS, MOST_STEPS_PER_CALL = 5e11, 10
+
+
+def check_batch(train: Train) -> None:
+    devices = jax.device_count()
+    require(
+        train.batch_size % (devices * train.micro_batches) == 0,
+        f"train.batch_size={train.batch_size} must be a multiple of the {devices} devices x "
+        f"train.micro_batches={train.micro_batches}. Change either, or make fewer devices visible.",
+    )
+
+
+class OnMesh:
+    """A call takes the first `count` of some stacked batches, and reuses the state's memory."""
+
+    def __init__(self, model: Transformer, train: Train, seed: int, widths: Widths) -> None:
+        self.rebuild, self.train = rebuilder(model), train
+        shapes = jax.eval_shape(initial_state, parameters(model))
+        self.specs = mesh.weight_specs(shapes, train.fsdp)
+        self.like = jax.tree.map(
+            lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
+            shapes,
+            mesh.on_mesh(self.specs),
+        )
+        self.step = make_step(self.rebuild, train, seed, self.summing)
+        self.steps_per_call = _steps_per_call(model, train.batch_size, widths)
+
+    def summing(self, values: Parameters, batch: Batch, key: PRNGKeyArray) -> Sums:
+        specs = self.specs.parameters
+        outputs = Sums(mesh.WHOLE, mesh.WHOLE, specs)  # type: ignore[arg-type]
+        inputs = (specs, mesh.BY_ROWS, mesh.WHOLE)
+        return mesh.per_device(self._on_device, inputs, outputs)(values, batch, key)
+
+    def _on_device(self, values: Parameters, batch: Batch, key: PRNGKeyArray) -> Sums:
+        specs, parts = self.specs.parameters, self.train.micro_batches
+        if mesh.mesh().size == 1:
+            return summed(self.rebuild, values, batch, key, parts)
+
+        def total(x: Array, spec: PartitionSpec = mesh.WHOLE) -> Array:
+            return x if mesh.AXIS in spec else jax.lax.psum(x, mesh.AXIS)
+
+        first_row = jax.lax.axis_index(mesh.AXIS) * len(batch.tokens)
+        nats, targets, gradients = summed(
+            lambda some: self.rebuild(mesh.gathered(some, specs)),
+            values,
+            batch,
+            key,
+            parts,
+            first_row,
+        )
+        return Sums(total(nats), total(targets), jax.tree.map(total, gradients, specs))
+
+    def start(self, values: Parameters) -> State:
+        """From weights that are on the mesh already, which this consumes."""
+        return jax.jit(initial_state, out_shardings=mesh.on_mesh(self.specs), donate_argnums=0)(
+            values
+        )
+
+    def place(self, batches: Batch) -> Batch:
+        """This host's rows of `steps_per_call` batches."""
+        return mesh.place_rows(batches, axis=1)
+
+    def settled(self, state: State) -> State:
+        """The state as arrays on the mesh, for saving and scoring."""
+        return state
+
+    def compile(self, batches: Batch) -> Any:
+        def steps(state: State, batches: Batch, count: Int[Array, ""]) -> tuple[State, Stats]:
+            def take(i: Int[Array, ""], carry: tuple[State, Stats]) -> tuple[State, Stats]:
+                state, stats = self.step(carry[0], jax.tree.map(lambda x: x[i], batches))
+                return state, jax.tree.map(lambda all_, one: all_.at[i].set(one), carry[1], stats)
+
+            zero = jnp.zeros(self.steps_per_call)
+            empty = Stats(zero, zero.astype(jnp.int32), zero, zero)
+            return jax.lax.fori_loop(0, count if len(zero) > 1 else 1, take, (state, empty))
+
+        outputs = mesh.on_mesh((self.specs, mesh.WHOLE))
+        jitted = device.jit(steps, donate_argnums=0, out_shardings=outputs)
+        self._call = jitted.lower(self.like, batches, 1).compile()
+        return self._call
+
+    def __call__(self, state: State, batches: Batch, count: int) -> tuple[State, Stats]:
+        return self._call(state, batches, count)
+
+
+class Pmapped(OnMesh):
+    """The state has no device axis, so its checkpoints are the same as under jit."""
+
+    def __init__(self, model: Transformer, train: Train, seed: int, widths: Widths) -> None:
+        super().__init__(model, train, seed, widths)
+        self.steps_per_call = 1
+
+        def step(state: State, batch: Batch) -> tuple[State, Stats]:
+            state, stats = self.step(state, batch)
+            return state, jax.tree.map(lambda x: x[None], stats)
+
+        self._call = jax.pmap(step, mesh.AXIS, in_axes=(None, 0), out_axes=None, donate_argnums=0)
+
+    def summing(self, values: Parameters, batch: Batch, key: PRNGKeyArray) -> Sums:
+        return self._on_device(values, batch, key)
+
+    def place(self, batches: Batch) -> Batch:
+        return jax.tree.map(
+            lambda x: x.reshape(jax.local_device_count(), -1, *x.shape[2:]), batches
+        )
+
+    def settled(self, state: State) -> State:
+        return state if hosts.count() == 1 else mesh.place_weights(state, split=False)
+
+    def compile(self, batches: Batch) -> Any:
+        zeros = jax.tree.map(lambda x: np.broadcast_to(x.dtype.type(0), x.shape), self.like)
+        return self._call.lower(zeros, batches).compile()
+
+    def __call__(self, state: State, batches: Batch, count: int) -> tuple[State, Stats]:
+        if hosts.count() > 1 and state.step.sharding == mesh.on_mesh(mesh.WHOLE):
+            state = jax.device_get(state)  # pmap takes each host's own arrays
+        return self._call(state, batches)
+
+
+def stepper(model: Transformer, train: Train, seed: int, widths: Widths) -> OnMesh:
+    check_batch(train)
+    return (Pmapped if train.parallelism == "pmap" else OnMesh)(model, train, seed, widths)
+
+
+def _steps_per_call(model: Transformer, rows: int, widths: Widths) -> int:
+    """A CPU takes several steps per call, if they are short enough to keep progress visible.
+
+    It gets fresh scratch memory from the system on each call, and touching that for the first
+    time takes a fifth of a small model's step. Accelerators keep their memory.
+    """
+    if device.platform() != "cpu":
+        return 1
+    flops = 3 * model.shape.flops_per_token(max(widths)) * rows * sum(widths)
+    return min(max(int(CALL_FLOPS / flops), 1), MOST_STEPS_PER_CALL)

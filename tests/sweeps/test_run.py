@@ -1,0 +1,187 @@
+import json
+import os
+import shlex
+import signal
+
+import pytest
+import submitit
+
+from posemb.cli.main import main
+from posemb.runs import lock
+from posemb.runs.checkpoints import Checkpoints
+from posemb.runs.metrics import Metrics
+from posemb.runs.results import RESULTS
+from posemb.sweeps import processes, slurm
+from posemb.sweeps.spec import merged
+from tests.helpers import METHOD, ROOT, flags, snapshot
+from tests.processes import finish, launch, launch_pair, wait_until
+
+METHODS, RATES = f"sweep.grid.{METHOD}", "sweep.tune.train.learning_rate"
+BRIEF = {"eval.lengths": 8, "eval.position_windows": 0, "train.checkpoint_every": 12}
+
+
+def sweep(workdir, config, *words):
+    return main(["sweep", "--workdir", str(workdir), *flags(config), *map(str, words)])
+
+
+def launches(run):
+    return len(json.loads((run / "provenance.json").read_text())["launches"])
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """Spares each task the start of a Python."""
+
+    def run_all(board, flat, numbers, places):
+        for number in numbers:
+            main(["sweep", "--workdir", str(board.root), "--index", str(number)])
+
+    monkeypatch.setattr(processes, "run_all", run_all)
+
+
+@pytest.mark.slow
+def test_a_killed_sweep_completes_with_no_finished_run_repeated(tiny, tmp_path):
+    config = tiny | BRIEF | {METHODS: "rope,alibi,kerple", "sweep.seeds": "0,1"}
+    config |= {"train.steps": 600, "train.checkpoint_every": 600, "train.validate_every": 600}
+    words = ("sweep", "--workdir", tmp_path, *flags(config))
+    process, third = launch(*words), tmp_path / "kerple,seed=0"
+    wait_until(Metrics(third).read, process)
+    process.kill()
+    finish(process, -signal.SIGKILL)  # which waits for its worker too
+    assert not lock.is_held(third)
+    assert not RESULTS.read(third)
+    done = [tmp_path / f"{method},seed=0" for method in ("rope", "alibi")]
+    before = [snapshot(run) for run in done]
+    status = finish(launch("sweep", "--workdir", tmp_path, "--status"))
+    assert [status.count(state) for state in ("finished", "stopped", "waiting")] == [2, 1, 3]
+    said = finish(launch(*words))
+    assert [snapshot(run) for run in done] == before
+    assert "kerple,seed=0: " in said.partition(" of 600 steps are done")[0][-40:]
+    assert len({(row["method"], row["seed"]) for row in RESULTS.read(tmp_path)}) == 6
+    assert "rope (2 seeds)" in said
+
+
+@pytest.mark.slow
+def test_one_crash_does_not_stop_the_rest_and_sets_the_exit_code(tiny, tmp_path):
+    (tmp_path / "m.py").write_text(
+        "import os, posemb\nclass Crash(posemb.Position):\n"
+        "    def embed(self, x, at):\n        os._exit(9)\n"
+    )
+    config = tiny | BRIEF | {METHODS: f"{tmp_path}/m.py:Crash,alibi", "sweep.workers": 2}
+    said = finish(launch("sweep", "--workdir", tmp_path / "sweep", *flags(config)), 1)
+    assert "Its process ended with code 9" in said
+    assert "Of 2 tasks, 1 failed" in said
+    assert [row["method"] for row in RESULTS.read(tmp_path / "sweep")] == ["alibi"]
+    assert "12/12" in (tmp_path / "sweep" / "logs" / "alibi,seed=0.log").read_text()
+
+
+@pytest.mark.slow
+def test_tuning_picks_by_validation_loss_and_flags_the_edge(tiny, tmp_path, in_process, capsys):
+    config = tiny | BRIEF | {METHODS: "alibi", RATES: "1e-5,0.02"}
+    assert sweep(tmp_path, config, "--index", 2) == 1
+    assert "trials have not all finished" in capsys.readouterr().err
+    assert sweep(tmp_path, config) == 0
+    assert "at the edge of the grid: widen train.learning_rate" in capsys.readouterr().out
+    winner = tmp_path / "alibi,learning_rate=0.02,seed=0"
+    assert json.loads((winner / "config.json").read_text())["wandb"]["group"] == tmp_path.name
+    assert not list(tmp_path.glob("tuning/*/curves.png"))  # no trial sees the test split
+    before = snapshot(winner)
+    assert sweep(tmp_path, config | {RATES: "1e-5,0.02,1e30"}) == 0
+    said = capsys.readouterr().out
+    assert "diverged" in said
+    assert "edge" not in said
+    assert snapshot(winner) == before
+
+
+def test_an_evaluation_only_sweep_adds_variants_to_the_runs(run, tmp_path, in_process):
+    config = {"sweep.runs": str(run), "sweep.grid.model.window": "2,4", "eval.position_windows": 0}
+    assert sweep(tmp_path / "sweep", config | {"sweep.grid.model.width": "8"}) == 2
+    assert sweep(tmp_path / "sweep", config) == 0
+    variants = {row["variant"] for row in RESULTS.read(tmp_path / "sweep")}
+    assert variants == {"", "window=2", "window=4"}
+    assert launches(run) == 1
+
+
+@pytest.mark.slow
+def test_two_hosts_take_each_point_together(tiny, tmp_path):
+    config = tiny | BRIEF | {"sweep.seeds": "0,1"}
+    for process in launch_pair("sweep", "--workdir", tmp_path, *flags(config)):
+        finish(process)
+    assert [row["seed"] for row in RESULTS.read(tmp_path)] == [0, 1]
+
+
+@pytest.fixture
+def cluster(tmp_path, monkeypatch):
+    """sbatch keeps its script, squeue lists a file, and scontrol logs its words."""
+    folder = tmp_path / "bin"
+    folder.mkdir()
+    scripts = {
+        "sbatch": 'n=$(ls ./*.sh 2>/dev/null | wc -l); cp "$1" $n.sh; echo Submitted batch job 7$n',
+        "squeue": "cat queue",
+        "srun": "exit 1",
+    }
+    for name, script in scripts.items():
+        (folder / name).write_text(f"#!/bin/sh\ncd {shlex.quote(str(folder))}\n{script}\n")
+        (folder / name).chmod(0o755)
+    (folder / "queue").write_text("")
+    monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    return folder
+
+
+def test_slurm_gets_two_arrays_and_no_job_twice(tiny, tmp_path, cluster, capsys):
+    options = {"partition": "long", "account": "lab", "minutes": 90, "gpus": 4, "array_limit": 3}
+    config = tiny | {f"sweep.slurm.{name}": value for name, value in options.items()}
+    config |= {"sweep.slurm.setup": "['module load cuda']", "sweep.executor": "slurm"}
+    config |= {METHODS: "rope,alibi", RATES: "0.1,0.2", "sweep.seeds": "0,1,2"}
+    assert sweep(tmp_path / "sweep", config) == 0
+    trials, runs = ((cluster / f"{n}.sh").read_text() for n in (0, 1))
+    for flag in ("partition=long", "account=lab", "time=90", "gpus-per-node=4", "array=0-3%3"):
+        assert f"#SBATCH --{flag}\n" in trials
+    assert "\nmodule load cuda\n" in trials
+    assert "dependency" not in trials
+    assert "--dependency=afterany:70\n" in runs
+    assert "--array=0-5%3\n" in runs
+    (cluster / "queue").write_text("70_3\n" + "".join(f"71_{i}\n" for i in range(1, 6)))
+    capsys.readouterr()
+    assert sweep(tmp_path / "sweep", {}, "--status") == 0
+    assert capsys.readouterr().out.count("queued") == 6
+    assert sweep(tmp_path / "sweep", config) == 0
+    assert "Submitted 4 job(s)" in capsys.readouterr().err
+    assert "--dependency=afterany:70:72\n" in (cluster / "3.sh").read_text()
+
+
+@pytest.mark.slow
+def test_submitits_jobs_run_and_the_last_one_reports(tiny, tmp_path, cluster, monkeypatch):
+    def local(board, options, after):
+        executor = submitit.LocalExecutor(tmp_path / "jobs")
+        executor.update_parameters(timeout_min=10)
+        return executor
+
+    monkeypatch.setattr(slurm, "executor", local)
+    config = tiny | BRIEF | {METHODS: "rope,alibi", "sweep.executor": "slurm"}
+    assert sweep(tmp_path / "sweep", config) == 0
+    assert not RESULTS.read(tmp_path / "sweep")
+    for job in json.loads((tmp_path / "sweep" / slurm.JOBS).read_text()).values():
+        os.waitpid(int(job), 0)
+    assert {row["method"] for row in RESULTS.read(tmp_path / "sweep")} == {"rope", "alibi"}
+
+
+@pytest.mark.slow
+def test_a_job_out_of_time_saves_before_it_is_requeued(tiny, tmp_path, cluster):
+    endless = {"train.steps": 10**6, "train.checkpoint_every": 10**6, "train.validate_every": 10**6}
+    flat = merged(tiny | endless | {METHODS: "rope", "sweep.executor": "slurm"}, {})
+    executor = submitit.LocalExecutor(tmp_path / "jobs")
+    executor.update_parameters(timeout_min=30)
+    job, run = (
+        executor.submit(slurm.SlurmTask(flat, str(tmp_path / "s"), 0)),
+        tmp_path / "s" / "rope,seed=0",
+    )
+    try:
+        wait_until(Metrics(run).read, job._process)
+        job._interrupt()
+        wait_until(lambda: launches(run) == 2, job._process)
+        resumed_at = json.loads((run / "provenance.json").read_text())["launches"][1]["step"]
+        assert Checkpoints(run).steps() == [resumed_at]
+    finally:
+        job.cancel()

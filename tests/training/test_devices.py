@@ -1,0 +1,131 @@
+"""Any spread over devices and hosts trains the same model and scores the same numbers."""
+
+import json
+import shutil
+import signal
+
+import jax
+import pytest
+
+import posemb
+from posemb.cli.main import main
+from posemb.models.parameters import named, parameters
+from posemb.runs.checkpoints import Checkpoints
+from posemb.runs.metrics import Metrics
+from posemb.runs.results import RESULTS
+from posemb.training import memory
+from tests.helpers import METHOD, SMALL, close, flags
+from tests.processes import finish, launch, launch_pair, wait_until
+
+# Rows of a task differ in length, so devices get unequal numbers of targets. With beta1 = 0 and no
+# clipping, Adam's first moment is the last step's gradient.
+CONFIG = SMALL | {
+    METHOD: "kerple",
+    "model.dropout": 0.1,
+    "data.source": "task:copy",
+    "train.batch_size": 8,
+    "train.steps": 20,
+    "train.log_every": 1,
+    "train.checkpoint_every": 10,
+    "train.beta1": 0.0,
+    "train.clip_norm": 1e9,
+    "train.validation_targets": 56,
+    "eval.lengths": 16,
+    "eval.examples": 5,
+    "wandb.mode": "disabled",
+}
+SPREADS = {
+    "jit": (1, 4, {}),
+    "fsdp": (1, 4, {"train.fsdp": True, "train.micro_batches": 2}),
+    "pmap": (1, 4, {"train.parallelism": "pmap"}),
+    "two hosts": (2, 2, {"train.fsdp": True}),
+    "two hosts under pmap": (2, 1, {"train.parallelism": "pmap"}),
+}
+
+
+def assert_same_run(found, expected):
+    for name in ("loss", "gradient_norm", "validation_loss"):
+        a, b = ([line.get(name, 0) for line in Metrics(run).read()] for run in (found, expected))
+        assert len(b) == 20
+        assert a == pytest.approx(b, abs=1e-5)
+    like = parameters(posemb.load(expected)[0])
+    a, b = (
+        Checkpoints(r).restore(20, "moments", {"mu": like, "nu": like}) for r in (found, expected)
+    )
+    assert min(abs(x).max() for k, x in named(b["mu"]).items() if ".position." in k) > 1e-6
+    close(a["mu"], b["mu"], 1e-6)
+    (row,), (wanted,) = RESULTS.read(found), RESULTS.read(expected)
+    assert (row["examples"], row["tokens"], row["label"]) == (5, wanted["tokens"], wanted["label"])
+    assert row["loss"] == pytest.approx(wanted["loss"], abs=1e-5)
+
+
+@pytest.fixture(scope="module", params=["decoder", "encoder_decoder"])
+def alone(request, tmp_path_factory):
+    config, workdir = (
+        CONFIG | {"model.architecture": request.param},
+        tmp_path_factory.mktemp("alone"),
+    )
+    posemb.train(config | {"eval.memory_mib": 1}, workdir)  # which scores one example at a time
+    return config, workdir
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("spread", SPREADS)
+def test_losses_gradients_and_scores_match_one_device(alone, spread, tmp_path):
+    (config, expected), (hosts, devices, changes) = alone, SPREADS[spread]
+    words = ("train", "--workdir", tmp_path, *flags(config | changes))
+    for process in (
+        launch_pair(*words, devices=devices) if hosts == 2 else [launch(*words, devices=4)]
+    ):
+        finish(process)
+    (began,) = json.loads((tmp_path / "provenance.json").read_text())["launches"]
+    assert len(began["devices"]) == hosts * devices
+    assert_same_run(tmp_path, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("alone", ["decoder"], indirect=True)
+def test_a_checkpoint_goes_on_with_another_number_of_devices(alone, tmp_path):
+    config, expected = alone
+    workdir = shutil.copytree(expected, tmp_path / "run")
+    shutil.rmtree(workdir / "checkpoints" / "20")
+    said = finish(
+        launch("train", "--workdir", workdir, *flags(config | {"train.fsdp": True}), devices=4)
+    )
+    assert "10 of 20 steps are done" in said
+    assert_same_run(workdir, expected)
+    (workdir / "results.csv").unlink()
+    for process in launch_pair("eval", "--workdir", workdir):
+        finish(process)
+    assert_same_run(workdir, expected)
+
+
+@pytest.mark.slow
+def test_a_signal_to_one_host_makes_both_save_and_exit(tmp_path):
+    endless = CONFIG | {"train.steps": 10**6, "train.checkpoint_every": 10**6}
+    pair = launch_pair("train", "--workdir", tmp_path, *flags(endless))
+    wait_until(Metrics(tmp_path).read, pair[1])
+    pair[1].send_signal(signal.SIGTERM)
+    for process in pair:
+        finish(process, 143)
+    assert Checkpoints(tmp_path).steps() == [Metrics(tmp_path).read()[-1]["step"]]
+
+
+def test_a_batch_that_the_devices_do_not_divide_is_refused(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(jax, "device_count", lambda: 3)
+    with pytest.raises(posemb.UsageError, match="must be a multiple of the 3 devices"):
+        posemb.train(tiny, tmp_path)
+
+
+def test_what_cannot_fit_is_refused_before_anything_is_written(tiny, tmp_path, monkeypatch):
+    with pytest.raises(posemb.UsageError, match=r"parameters.* GiB .*Lower model\.width"):
+        posemb.train(tiny | {"model.width": 1 << 18}, tmp_path / "run")
+    monkeypatch.setattr(memory, "device_bytes", lambda: 200_000)  # room for the weights alone
+    with pytest.raises(posemb.UsageError, match=r"step needs.*Raise train\.micro_batches"):
+        posemb.train(tiny, tmp_path / "run")
+    assert not list(tmp_path.iterdir())
+
+
+def test_hosts_are_named_in_full_or_not_at_all(tmp_path, capsys):
+    assert main(["train", "--workdir", str(tmp_path), "--num-processes", "2"]) == 2
+    assert "Give all three" in capsys.readouterr().err
