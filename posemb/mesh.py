@@ -1,7 +1,11 @@
 """All devices in one line. A batch is split along it by rows, and weights may be split too."""
 
+import contextlib
 import functools
+import math
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -9,6 +13,9 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
+from posemb.errors import require
+
+CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 AXIS = "devices"
 WHOLE, BY_ROWS = PartitionSpec(), PartitionSpec(AXIS)
 
@@ -35,6 +42,15 @@ def weight_spec(shape: tuple[int, ...], split: bool) -> PartitionSpec:
 
 def weight_specs(tree: Any, split: bool) -> Any:
     return jax.tree.map(lambda x: weight_spec(x.shape, split), tree)
+
+
+def like_weights(tree: Any, split: bool) -> Any:
+    """The shapes that these arrays have on the mesh, without their values."""
+
+    def like(x: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on_mesh(weight_spec(x.shape, split)))
+
+    return jax.tree.map(like, tree)
 
 
 def place_weights(tree: Any, split: bool) -> Any:
@@ -70,3 +86,27 @@ def gathered(values: Any, specs: Any) -> Any:
         return jax.lax.all_gather(x, AXIS, axis=tuple(spec).index(AXIS), tiled=True)
 
     return jax.tree.map(gather, values, specs)
+
+
+def device_bytes() -> int:
+    """What one device may hold. Virtual CPU devices share the host's memory."""
+    if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
+        return limit
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for name in CGROUP_LIMITS:
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(Path(name).read_text()))
+    return min(limits) // jax.local_device_count()
+
+
+def bytes_per_device(tree: Any, split: bool) -> int:
+    leaves = jax.tree.leaves(like_weights(tree, split))
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+
+
+def require_room(needed: int, what: str, remedy: str) -> None:
+    room = device_bytes()
+    require(
+        needed <= room,
+        f"{what} {needed / 2**30:,.1f} GiB on a device that has {room / 2**30:,.1f}. {remedy}",
+    )

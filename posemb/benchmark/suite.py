@@ -51,6 +51,7 @@ def _points(
         f"Give either --methods or {keys.METHOD}, not both.",
     )
     base = resolve(config, changes).settings
+    require(not base.train.init_from, "The benchmark uses fresh weights. Unset train.init_from.")
     require(
         base.data.objective == "causal_lm",
         "The benchmark measures a causal decoder. Use a config of one.",

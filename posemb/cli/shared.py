@@ -26,6 +26,24 @@ def add_config(parser: ArgumentParser) -> None:
     )
 
 
+MODEL_HELP = "a published model: hf:NAME, hf:NAME@REVISION or a checkpoint's folder"
+
+
+def add_stored_method(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--use-stored-method",
+        action="store_true",
+        help="run the copy of the method's code that is in the run's folder",
+    )
+
+
+def add_model(parser: ArgumentParser) -> None:
+    either = parser.add_mutually_exclusive_group(required=True)
+    either.add_argument("--workdir", help="a run's folder")
+    either.add_argument("--model", help=MODEL_HELP)
+    add_stored_method(parser)
+
+
 def add_hosts(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("several hosts", "Run the same command on each.")
     group.add_argument(

@@ -7,7 +7,8 @@ from typing import Any
 import jax
 from flax import nnx
 
-from posemb.config import keys, lookup, stacks
+from posemb import console
+from posemb.config import keys, lookup, presets, stacks
 from posemb.config.keys import Flat
 from posemb.config.lookup import Method
 from posemb.config.objective import objective_of
@@ -110,7 +111,18 @@ class Experiment:
             f"{method.name} overrides no hook, so it would do nothing. Check its methods' names "
             f"against {', '.join(HOOKS)}; or use nope.",
         )
+        model, masked = self.settings.model, self.settings.eval.mask == "sinks"
+        if getattr(position, "reads_sinks", False) and not (model.sinks or masked):
+            console.note_once(f"{method.name} changes nothing without sinks. Set eval.mask=sinks.")
         return position
+
+    def outline(self) -> Transformer:
+        """The model with shapes in place of its weights, which are to come from elsewhere."""
+        positions = {stack: self.build_position(stack) for stack in self.methods}
+        model = nnx.eval_shape(lambda: Transformer(self.shape, positions, nnx.Rngs(0)))
+        for stack, position in positions.items():  # a method may hold arrays that are not weights
+            getattr(model, stack).position = position
+        return model
 
     def build(self) -> Transformer:
         positions = {stack: self.build_position(stack) for stack in self.methods}
@@ -125,7 +137,8 @@ def resolve(
     find: Callable[[str, str], Method] = lambda stack, spec: lookup.find_method(spec),
 ) -> Experiment:
     """The defaults, then `config`, then `overrides`. Every way into posemb comes through here."""
-    base, changes = keys.flatten(Settings()) | keys.checked(config), keys.checked(overrides or {})
+    given, changes = presets.expanded(keys.checked(config), keys.checked(overrides or {}))
+    base = keys.flatten(Settings()) | given
     stacks.refuse_idle_keys(base, changes)
     flat = completed(base | changes)
     methods, chosen = {}, {}
@@ -156,4 +169,9 @@ def resolve(
 
 def build(config: Any) -> Transformer:
     """A model with fresh weights: `model(tokens[B, T])` gives `logits[B, T, V]`."""
-    return resolve(config).build()
+    experiment = resolve(config)
+    require(
+        not experiment.settings.train.init_from,
+        "posemb.build gives fresh weights. Unset train.init_from, or use posemb.load.",
+    )
+    return experiment.build()

@@ -17,6 +17,7 @@ METHOD = "model.position_embedding_type"
 OPTIONS = "model.position_options."
 STACKS = ("encoder", "decoder")
 OPEN_PREFIXES = (OPTIONS, *(f"model.{stack}.position_options." for stack in STACKS))
+VARIANTS, SWEEP = "eval.variants.", "sweep."
 # Spellings from NeMo and GPT-Neo.
 ALIASES = {
     "model.rotary_percentage": OPTIONS + "rotary_percentage",
@@ -39,6 +40,34 @@ def _types(section: Any, prefix: str = "") -> Flat:
 TYPES = _types(Settings)
 
 
+class _Section(ConfigDict):
+    """Knows which keys were assigned: only those count against a preset's or a parent's values."""
+
+    def forget_assignments(self) -> None:
+        self.__dict__["_defaults"] = {
+            k: v for k, v in self.items() if not isinstance(v, ConfigDict)
+        }
+
+    def is_untouched(self, name: str) -> bool:
+        defaults = self.__dict__.get("_defaults", {})
+        return name in defaults and defaults[name] == self[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        super().__setitem__(name, value)
+        self.__dict__.get("_defaults", {}).pop(name, None)
+
+
+class _Open(ConfigDict):
+    """Takes mappings with dotted keys, which ConfigDict refuses one level down."""
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if isinstance(value, dict):
+            entries, value = value, _Open(type_safe=False, allow_dotted_keys=True)
+            for key, entry in entries.items():
+                value[key] = entry
+        super().__setitem__(name, value)
+
+
 def flatten(config: Any, prefix: str = "") -> Flat:
     """A ConfigDict, a mapping or Settings, as {dotted key: value}."""
     if isinstance(config, Settings):
@@ -48,6 +77,8 @@ def flatten(config: Any, prefix: str = "") -> Flat:
     for name, value in config.items():
         key = f"{prefix}{name}"
         is_section = isinstance(value, Mapping | ConfigDict)
+        if isinstance(config, _Section) and not is_section and config.is_untouched(name):
+            continue
         found = flatten(value, f"{key}.") if is_section else {key: value}
         twice = found.keys() & flat.keys()
         require(not twice, f"The config sets {min(twice, default='')} twice. Keep one.")
@@ -77,7 +108,11 @@ def checked(config: Any) -> Flat:
     for key, value in flat.items():
         if key in TYPES:
             flat[key] = fit(key, value, TYPES[key])
-        elif any(known.startswith(f"{key}.") for known in (*TYPES, *OPEN_PREFIXES)):
+        elif key.startswith(VARIANTS):
+            continue  # checked against the model that it varies
+        elif key.startswith(SWEEP):
+            raise UsageError(f"{key} belongs to a sweep. Use `posemb sweep`, or remove it.")
+        elif any(known.startswith(f"{key}.") for known in (*TYPES, *OPEN_PREFIXES, VARIANTS)):
             raise UsageError(f"{key} is a section. Set the keys inside it, as in {key}.NAME=VALUE.")
         elif not key.startswith(OPEN_PREFIXES):
             same_name = [known for known in TYPES if known.endswith("." + key.rpartition(".")[2])]
@@ -101,12 +136,21 @@ def to_settings(flat: Flat, section: Any = Settings) -> Any:
 
 
 def default_config() -> ConfigDict:
-    """Every key at its default. It is locked, but for each `position_options`."""
-    config = ConfigDict(nest(flatten(Settings()) | dict.fromkeys(ALIASES)), type_safe=False)
-    owners = (config.model, config.model.encoder, config.model.decoder)
-    for owner in owners:
-        owner.position_options = ConfigDict(type_safe=False)
-    config.lock()
-    for owner in owners:
-        owner.position_options.unlock()
+    """Every key at its default. It is locked, but for options, `eval.variants` and `sweep`."""
+    open_sections: list[ConfigDict] = []
+
+    def section(tree: dict[str, Any]) -> ConfigDict:
+        if not tree:
+            open_sections.append(_Open(type_safe=False, allow_dotted_keys=True))
+            return open_sections[-1]
+        found = _Section(type_safe=False, allow_dotted_keys=True)
+        for name, value in tree.items():
+            found[name] = section(value) if isinstance(value, dict) else value
+        found.forget_assignments()
+        return found
+
+    empty: Flat = {prefix.rstrip("."): {} for prefix in (*OPEN_PREFIXES, VARIANTS, SWEEP)}
+    config = section(nest(flatten(Settings()) | dict.fromkeys(ALIASES) | empty)).lock()
+    for unlocked in open_sections:
+        unlocked.unlock()
     return config

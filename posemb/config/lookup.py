@@ -41,14 +41,6 @@ class Method:
         return self.spec.rpartition(":")[2]
 
 
-class _Options(dict[str, inspect.Parameter]):
-    def __missing__(self, name: str) -> inspect.Parameter:
-        """A wrapper's class cannot tell what its inner method's options default to."""
-        if not name.startswith(INNER_OPTIONS):
-            raise KeyError(name)
-        return inspect.Parameter("option", inspect.Parameter.KEYWORD_ONLY, default=None)
-
-
 def options(cls: type[Position]) -> dict[str, inspect.Parameter]:
     """The constructor's keywords after dims and rngs, each with a type to check against."""
     try:
@@ -63,7 +55,7 @@ def options(cls: type[Position]) -> dict[str, inspect.Parameter]:
             found[name] = parameter.replace(annotation=hints.get(name, Any))
     if issubclass(cls, Wrapper):
         found.pop("inner_options", None)  # a section, not an option
-    return _Options(found)
+    return found
 
 
 def wraps(cls: type[Position]) -> bool:

@@ -27,6 +27,7 @@ class Stack:
 
 @dataclasses.dataclass(frozen=True)
 class Model:
+    preset: str | None = None
     architecture: objectives.Architecture = "decoder"
     vocabulary_size: int | None = None
     width: int = 128

@@ -14,9 +14,10 @@ from posemb.text import format_of
 
 ON_TEXT = {"decoder": "causal_lm", "encoder": "masked_lm", "encoder_decoder": "continuation"}
 TEXT = ("causal_lm", "prefix_lm", "masked_lm", "continuation", "span_corruption")
+RETRIEVAL = ("passkey", "multi_key")
 # The protocols that each objective allows.
 PROTOCOLS = {
-    "causal_lm": ("fixed_targets", "nonoverlapping"),
+    "causal_lm": ("fixed_targets", "nonoverlapping", "sliding", *RETRIEVAL),
     "prefix_lm": ("fixed_targets",),
     "masked_lm": ("fixed_targets",),
     "continuation": ("source_length", "shuffled_source", "target_length"),
@@ -48,6 +49,7 @@ def _own_keys(flat: Flat) -> dict[str, tuple[tuple[str, ...], Any]]:
         "eval.targets": (TEXT, 8192),
         "eval.targets_per_window": (TEXT[:-1], None),
         "eval.position_windows": (("causal_lm",), 64),
+        "eval.start_token": (("causal_lm",), False),
         "eval.examples": (("task",), 256),
     }
 
@@ -71,6 +73,8 @@ def with_objective(flat: Flat) -> Flat:
     )
     flat = flat | {"data.objective": name}
     own = _own_keys(flat)
+    if set(flat["eval.protocols"] or ()) & set(RETRIEVAL):
+        own["eval.examples"] = (("causal_lm",), None)
     if is_task and not _task_kind(flat).uses_letters:
         own["data.symbols"] = ((), None)
     for key, (users, default) in own.items():

@@ -76,6 +76,21 @@ def with_preset(name: str, given: Flat) -> Flat:
     return preset | _in_proportion(published, preset | given) | given
 
 
+def expanded(base: Flat, changes: Flat) -> tuple[Flat, Flat]:
+    """A config and its overrides, with the preset's keys in place of its name."""
+    name = (base | changes).get("model.preset")
+    if name is None:
+        return base, changes
+    base, changes = ({k: v for k, v in f.items() if k != "model.preset"} for f in (base, changes))
+    base = {key: value for key, value in base.items() if value is not None}
+    if not any(key.endswith("position_embedding_type") for key in changes):
+        # As overrides of the preset's method, which then hands on its options or is wrapped.
+        changes = {k: v for k, v in base.items() if stacks.is_method_key(k)} | changes
+        base = {k: v for k, v in base.items() if not stacks.is_method_key(k)}
+    sizes = {k: v for k, v in changes.items() if v is not None and not stacks.is_method_key(k)}
+    return with_preset(name, base | sizes), changes
+
+
 def _in_proportion(published: Flat, flat: Flat) -> Flat:
     width, heads = flat["model.width"], flat["model.heads"]
     require_positive(**{"model.width": width, "model.heads": heads})

@@ -1,7 +1,7 @@
 """Every config key, with its type and default. docs/config.md says what each one does."""
 
 import dataclasses
-from typing import Literal
+from typing import Any, Literal
 
 from posemb.config.data_keys import FREE_DATA_KEYS, Data
 from posemb.config.model_keys import Model
@@ -9,6 +9,9 @@ from posemb.config.model_keys import Model
 Protocol = Literal[
     "fixed_targets",
     "nonoverlapping",
+    "sliding",
+    "passkey",
+    "multi_key",
     "source_length",
     "target_length",
     "shuffled_source",
@@ -50,6 +53,10 @@ class Eval:
     targets_per_window: int | None = None
     position_windows: int | None = None
     examples: int | None = None
+    stride: int | None = None
+    start_token: bool | None = None
+    mask: Literal["window", "sinks", "block"] | None = None
+    variants: dict[str, Any] = dataclasses.field(default_factory=dict)
     memory_mib: int | None = None
 
 
@@ -67,7 +74,7 @@ class Settings:
     model: Model = dataclasses.field(default_factory=Model)
     data: Data = dataclasses.field(default_factory=Data)
     train: Train = Train()
-    eval: Eval = Eval()
+    eval: Eval = dataclasses.field(default_factory=Eval)
     wandb: Wandb = Wandb()
 
 

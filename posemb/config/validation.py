@@ -1,21 +1,33 @@
 """Fills in the defaults that follow from other keys, and refuses values that cannot work."""
 
 from posemb.config.data_keys import with_data
-from posemb.config.keys import Flat
+from posemb.config.keys import VARIANTS, Flat
 from posemb.config.model_keys import with_model
-from posemb.config.objective import with_objective
+from posemb.config.objective import RETRIEVAL, with_objective
 from posemb.errors import require, require_divides, require_positive
 
 DEFAULT_MULTIPLES = (1, 2, 4, 8, 16)
 LONGEST = 1 << 24  # past this, float32 no longer tells neighbouring distances apart
 
 POSITIVE = (
-    *("train.length", "train.batch_size", "train.steps", "train.micro_batches"),
+    *("train.length", "train.batch_size", "train.micro_batches"),
     *("train.learning_rate", "train.clip_norm", "train.log_every", "train.validate_every"),
     *("train.validation_targets", "train.checkpoint_every"),
-    *("train.source_length", "eval.targets_per_window", "eval.examples", "eval.memory_mib"),
+    *(
+        "train.source_length",
+        "eval.targets_per_window",
+        "eval.examples",
+        "eval.memory_mib",
+        "eval.stride",
+    ),
 )
-NOT_NEGATIVE = ("train.warmup_steps", "train.weight_decay", "eval.targets", "eval.position_windows")
+NOT_NEGATIVE = (
+    "train.steps",
+    "train.warmup_steps",
+    "train.weight_decay",
+    "eval.targets",
+    "eval.position_windows",
+)
 
 
 def default_warmup(steps: int) -> int:
@@ -54,8 +66,10 @@ def _check_ranges(flat: Flat) -> None:
         "pmap keeps whole weights on each device. Unset train.fsdp or train.parallelism.",
     )
     require_divides(flat, "train.micro_batches", "train.batch_size")
+    # A published model's folder records it as a run of no steps.
+    require(flat["train.steps"] or flat["train.init_from"], "train.steps must be above 0, not 0.")
     require(
-        flat["train.warmup_steps"] < flat["train.steps"],
+        flat["train.warmup_steps"] < max(flat["train.steps"], 1),
         f"train.warmup_steps={flat['train.warmup_steps']} must be below "
         f"train.steps={flat['train.steps']}. Change either.",
     )
@@ -68,10 +82,22 @@ def _check_evaluation(flat: Flat) -> None:
         f"eval.lengths must list lengths from 1 to {LONGEST}, not {lengths}.",
     )
     require(flat["eval.protocols"], "eval.protocols is empty. Unset it, or list a protocol.")
+    if (stride := flat["eval.stride"]) is not None:
+        require("sliding" in flat["eval.protocols"], "eval.stride needs the sliding protocol.")
+        require(
+            stride <= lengths[0],
+            f"eval.stride={stride} would skip tokens at length {lengths[0]}. Lower it.",
+        )
+    require(
+        lengths[0] <= max(flat["train.length"], flat["train.source_length"] or 0)
+        or not any(k.startswith(VARIANTS) for k in flat),
+        "A variant may cost something within the training length. "
+        f"Add {flat['train.length']} to eval.lengths, to show that.",
+    )
     if per_window is not None:
         require(
-            flat["eval.protocols"] != ("nonoverlapping",),
-            "eval.targets_per_window does nothing for nonoverlapping. Unset it.",
+            not set(flat["eval.protocols"]) <= {"nonoverlapping", "sliding", *RETRIEVAL},
+            f"eval.targets_per_window does nothing for {flat['eval.protocols'][0]}. Unset it.",
         )
         require(
             per_window <= lengths[0],

@@ -12,7 +12,7 @@ from posemb.data.documents import Documents, Offsets
 from posemb.data.examples import Example, Ids
 from posemb.data.objectives import Objective
 from posemb.errors import require
-from posemb.evaluation.protocols import FixedTargets, Nonoverlapping, Text, say_if_short
+from posemb.evaluation.protocols import FixedTargets, Nonoverlapping, Sliding, Text, say_if_short
 from posemb.evaluation.series import Made, Series
 
 
@@ -46,6 +46,7 @@ class OnText:
     targets: int
     given_per_window: int | None = None
     keys: tuple[str, str] = ("eval.lengths", "eval.targets")  # what the user would change
+    stride: int | None = None
 
     def series(self, protocol: str) -> Series:
         if self.objective.name == "masked_lm":
@@ -58,6 +59,12 @@ class OnText:
             spans = Nonoverlapping(self.text(), self.targets)
             self._say_if_short(spans.count)
             return Series(spans.fingerprint, spans.windows, self.objective.length)
+        if protocol == "sliding":
+            stride = self.stride or max(self.lengths[0] // 2, 1)
+            sliding = Sliding(self.text(), self.targets, stride)
+            self._say_if_short(sliding.count)
+            digest = self._tagged(sliding.fingerprint, stride)
+            return Series(digest, sliding.windows, self.objective.length, stride)
         fixed = FixedTargets(self.text(), self.targets, self._per_window(self.lengths[0] // 4))
         self._say_if_short(fixed.count)
         prefixed = self.objective.name == "prefix_lm"

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from posemb import console
-from posemb.config.objective import held_out_of, objective_of, source_of
+from posemb.config.objective import RETRIEVAL, held_out_of, objective_of, source_of
 from posemb.config.settings import Settings
 from posemb.data.batches import fitting_pairs
 from posemb.data.cache import Cache
@@ -20,9 +20,11 @@ from posemb.errors import UsageError, require
 from posemb.evaluation import on_answers
 from posemb.evaluation.on_text import OnText
 from posemb.evaluation.protocols import Nonoverlapping, say_if_short
+from posemb.evaluation.retrieval import Retrieval
 from posemb.evaluation.series import Examples, Made, Series
 
 CONTROL, CONTROLLED = "shuffled_source", "source_length"
+RETRIEVAL_EXAMPLES = 40
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +34,12 @@ class Plan:
     tokenizer: Tokenizer
     data: Documents | Pairs | None  # what the examples' `documents` number; a task has none
     by_position: Nonoverlapping | None = None
+
+
+def reads_data(settings: Settings) -> bool:
+    """Tasks and retrieval write their own examples."""
+    on_text = set(settings.eval.protocols or ()) - set(RETRIEVAL) or settings.eval.position_windows
+    return settings.data.objective != "task" and bool(on_text)
 
 
 def plan_evaluation(
@@ -48,14 +56,22 @@ def plan_evaluation(
     assert lengths is not None
     assert names is not None
     series: dict[str, Series]
-    plain, by_position = [name for name in names if name != CONTROL], None
-    data = None if objective.task else _data(settings, corpus, trained or Trained(), tokenizer)
-    if data is None:
+    plain, by_position = [name for name in names if name not in (CONTROL, *RETRIEVAL)], None
+    require(
+        not options.start_token or tokenizer.specials.start is not None,
+        "This tokenizer has no start token. Unset eval.start_token.",
+    )
+    data = (
+        _data(settings, corpus, trained or Trained(), tokenizer) if reads_data(settings) else None
+    )
+    if objective.task:
         series = {
             names[0]: on_answers.task_series(
                 objective, options.split, options.examples or 0, lengths
             )
         }
+    elif data is None:
+        series = {}
     elif isinstance(data, Pairs):
         series = {
             n: on_answers.pair_series(objective, data, n.removesuffix("_length"), lengths)
@@ -64,7 +80,13 @@ def plan_evaluation(
     else:
         split = "evaluation" if settings.data.eval_source else options.split
         on_text = OnText(
-            objective, data, split, lengths, options.targets or 0, options.targets_per_window
+            objective,
+            data,
+            split,
+            lengths,
+            options.targets or 0,
+            options.targets_per_window,
+            stride=options.stride,
         )
         series = {name: on_text.series(name) for name in plain}
         if windows := options.position_windows:
@@ -72,6 +94,9 @@ def plan_evaluation(
             say_if_short(
                 "Loss by position", len(by_position.starts), windows, "eval.position_windows"
             )
+    for name in filter(RETRIEVAL.__contains__, names):
+        retrieval = Retrieval(name, tokenizer, options.examples or RETRIEVAL_EXAMPLES)
+        series[name] = retrieval.series(lengths, objective.length)
     if CONTROL in names:
         series[CONTROL] = _shuffled(series[CONTROLLED])
     return Plan(lengths, series, tokenizer, data, by_position)

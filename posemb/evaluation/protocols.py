@@ -10,6 +10,8 @@ from posemb.data.documents import Documents, Offsets
 from posemb.data.examples import Batch, Widths
 from posemb.errors import require
 
+WINDOWS_PER_SPAN = 4
+
 
 @dataclasses.dataclass(frozen=True)
 class Windows:
@@ -21,6 +23,7 @@ class Windows:
     length: int
     last: int
     prefixed: bool = False  # whether all inputs up to the first scored one see each other
+    overlaps: Offsets | None = None  # first targets of each window that an earlier one scored
 
     @property
     def widths(self) -> Widths:
@@ -43,6 +46,8 @@ class Windows:
             np.int32
         )
         scored = (offset[:-1] < sizes[:, None]) & real[:, None]
+        if self.overlaps is not None:
+            scored &= offset[:-1] >= self.overlaps[np.where(real, numbers, 0), None]
         return Batch(
             ids[:, :-1],
             ids[:, -self.last :],
@@ -121,6 +126,34 @@ class Nonoverlapping:
         starts = np.concatenate(blocks)
         left = np.repeat(ends, [len(block) for block in blocks]) - starts
         return Windows(self.documents, starts, np.minimum(left, length), length, length)
+
+
+class Sliding:
+    """Windows a stride apart, each scoring the targets that the one before did not reach."""
+
+    def __init__(self, text: Text, targets: int, stride: int) -> None:
+        self.documents, self.stride = text.documents, stride
+        self.starts, self.sizes = text.offsets, text.sizes - 1
+        if targets:
+            # A span's first window has less context than the rest, so a span holds several.
+            self.sizes = np.minimum(
+                self.sizes, max(WINDOWS_PER_SPAN * text.longest, -(-targets // len(self.sizes)))
+            )
+            count = min(-(-targets * len(self.sizes) // int(self.sizes.sum())), len(self.sizes))
+            chosen = (2 * np.arange(count) + 1) * len(self.sizes) // (2 * count)
+            self.starts, self.sizes = self.starts[chosen], self.sizes[chosen]
+        self.count = int(self.sizes.sum())
+        self.fingerprint = text.fingerprint(self.starts, self.sizes)
+
+    def windows(self, length: int) -> Windows:
+        offsets = [np.arange(0, max(n - length, 0) + self.stride, self.stride) for n in self.sizes]
+        span, offset = (
+            np.repeat(np.arange(len(offsets)), list(map(len, offsets))),
+            np.concatenate(offsets),
+        )
+        starts, sizes = self.starts[span] + offset, np.minimum(self.sizes[span] - offset, length)
+        overlaps = np.where(offset == 0, 0, length - self.stride)
+        return Windows(self.documents, starts, sizes, length, length, overlaps=overlaps)
 
 
 def say_if_short(name: str, found: int, wanted: int, key: str) -> None:

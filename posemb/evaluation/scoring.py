@@ -32,7 +32,9 @@ def batch_rows(shape: Shape, length: int, memory_mib: int | None) -> int:
         limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
         memory_mib = CPU_BUDGET_MIB if limit is None else limit // 4 >> 20
     scores = 3 * shape.heads * min(length, device.budget().dense_keys)
-    per_row = length * (10 * shape.width + 2 * shape.feed_forward_width + scores)
+    hidden = (3 if shape.gated else 2) * shape.feed_forward_width
+    hidden *= shape.active_experts if shape.experts else 1
+    per_row = length * (10 * shape.width + hidden + scores)
     logits = 3 * chunk_tokens(shape.vocabulary) * shape.vocabulary
     return max(((memory_mib << 18) - logits) // per_row, 1)
 

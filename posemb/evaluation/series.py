@@ -61,9 +61,35 @@ class Made:
 
 
 @dataclasses.dataclass(frozen=True)
+class Started:
+    """The start token takes the place of each window's oldest input, so the targets stay."""
+
+    examples: Examples
+    token: int
+
+    @property
+    def widths(self) -> Widths:
+        return self.examples.widths
+
+    @property
+    def documents(self) -> Offsets | None:
+        return self.examples.documents
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def batch(self, first: int, rows: int) -> Batch:
+        batch = self.examples.batch(first, rows)
+        tokens = np.array(batch.tokens)
+        tokens[:, 0] = self.token
+        return batch._replace(tokens=tokens)
+
+
+@dataclasses.dataclass(frozen=True)
 class Series:
     """One protocol's curve."""
 
     fingerprint: str
     at: Callable[[int], Examples]
     train_length: int  # along the axis that grows
+    stride: int | None = None

@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from scipy import stats
 
 from posemb.runs.results import Row
@@ -21,9 +21,10 @@ class Totals:
     nats: Float[np.ndarray, " entries"]
     counts: Float[np.ndarray, " entries"]
     correct: Float[np.ndarray, " entries"]
+    written_exactly: Bool[np.ndarray, " entries"] | None = None  # if the model ran free
 
     def __getitem__(self, some: Any) -> "Totals":
-        return Totals(self.nats[some], self.counts[some], self.correct[some])
+        return Totals(*(None if x is None else x[some] for x in vars(self).values()))  # type: ignore[arg-type]
 
     @property
     def loss(self) -> float:
@@ -42,7 +43,10 @@ def summary(totals: Totals | str, answers: bool = False) -> Row:
     if answers:
         row["examples"] = len(totals.counts)
         row["accuracy"] = float(totals.correct.sum() / totals.counts.sum())
-        row["exact_match"] = float(np.mean(totals.correct == totals.counts))
+        free = totals.written_exactly
+        row["exact_match"] = float(
+            np.mean(totals.correct == totals.counts if free is None else free)
+        )
     return row
 
 

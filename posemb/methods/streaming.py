@@ -22,6 +22,7 @@ from posemb.position import Scores, Strip
 class Streaming(Rotary):
     bidirectional = False
     causal_reason = "it numbers the keys of a decoder's cache"
+    reads_sinks = True
 
     def score(self, strip: Strip) -> Scores:
         at = strip.q_at

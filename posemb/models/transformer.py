@@ -27,7 +27,10 @@ class Transformer(nnx.Module):
     def __init__(self, shape: Shape, positions: dict[str, Position], rngs: nnx.Rngs) -> None:
         """`positions` has a method for "encoder", "decoder" or both: that sets the architecture."""
         self.shape = shape
-        init = nnx.initializers.normal(INIT_DEVIATION)
+        # A tied head would otherwise start with logits that are too small to learn from.
+        init = nnx.initializers.normal(
+            INIT_DEVIATION / (shape.output_scale if shape.tie_embeddings else 1)
+        )
         self.tokens = nnx.Embed(shape.vocabulary, shape.width, embedding_init=init, rngs=rngs)
         both = len(positions) == 2
 

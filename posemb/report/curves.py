@@ -65,7 +65,11 @@ def panels(rows: list[Row], protocol: str | None = None) -> list[Panel]:
                 protocol=protocol or group[0]["protocol"],
                 metric=metric,
                 targets=group[0]["targets"]
-                + (f", length {group[0]['length']}" * (protocol == "by_distance")),
+                + (
+                    f", {group[0]['protocol']} at {group[0]['length']}"
+                    if protocol == "by_distance"
+                    else ""
+                ),
                 tokens=min(counts) if len(counts) == 1 else None,
                 train_lengths=sorted({row["train_length"] for row in group}),
                 curves=[

@@ -20,6 +20,9 @@ from posemb.runs.storage import write_bytes
 TITLES = {
     "fixed_targets": ("The same targets, under growing context", "evaluation length"),
     "nonoverlapping": ("Non-overlapping windows", "evaluation length"),
+    "sliding": ("Sliding windows", "evaluation length"),
+    "passkey": ("Passkey retrieval", "evaluation length"),
+    "multi_key": ("Retrieval among four keys", "evaluation length"),
     "source_length": ("Growing source", "source length"),
     "target_length": ("Growing target", "target length"),
     "by_length": ("Unseen problems", "prompt length"),

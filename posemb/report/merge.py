@@ -56,7 +56,10 @@ def _unequal(runs: Sequence[Path]) -> dict[Path, str]:
     """Each run's values of the settings that the runs do not share and labels do not show."""
     found = {run: read_provenance(run) for run in runs}
     recipes = {
-        run: p["recipe"] | {"corpus": p["corpus_fingerprint"][:8]} for run, p in found.items()
+        run: p["recipe"]
+        | {"corpus": p["corpus_fingerprint"][:8]}
+        | ({"parent": p["parent"]["label"]} if p["parent"] else {})
+        for run, p in found.items()
     }
 
     def unequal(run: Path, key: str) -> bool:

@@ -41,6 +41,7 @@ def print_results(rows: list[Row]) -> None:
             print(f"Up to {100 * max(rates):.2g}% of these targets are the unknown token.")
     if any(row["length"] == row["train_length"] for row in rows):
         print("* training length")
+    _print_costs(rows)
     for group in grouped([row for row in rows if row["gain"] is not None], "targets"):
         lengths = sorted({row["length"] for row in group})
         table = []
@@ -55,6 +56,30 @@ def print_results(rows: list[Row]) -> None:
             "Nats per target that the true source saves over a shuffled one [paired 95% interval]"
         )
         print_table(title, ["length", *map(str, lengths)], table)
+
+
+def _print_costs(rows: list[Row]) -> None:
+    """What each variant adds to the loss of the same weights, where they needed no help."""
+    within = [r for r in rows if r["length"] <= r["train_length"] and r["status"] == "ok"]
+    for group in grouped(within, "run", "label", "seed", "protocol", "targets"):
+        plain, *others = sorted(grouped(group, "variant"), key=lambda some: len(some[0]["variant"]))
+        base = {row["length"]: row["loss"] for row in plain}
+        table = []
+        for some in others:
+            added = {
+                r["length"]: r["loss"] - base[r["length"]] for r in some if r["length"] in base
+            }
+            table.append(
+                [some[0]["variant"], *(f"{added[n]:+.3f}" if n in added else "" for n in base)]
+            )
+        if table:
+            first = plain[0]
+            print_table(
+                f"Cost within the training length, in nats per target, {first['protocol']}: "
+                f"against {first['run']} {first['variant']}".rstrip(),
+                ["length", *map(str, base)],
+                table,
+            )
 
 
 def _cell(curve: Curve, length: int, metric: str) -> str:

@@ -1,8 +1,11 @@
 """Orbax, behind one small door. Arrays are stored under their dotted names."""
 
 import contextlib
+import gc
 import json
 import logging
+import re
+import sys
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -13,7 +16,7 @@ from etils import epath
 from jaxtyping import Array, UInt
 
 from posemb import console, hosts
-from posemb.errors import RunError, require
+from posemb.errors import RunError, UsageError, require
 from posemb.models.parameters import named
 from posemb.runs import storage
 
@@ -88,37 +91,35 @@ class Checkpoints:
                 console.note(f"Warning: {error} Falling back to the one before.")
         return None
 
-    def restore(self, step: int, item: str, like: Any) -> Any:
-        return self._read(step, {item: like}).items[item]
-
     def _read(self, step: int, like: dict[str, Any]) -> Checkpoint:
-        folder, items, misfits = self.path / str(step), {}, []
-        try:
-            notes = json.loads((folder / NOTES / "metadata").read_text())
-            with _quiet(), ocp.StandardCheckpointer() as reader:
-                for name, tree in like.items():
-                    wanted = named(tree)
-                    misfits = _misfits(wanted, reader.handler.metadata(folder / name).tree)
-                    if misfits:
-                        break
-                    values = reader.restore(folder / name, wanted)
-                    leaves = [values[key] for key in wanted]
-                    items[name] = jax.tree.unflatten(jax.tree.structure(tree), leaves)
-            if not checksums(items).items() <= notes.pop("checksums").items():
-                raise ValueError("its arrays differ from those that were saved")
-        except Exception as error:  # Orbax reports damage with many kinds of error
-            raise DamagedError(f"Cannot read the checkpoint {folder} ({_brief(error)}).") from error
-        require(
-            not misfits,
-            f"The saved weights do not fit this model: {'; '.join(misfits)}. Keep the method and "
-            "the options that decide its parameters, or train a new run.",
-        )
-        return Checkpoint(step, items, notes)
+        folder = self.path / str(step)
+        with _quiet():
+            try:
+                return _read(folder, like)
+            except UsageError:
+                raise
+            except Exception as error:  # Orbax reports damage with many kinds of error
+                problem = _brief(error)
+            gc.collect()  # the reads that Orbax abandons complain as they go
+        raise DamagedError(f"Cannot read the checkpoint {folder} ({problem}).")
 
     def discard_after(self, step: int) -> None:
         """Those that a run has fallen back from, whose steps it is about to take again."""
         later = [self.path / str(n) for n in reversed(self.steps()) if n > step]
         hosts.by_first(lambda: [path.rmtree() for path in later])
+
+
+def _read(folder: epath.Path, like: dict[str, Any]) -> Checkpoint:
+    notes, items = json.loads((folder / NOTES / "metadata").read_text()), {}
+    with ocp.StandardCheckpointer() as reader:
+        for name, tree in like.items():
+            wanted = named(tree)
+            require_fit(wanted, reader.handler.metadata(folder / name).tree)
+            values = reader.restore(folder / name, wanted)
+            items[name] = jax.tree.unflatten(jax.tree.structure(tree), [values[k] for k in wanted])
+    if not checksums(items).items() <= notes.pop("checksums").items():
+        raise ValueError("its arrays differ from those that were saved")
+    return Checkpoint(int(folder.name), items, notes)
 
 
 class Saver:
@@ -178,20 +179,25 @@ def _quiet() -> Iterator[None]:
     levels = [logger.level for logger in loggers]
     for logger in loggers:
         logger.setLevel(logging.CRITICAL)
+    hook, sys.unraisablehook = sys.unraisablehook, lambda unraisable: None
     try:
         yield
     finally:
+        sys.unraisablehook = hook
         for logger, level in zip(loggers, levels, strict=True):
             logger.setLevel(level)
 
 
 def _brief(error: Exception) -> str:
-    """TensorStore appends its source locations."""
-    return str(error).partition(" [source locations")[0].strip() or type(error).__name__
+    """TensorStore appends its settings and source locations."""
+    return (
+        re.split(r"\. See full| \[source locations|\n", str(error).strip())[0]
+        or type(error).__name__
+    )
 
 
-def _misfits(wanted: dict[str, Any], stored: dict[str, Any]) -> list[str]:
-    return [
+def require_fit(wanted: dict[str, Any], stored: dict[str, Any]) -> None:
+    misfits = [
         *(f"{name} is not in the checkpoint" for name in wanted if name not in stored),
         *(f"{name} would go unused" for name in stored if name not in wanted),
         *(
@@ -200,3 +206,8 @@ def _misfits(wanted: dict[str, Any], stored: dict[str, Any]) -> list[str]:
             if name in stored and tuple(stored[name].shape) != x.shape
         ),
     ]
+    require(
+        not misfits,
+        f"The saved weights do not fit this model: {'; '.join(misfits)}. Keep the method and "
+        "the options that decide its parameters, or train a new run.",
+    )

@@ -47,12 +47,12 @@ def prepare_corpus(
         )
     recipe = chosen or Recipe(data.tokenizer, data.vocabulary_size)
     corpus = load_corpus(source, recipe, cache, held_out_of(settings), data.max_tokens)
-    sizes = [f"{name} {len(some):,} pairs" for name, some in corpus.pairs.items()]
-    sizes += [f"{name} {len(d):,} and {d.total:,}" for name, d in corpus.splits.items()]
+    sizes = [f"{name} has {len(some):,} pairs" for name, some in corpus.pairs.items()]
+    sizes += [
+        f"{name} has {len(d):,} documents, {d.total:,} tokens" for name, d in corpus.splits.items()
+    ]
     if sizes:
-        console.note_once(
-            f"{'Documents and tokens' if corpus.splits else 'Data'}: {'; '.join(sizes)}."
-        )
+        console.note_once(f"Data: {'; '.join(sizes)}.")
     return dataclasses.replace(corpus, packed=data.packing == "documents")
 
 

@@ -13,6 +13,7 @@ from posemb.config import keys, lookup, stacks
 from posemb.config.data_keys import SOURCE_KEYS
 from posemb.config.experiment import Experiment, resolve
 from posemb.config.files import FORMAT_VERSION, read_config
+from posemb.config.options import defaults
 from posemb.config.settings import Settings, shapes_training
 from posemb.config.validation import default_warmup
 from posemb.data.corpus import Corpus, fingerprint
@@ -85,13 +86,8 @@ class RunFolder:
             not (source.is_absolute() and self.path.is_relative_to(source.resolve())),
             "The workdir is inside the corpus. Move one of them.",
         )
+        self.check_empty_or_run()
         if not self.holds_run:
-            require(not self.path.is_file(), f"The workdir {self.path} is a file. Name a folder.")
-            others = {path.name for path in storage.children(self.path)}
-            require(
-                not others or self._was_being_created(others),
-                f"{self.path} holds other files and no run. Choose a new or empty workdir.",
-            )
             return
         provenance = self.provenance()
         saved, wanted = _recipe(self.config()), _recipe(experiment.flat)
@@ -111,6 +107,24 @@ class RunFolder:
             provenance["corpus_fingerprint"] == corpus.fingerprint,
             f"The corpus {experiment.settings.data.source} differs from the one this run began "
             "with. Restore it, or choose another workdir.",
+        )
+
+    def check_empty_or_run(self) -> None:
+        require(not self.path.is_file(), f"The workdir {self.path} is a file. Name a folder.")
+        others = {path.name for path in storage.children(self.path)}
+        require(
+            self.holds_run or not others or self._was_being_created(others),
+            f"{self.path} holds other files and no run. Choose a new or empty workdir.",
+        )
+
+    def check_parent(self, parent: dict[str, Any] | None) -> None:
+        """`parent` is known by its weights, so it may have moved."""
+        was = self.provenance()["parent"] if self.holds_run else parent
+        described = [p and f"{p['label']} ({p['revision']})" for p in (was, parent)]
+        require(
+            described[0] == described[1],
+            f"{self.path} began from {described[0] or 'fresh weights'}, not from "
+            f"{described[1] or 'fresh weights'}. Choose another workdir.",
         )
 
     def _was_being_created(self, names: set[str]) -> bool:
@@ -141,17 +155,25 @@ class RunFolder:
         extensions.append({"from_steps": before, "at_step": step, "seamless": seamless})
         provenance["recipe"][STEPS] = after
         provenance["label"] = _label(
-            experiment, corpus, [e for e in extensions if not e["seamless"]]
+            experiment, corpus, provenance["parent"], [e for e in extensions if not e["seamless"]]
         )
         storage.write_json(self.provenance_path, provenance)
         how = "as if it had always been" if seamless else "with a schedule unlike a fresh run's"
         console.note(f"{self.path.name}: extended from {before} to {after} steps, {how}.")
 
-    def begin(self, experiment: Experiment, corpus: Corpus, parameters: int, step: int) -> None:
+    def begin(
+        self,
+        experiment: Experiment,
+        corpus: Corpus,
+        parameters: int,
+        step: int,
+        parent: dict[str, Any] | None = None,
+    ) -> None:
         """Record the run, or this launch of it. config.json comes last and marks it as whole."""
         codes = _user_code(experiment)
         provenance: dict[str, Any] = {
-            "label": _label(experiment, corpus),
+            "label": _label(experiment, corpus, parent),
+            "parent": parent,
             "recipe": _recipe(experiment.flat),
             "parameters": parameters,
             "method_sha256": {stack: code.digest for stack, code in codes.items()},
@@ -190,7 +212,7 @@ def _recipe(flat: keys.Flat) -> keys.Flat:
         for key, value in flat.items()
         if shapes_training(key)
         and value is not None
-        and key not in SOURCE_KEYS
+        and key not in (*SOURCE_KEYS, "train.init_from")
         and not stacks.is_method_key(key)
     }
     for stack, choice in stacks.choices(flat).items():
@@ -212,17 +234,24 @@ def _differences(saved: keys.Flat, wanted: keys.Flat) -> str:
     )
 
 
-def _label(experiment: Experiment, corpus: Corpus, extensions: Sequence[Any] = ()) -> str:
+def _label(
+    experiment: Experiment,
+    corpus: Corpus,
+    parent: dict[str, Any] | None,
+    extensions: Sequence[Any] = (),
+) -> str:
     """The method, its chosen options, and a hash of all that decides the weights but the seed."""
-    recipe = json.dumps(_recipe(experiment.flat) | {"seed": None}, sort_keys=True)
+    if parent and not experiment.settings.train.steps:
+        return parent["label"]
+    origin = {"parent": parent["label"]} if parent else {}
+    recipe = json.dumps(_recipe(experiment.flat) | {"seed": None} | origin, sort_keys=True)
     codes = [code.digest for code in _user_code(experiment).values()]
     names = []
     for stack, choice in stacks.choices(experiment.flat).items():
         method = experiment.methods[stack]
-        known = lookup.options(method.cls)
-        chosen = [
-            f"{k}={v}" for k, v in choice.options.items() if known[k].default not in (None, v)
-        ]
+        known = defaults(method.cls, choice.options)
+        chosen = [f"{k}={v}" for k, v in choice.options.items() if known[k] not in (None, v)]
         names.append(" ".join([method.name, *chosen]))
+    marks = " fine-tuned" * bool(parent) + " extended" * bool(extensions)
     digest = fingerprint([recipe, corpus.fingerprint, *codes, *map(json.dumps, extensions)])
-    return f"{'/'.join(dict.fromkeys(names))}{' extended' * bool(extensions)} #{digest[:8]}"
+    return f"{'/'.join(dict.fromkeys(names))}{marks} #{digest[:8]}"

@@ -1,140 +1,96 @@
-"""Opens a saved run, with overrides on top of its config."""
+"""Opens a saved run or a published model, with overrides on top of its config."""
 
 import dataclasses
-import json
+import functools
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from posemb import console
-from posemb.config import keys, lookup, stacks
+from posemb.config import keys
 from posemb.config.data_keys import FREE_DATA_KEYS, SOURCE_KEYS
-from posemb.config.experiment import Experiment, resolve
-from posemb.config.model_keys import VARIANT_KEYS
+from posemb.config.experiment import Experiment
+from posemb.config.keys import Flat
 from posemb.config.settings import FREE_PREFIXES, Settings
 from posemb.config.validation import completed
-from posemb.data import tfds
 from posemb.data.tokenizers.base import Tokenizer
-from posemb.errors import UsageError, require
-from posemb.models.parameters import parameters, rebuilder
+from posemb.errors import require
+from posemb.models.parameters import Parameters, parameters, rebuilder
 from posemb.models.transformer import Transformer
-from posemb.runs.checkpoints import Checkpoints
-from posemb.runs.corpus import require_same_tokenizer, stored_tokenizer
-from posemb.runs.folder import RunFolder
+from posemb.runs.corpus import require_same_tokenizer
+from posemb.runs.origin import Origin, Published, Stored, open_origin
+from posemb.runs.variants import Variant, variants_of, varies_the_model
 
-CHANGEABLE = (*VARIANT_KEYS, *FREE_DATA_KEYS, *FREE_PREFIXES, *SOURCE_KEYS)
+CHANGEABLE = (*FREE_DATA_KEYS, *FREE_PREFIXES, *SOURCE_KEYS, "train.fsdp")
 
 
 @dataclasses.dataclass(frozen=True)
-class Run:
-    folder: RunFolder
-    experiment: Experiment
-    model: Transformer
-    variant: str = ""
+class Opened:
+    """Making one checks the request. The weights are read when they are first needed."""
+
+    origin: Origin
+    asked: Experiment
+    variants: list[Variant]
+
+    @functools.cached_property
+    def values(self) -> Parameters:
+        experiment = self.variants[0].experiment
+        dtypes = {variant.experiment.settings.model.dtype for variant in self.variants}
+        values = self.origin.weights(
+            parameters(experiment.outline()),
+            experiment.settings.train.fsdp,
+            "float32" if "float32" in dtypes else "bfloat16",
+        )
+        if self.unfinished:
+            steps = self.origin.saved["train.steps"]
+            console.note(f"This run is unfinished: using step {self.origin.step} of {steps}.")
+        return values
+
+    @property
+    def unfinished(self) -> bool:
+        return self.origin.step not in (None, self.origin.saved["train.steps"])
+
+    @property
+    def model(self) -> Transformer:
+        return rebuilder(self.variants[0].experiment.outline())(self.values)
 
 
-def open_run(
-    workdir: str | os.PathLike[str],
+def opened(origin: Origin, changes: Flat) -> Opened:
+    trained = origin.experiment({}).flat if isinstance(origin, Published) else origin.saved
+    wanted = completed(keys.flatten(Settings()) | origin.saved | changes)
+    for key in changes:
+        # No data of a published model's is known, so any may be chosen.
+        is_data = isinstance(origin, Published) and key.startswith("data.")
+        is_free = is_data or key.startswith(CHANGEABLE) or varies_the_model(key)
+        require(
+            is_free or wanted[key] == trained[key],
+            f"{key} was fixed when this model was trained. Unset it, or train a new run.",
+        )
+    if wanted["data.tokenizer"] != trained["data.tokenizer"]:
+        require(isinstance(origin, Stored), "A published model has its own tokenizer. Unset yours.")
+        assert isinstance(origin, Stored)
+        require_same_tokenizer(origin.folder.path, origin.tokenizer, wanted["data.tokenizer"])
+    asked = origin.experiment(changes).with_tokenizer(origin.tokenizer)
+    return Opened(origin, asked, variants_of(asked, trained, origin.code_digests))
+
+
+def open_model(
+    spec: str | os.PathLike[str],
     overrides: Mapping[str, Any] | None = None,
     use_stored_method: bool = False,
-) -> Run:
-    folder = RunFolder(workdir)
-    saved, changes = folder.config(), keys.checked(overrides or {})
-    wanted = completed(saved | changes)
+    also: tuple[str, ...] = (),
+) -> Opened:
+    """Not for evaluation, so only the keys that shape the model, and `also`, apply."""
+    changes = keys.checked(overrides or {})
     for key in changes:
         require(
-            key.startswith(CHANGEABLE) or stacks.is_method_key(key) or wanted[key] == saved[key],
-            f"{key} was fixed when this run was trained. Remove the override, or train a new run.",
+            key.startswith("model.") or key in ("eval.mask", *also),
+            f"{key} has no effect on a loaded model. Remove it.",
         )
-    digests = folder.provenance()["method_sha256"]
-
-    def is_named(stack: str) -> bool:
-        """Whether the user has asked for a method other than the one that the run names."""
-        return stacks.choice(wanted, stack).spec != stacks.choice(saved, stack).spec
-
-    require(
-        not use_stored_method or not all(map(is_named, digests)),
-        "The stored copy is for a run's own user-written method, which is not the one asked for.",
-    )
-
-    def find(stack: str, spec: str) -> lookup.Method:
-        if is_named(stack) or ":" not in spec:
-            return lookup.find_method(spec)
-        code = _trained_code(folder, stack, spec, digests.get(stack), use_stored_method)
-        return lookup.find_method(spec, code)
-
-    tokenizer = stored_tokenizer(folder.path)
-    if wanted["data.tokenizer"] != saved["data.tokenizer"]:
-        require_same_tokenizer(folder.path, tokenizer, wanted["data.tokenizer"])
-    experiment = resolve(saved, changes, find).with_tokenizer(tokenizer)
-    checkpoints = Checkpoints(folder.path)
-    step = checkpoints.latest()
-    if step is None:
-        raise UsageError(f"{folder.path} has no checkpoint yet. Run `posemb train` on it first.")
-    fresh = experiment.build()
-    model = rebuilder(fresh)(checkpoints.restore(step, "parameters", parameters(fresh)))
-    variant = _changed(saved, experiment, digests) + text_variant(experiment.settings)
-    if step < experiment.settings.train.steps:
-        console.note(f"This run is unfinished: using step {step} of {saved['train.steps']}.")
-        variant.append(f"step={step}")
-    return Run(folder, experiment, model, " ".join(variant))
-
-
-def _trained_code(
-    folder: RunFolder, stack: str, spec: str, digest: str | None, stored: bool
-) -> lookup.UserCode:
-    """The code that the run was trained with. A run's folder may come from anyone."""
-    copy = folder.stored_method(stack)
-    if stored:
-        code = lookup.UserCode(copy, copy.read_bytes() if copy.is_file() else b"")
-        require(code.digest == digest, f"{copy} is not the code that this run was trained with.")
-        return code
-    remedy = (
-        f"To run the copy stored with the run, read {copy} first, then pass --use-stored-method "
-        "(in Python, use_stored_method=True)."
-    )
-    try:
-        original = lookup.read_user_code(spec)
-    except UsageError as error:
-        raise UsageError(f"{error} {remedy}") from None
-    assert original is not None
-    inside = original.path.resolve().is_relative_to(folder.path)
-    require(not inside, f"{original.path} is part of the run's folder. {remedy}")
-    require(original.digest == digest, f"{original.path} has changed since training. {remedy}")
-    return original
-
-
-def _changed(saved: keys.Flat, now: Experiment, digests: dict[str, str]) -> list[str]:
-    """How what is measured differs from the run as it was trained."""
-    flat, by_stack = now.flat, {}
-    for stack, before in stacks.choices(saved).items():
-        method, words = now.methods[stack], []
-        digest = method.code and method.code.digest
-        if method.name != before.spec.rpartition(":")[2] or digest != digests.get(stack):
-            words.append(method.name + (f"#{digest[:8]}" if digest else ""))
-        known = lookup.options(method.cls)
-        for name, value in stacks.choice(flat, stack).options.items():
-            was = before.options.get(name, known[name].default)
-            if was != value and was != json.loads(json.dumps(value)):  # JSON has no tuples
-                words.append(f"{name}={value}")
-        by_stack[stack] = words
-    first, *others = by_stack.values()
-    alike = all(words == first for words in others)
-    words = first if alike else [f"{stack}.{w}" for stack, ws in by_stack.items() for w in ws]
-    return words + [
-        f"{k.removeprefix('model.')}={flat[k]}" for k in VARIANT_KEYS if flat[k] != saved[k]
-    ]
-
-
-def text_variant(settings: Settings) -> list[str]:
-    """Names any text but the test split, however it was asked for."""
-    source = settings.data.eval_source
-    if source and source.startswith(tfds.PREFIX):
-        return [f"eval_source={source}", f"eval_split={settings.data.eval_split or 'test'}"]
-    if source:
-        return [f"eval_source={Path(source).name}"]
-    return [] if settings.eval.split == "test" else [f"split={settings.eval.split}"]
+    origin = open_origin(spec, use_stored_method)
+    # A saved config's own mask and variants are for its evaluation.
+    origin.saved = {k: v for k, v in origin.saved.items() if not k.startswith("eval.variants.")}
+    return opened(origin, {"eval.mask": None} | changes)
 
 
 def load(
@@ -143,9 +99,9 @@ def load(
     *,
     use_stored_method: bool = False,
 ) -> tuple[Transformer, Tokenizer]:
-    """A saved run's model and tokenizer. `overrides` maps dotted `model.*` keys to values."""
-    for key in keys.checked(overrides or {}):
-        require(key.startswith("model."), f"{key} has no effect on a loaded model. Remove it.")
-    run = open_run(workdir, overrides, use_stored_method)
-    assert run.experiment.tokenizer is not None
-    return run.model, run.experiment.tokenizer
+    """The model and tokenizer of a run, of `hf:NAME` or of a checkpoint's folder.
+
+    `overrides` maps dotted `model.*` keys, or `eval.mask`, to values.
+    """
+    found = open_model(workdir, overrides, use_stored_method)
+    return found.model, found.origin.tokenizer

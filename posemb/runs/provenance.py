@@ -23,6 +23,7 @@ FIELDS = {
     "wandb_id",
     "launches",
     "extensions",
+    "parent",
 }
 
 

@@ -18,7 +18,7 @@ QUOTED = ("=", "+", "-", "@", "\t", "\r", "'")
 ANSWERS = {"examples": int, "accuracy": float, "exact_match": float}
 GAINS = dict.fromkeys(("gain", "gain_low", "gain_high"), float)
 # Blank where they do not apply, or where the status says why there is no number.
-FIGURES = {"loss", "perplexity", "bits_per_byte", "unknown_rate", *ANSWERS, *GAINS}
+FIGURES = {"loss", "perplexity", "bits_per_byte", "unknown_rate", "stride", *ANSWERS, *GAINS}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,11 +95,13 @@ RESULTS = Table(
     | _END
     | ANSWERS
     | GAINS
-    | {"unknown_rate": float},
+    | {"unknown_rate": float, "stride": int, "start_token": str},
     key=("variant", "protocol", "targets", "length"),
 )
 POSITIONS = Table("positions.csv", _RUN | _BIN | _END, key=("variant", "targets"))
 DISTANCES = Table(
-    "distances.csv", _RUN | _BIN | _END | ANSWERS, key=("variant", "targets", "length")
+    "distances.csv",
+    _RUN | {"protocol": str} | _BIN | _END | ANSWERS,
+    key=("variant", "targets", "length"),
 )
 TABLES = (RESULTS, POSITIONS, DISTANCES)

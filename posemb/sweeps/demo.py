@@ -5,12 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from posemb.config import keys, stacks
-from posemb.config.experiment import resolve
 from posemb.errors import require
 from posemb.report.merge import check_destination, report
-from posemb.runs.corpus import prepare_corpus
 from posemb.runs.folder import RunFolder
 from posemb.runs.results import Row
+from posemb.training.request import request
 from posemb.training.run import Job
 
 METHODS = ("learned_absolute", "sinusoidal", "rope", "alibi", "kerple", "relative")
@@ -25,9 +24,9 @@ def demo(workdir: Path, overrides: Mapping[str, Any]) -> list[Row]:
     )
     root = RunFolder(workdir)
     check_destination(root.path)
-    experiments = [resolve(CONFIG | {keys.METHOD: method}, changes) for method in METHODS]
-    corpus = prepare_corpus(experiments[0].settings)
-    jobs = [Job(e, RunFolder(root.path / e.method_name), corpus) for e in experiments]
+    asked = [request(CONFIG | {keys.METHOD: m}, changes, RunFolder(root.path / m)) for m in METHODS]
+    corpus = asked[0].corpus()
+    jobs = [Job(one, corpus) for one in asked]
     for job in jobs:
         job.run()
     return report([job.folder.path for job in jobs], root.path)

@@ -12,11 +12,10 @@ from typing import Any, Literal
 
 from posemb.config import keys, stacks
 from posemb.config.keys import Flat
-from posemb.config.settings import Settings
 from posemb.config.values import fit
 from posemb.errors import require, require_positive, suggest
 
-PREFIX = "sweep."
+PREFIX = keys.SWEEP
 MOST_POINTS, LONGEST_NAME = 10_000, 120
 
 
@@ -126,7 +125,7 @@ def parse(flat: Flat) -> Sweep:
         slurm=Slurm(**keys.under(options, "slurm.")),
     )
     _check(sweep, section)
-    return _evaluating(sweep) if sweep.runs else sweep
+    return sweep
 
 
 def _axes(section: Flat, name: str) -> dict[str, tuple[Any, ...]]:
@@ -173,13 +172,6 @@ def _check(sweep: Sweep, section: Flat) -> None:
             and key not in ("train.length", "train.source_length"),
             f"Trials that differ in {key} have no common validation loss. Move it to sweep.grid.",
         )
-
-
-def _evaluating(sweep: Sweep) -> Sweep:
-    """Each run has its own config, so only the keys that are not at their defaults apply."""
-    defaults = keys.flatten(Settings())
-    base = {k: v for k, v in sweep.base.items() if k not in defaults or defaults[k] != v}
-    return dataclasses.replace(sweep, base=base)
 
 
 def name_of(overrides: Flat) -> str:

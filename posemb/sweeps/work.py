@@ -11,10 +11,10 @@ from posemb.errors import DivergedError, RunError, UsageError, require
 from posemb.evaluation.run import check_evaluation, evaluate
 from posemb.report.merge import check_destination, report
 from posemb.runs import lock
-from posemb.runs.corpus import prepare_corpus
 from posemb.runs.folder import RunFolder, recipe_of
 from posemb.runs.results import RESULTS, Row
 from posemb.sweeps.tasks import Board, Task
+from posemb.training.request import request
 from posemb.training.run import Job
 
 
@@ -27,12 +27,12 @@ class Worker:
         base = self.sweep.base
         folder = RunFolder(self.board.folder(task))
         grouped = base | {"wandb.group": base.get("wandb.group") or self.board.root.name}
-        experiment = folder.resolve(grouped, overrides)
-        settings = experiment.settings
+        asked = request(grouped, overrides, folder)
+        settings = asked.experiment.settings
         data = json.dumps([dataclasses.asdict(settings.data), settings.train.init_from])
         if data not in self._corpora:
-            self._corpora[data] = prepare_corpus(settings, folder.path)
-        return Job(experiment, folder, self._corpora[data])
+            self._corpora[data] = asked.corpus()
+        return Job(asked, self._corpora[data])
 
     def check_all(self) -> None:
         """Every point, before the first one starts."""
@@ -53,13 +53,20 @@ class Worker:
         """What the task trains, if that is known yet."""
         if task.kind == "evaluation":
             for point in self.sweep.points:
-                check_evaluation(self.board.folder(task), self.sweep.base | point)
+                check_evaluation(RunFolder(self.board.folder(task)), self.sweep.base | point)
             return None
         overrides = self.board.overrides(task)
         if overrides is None:
             return None
         job = self._job(task, overrides)
-        return json.dumps([recipe_of(job.experiment), job.corpus.fingerprint], sort_keys=True)
+        return json.dumps(
+            [
+                recipe_of(job.experiment),
+                job.corpus.fingerprint,
+                job.experiment.settings.train.init_from,
+            ],
+            sort_keys=True,
+        )
 
     def do(self, number: int) -> None:
         """Records how the task ended. Only a divergence, which is a result, raises nothing."""

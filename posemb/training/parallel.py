@@ -36,11 +36,7 @@ class OnMesh:
         self.rebuild, self.train = rebuilder(model), train
         shapes = jax.eval_shape(initial_state, parameters(model))
         self.specs = mesh.weight_specs(shapes, train.fsdp)
-        self.like = jax.tree.map(
-            lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
-            shapes,
-            mesh.on_mesh(self.specs),
-        )
+        self.like = mesh.like_weights(shapes, train.fsdp)
         self.step = make_step(self.rebuild, train, seed, self.summing)
         self.steps_per_call = _steps_per_call(model, train.batch_size, widths)
 

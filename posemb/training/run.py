@@ -11,26 +11,26 @@ import jax
 import numpy as np
 
 from posemb import console, hosts, mesh
-from posemb.config.experiment import Experiment
 from posemb.data.batches import TrainingBatches
 from posemb.data.corpus import Corpus
-from posemb.errors import DivergedError
+from posemb.errors import DivergedError, require
+from posemb.evaluation.measuring import Evaluation
 from posemb.evaluation.plan import plan_evaluation, plan_validation
-from posemb.evaluation.run import Evaluation
+from posemb.evaluation.run import measure_all
 from posemb.evaluation.scoring import Scorer
-from posemb.models.parameters import count, parameters, rebuilder
+from posemb.models.parameters import Parameters, count, parameters
 from posemb.models.transformer import Transformer
 from posemb.runs import lock, storage
-from posemb.runs.checkpoints import Checkpoint, Checkpoints, Saver
-from posemb.runs.corpus import prepare_corpus
+from posemb.runs.checkpoints import Checkpoints, Saver
 from posemb.runs.folder import RunFolder
-from posemb.runs.loading import Run, text_variant
 from posemb.runs.metrics import Metrics
 from posemb.runs.results import Row
 from posemb.runs.tracking import Tracker
+from posemb.runs.variants import variants_of
 from posemb.training import memory, parallel
 from posemb.training.feed import Feed
 from posemb.training.loop import Loop, Unlogged
+from posemb.training.request import Request, request
 from posemb.training.schedule import decay_start
 from posemb.training.step import State
 
@@ -40,20 +40,26 @@ def train(
 ) -> list[Row]:
     """Train, then evaluate, and return the result rows. Called again, it resumes."""
     folder = RunFolder(workdir)
-    experiment = folder.resolve(config, overrides)
-    parallel.check_batch(experiment.settings.train)
+    asked = request(config, overrides, folder)
+    parallel.check_batch(asked.experiment.settings.train)
     if not storage.is_remote(folder.path) and hosts.by_first(lambda: lock.is_held(folder.path)):
         raise lock.InUseError(str(folder.path))
-    return Job(experiment, folder, prepare_corpus(experiment.settings, folder.path)).run()
+    return Job(asked, asked.corpus()).run()
 
 
 class Job:
     """Making one checks the request and writes nothing."""
 
-    def __init__(self, experiment: Experiment, folder: RunFolder, corpus: Corpus) -> None:
+    def __init__(self, asked: Request, corpus: Corpus) -> None:
+        experiment, folder = asked.experiment.with_tokenizer(corpus.tokenizer), asked.folder
         settings, train = experiment.settings, experiment.settings.train
-        experiment = experiment.with_tokenizer(corpus.tokenizer)
+        assert folder is not None
+        require(train.steps, "train.steps is 0. To score a model as it is, use `posemb eval`.")
         folder.check(experiment, corpus)
+        if asked.parent_config is None:
+            folder.check_parent(None)
+        asked.check_held_out(corpus)
+        self.asked, self.variants = asked, variants_of(experiment, experiment.flat)
         self.experiment, self.folder, self.corpus = experiment, folder, corpus
         self.checkpoints = Checkpoints(folder.path)
         self.batches = TrainingBatches(
@@ -65,30 +71,39 @@ class Job:
     def run(self, evaluate: bool = True) -> list[Row]:
         settings, folder = self.experiment.settings, self.folder
         memory.check_weights(self.experiment)
-        model = _on_host(self.experiment.build)
+        self.model = self.experiment.outline()
         self.stepper = parallel.stepper(
-            model, settings.train, settings.seed, self.experiment.objective.widths
+            self.model, settings.train, settings.seed, self.experiment.objective.widths
         )
+        # Before the folder exists, so that a faulty method or parent leaves nothing behind.
+        first, parent = None, None
+        if self.asked.origin:
+            first, parent = self.asked.inherit(self.experiment)
+            folder.check_parent(parent)
         if (self.checkpoints.latest() or 0) < settings.train.steps:
-            self.feed  # noqa: B018  (before the folder exists: a faulty method leaves nothing)
+            self.feed  # noqa: B018
         with lock.held(folder.path) as verify_lock:
             folder.check(self.experiment, self.corpus)  # another command may have come first
-            saved = self._resume_point()
-            done = saved.step if saved else 0
+            state, unlogged = self._resume_point() or (self._first_state(first), Unlogged())
+            del first
+            done = int(state.step)
             unfinished = done < settings.train.steps
-            folder.begin(self.experiment, self.corpus, count(parameters(model)), done)
-            run = Run(folder, self.experiment, model, " ".join(text_variant(settings)))
+            folder.begin(self.experiment, self.corpus, count(state.parameters), done, parent)
             with Tracker.of_run(folder.path, training=unfinished) as tracker:
                 if unfinished:
-                    values = self._train(run, saved, tracker, verify_lock).parameters
-                else:
-                    assert saved is not None
-                    values = saved.items["parameters"]
-                run = dataclasses.replace(run, model=rebuilder(model)(values))
-                del model, saved  # the first weights and the moments leave room for long windows
+                    state = self._train(state, unlogged, tracker, verify_lock)
+                values = state.parameters
+                del state  # the moments leave room for long windows
                 if not evaluate:
                     return []
-                return Evaluation(run, self.plan).finish(tracker, reuse=not unfinished)
+                return measure_all(
+                    folder.path, self.variants, values, self.plan, tracker, not unfinished
+                )
+
+    def _first_state(self, inherited: Parameters | None) -> State:
+        split = self.experiment.settings.train.fsdp
+        fresh = inherited or mesh.place_weights(parameters(_on_host(self.experiment.build)), split)
+        return self.stepper.start(fresh)
 
     @functools.cached_property
     def feed(self) -> Feed:
@@ -101,7 +116,7 @@ class Job:
         memory.check_step(self.stepper.compile(feed.stacked(range(1))[1]), train)
         return feed
 
-    def _resume_point(self) -> Checkpoint | None:
+    def _resume_point(self) -> tuple[State, Unlogged] | None:
         """The checkpoint to go on from. If train.steps was raised, this records the extension."""
         train, like = self.experiment.settings.train, self.stepper.like
         steps_before = self.folder.config()["train.steps"] if self.folder.holds_run else train.steps
@@ -116,26 +131,22 @@ class Job:
         self.checkpoints.discard_after(done)
         if extended:
             self.folder.extend(self.experiment, self.corpus, done, done <= alike_until)
-        if done:
-            console.note(f"{self.folder.path.name}: {done} of {train.steps} steps are done.")
-        return saved
+        if saved is None:
+            return None
+        console.note(f"{self.folder.path.name}: {done} of {train.steps} steps are done.")
+        step = mesh.place_weights(np.int32(done), split=False)
+        return State(step, **saved.items), Unlogged(**saved.notes["unlogged"])
 
     def _train(
-        self, run: Run, saved: Checkpoint | None, tracker: Tracker, verify_lock: Callable[[], None]
+        self, state: State, unlogged: Unlogged, tracker: Tracker, verify_lock: Callable[[], None]
     ) -> State:
         settings, path = self.experiment.settings, self.folder.path
         train, feed = settings.train, self.feed
-        if saved:
-            step = mesh.place_weights(np.int32(saved.step), split=False)
-            state, unlogged = State(step, **saved.items), Unlogged(**saved.notes["unlogged"])
-        else:
-            values = mesh.place_weights(parameters(run.model), train.fsdp)
-            state, unlogged = self.stepper.start(values), Unlogged()
         console.note(
             f"{path.name}: {self.experiment.method_name}, {count(state.parameters):,} "
             f"parameters, {self.batches.describe(train.steps)}."
         )
-        scorer = Scorer(run.model, settings.eval.memory_mib, train.fsdp)
+        scorer = Scorer(self.model, settings.eval.memory_mib, train.fsdp)
         # A longer run can go on from where this one's decay begins.
         milestones = tuple(filter(None, [train.schedule == "wsd" and decay_start(train)]))
         with Saver(path, also_keep=milestones) as saver:
@@ -156,7 +167,10 @@ class Job:
             try:
                 return loop.run(state, unlogged)
             except DivergedError:
-                Evaluation(run, self.plan).record_divergence()
+                for variant in self.variants:
+                    Evaluation(
+                        path, variant, self.stepper.like.parameters, self.plan
+                    ).record_divergence()
                 raise
 
 

@@ -13,7 +13,7 @@ from posemb.attention import device, fused
 from posemb.attention.masks import Mask
 from posemb.config.experiment import resolve
 from posemb.data.examples import Batch
-from posemb.training.step import initial_state, make_step, repeated
+from posemb.training.parallel import stepper
 from tests.attention.reference import allowed, dense, with_gradients
 from tests.helpers import METHOD, close, make, normal
 
@@ -119,9 +119,9 @@ def test_the_training_step_lowers(pretend, monkeypatch, platform, target, method
     )
     sizes = {"model.width": 128, "model.heads": 2, "model.layers": 1, "train.length": 1024}
     experiment = resolve(sizes | {METHOD: method, "model.dtype": "bfloat16"})
-    model, ids = experiment.build(), np.zeros((1, 2, 1024), np.int32)
-    steps = repeated(make_step(model, experiment.settings.train, 0))
-    traced = steps.trace(initial_state(model), Batch(ids, ids, ids == 0), 1)
+    model, ids = experiment.build(), np.zeros((2, 1024), np.int32)
+    steps = stepper(model, experiment.settings.train, 0, experiment.objective.widths)
+    traced = jax.jit(steps.step).trace(steps.like, Batch(ids, ids, ids == 0))
     text = traced.lower(lowering_platforms=(target,)).as_text()
     assert marker in text
     assert "1024x1024x" not in text

@@ -42,7 +42,7 @@ def test_a_mistake_exits_2_with_one_message_and_writes_nothing(
 ):
     monkeypatch.chdir(tmp_path)
     assert main(["train", "--workdir", "run", *words]) == 2
-    (line,) = capsys.readouterr().err.splitlines()
+    (line,) = [s for s in capsys.readouterr().err.splitlines() if not s.startswith("Data: ")]
     assert message in line
     assert not list(tmp_path.iterdir())
 

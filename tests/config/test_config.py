@@ -161,4 +161,9 @@ def test_the_reference_lists_exactly_the_keys():
     )
     tables = re.findall(r"^\| key \| default.*\n((?:\|.*\n)+)", pages, re.MULTILINE)
     listed = set(re.findall(r"^\| `([\w.]+)`", "".join(tables), re.MULTILINE))
-    assert listed == {*keys.TYPES, *keys.ALIASES, *(p + "NAME" for p in keys.OPEN_PREFIXES)}
+    assert listed == {
+        *keys.TYPES,
+        *keys.ALIASES,
+        keys.VARIANTS + "NAME.KEY",
+        *(p + "NAME" for p in keys.OPEN_PREFIXES),
+    }

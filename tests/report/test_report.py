@@ -25,7 +25,7 @@ def row(length=8, loss=1.0, **changes):
         | who
         | place
         | numbers
-        | {"tokens": 10, "status": "ok"}
+        | {"tokens": 10, "status": "ok", "start_token": "none"}
         | changes
     )
 

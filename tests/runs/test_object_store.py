@@ -1,10 +1,11 @@
 """Our own files on a stand-in for an object store. Orbax's stay on the disk."""
 
+import io
 
 import fsspec
 import pytest
 from etils import epath
-from fsspec.implementations.memory import MemoryFileSystem
+from fsspec.implementations.memory import MemoryFile, MemoryFileSystem
 
 import posemb
 from posemb.cli.main import main
@@ -25,11 +26,17 @@ class Store(MemoryFileSystem):
 
     def _open(self, path, mode="rb", **options):
         assert mode in ("rb", "wb"), f"an object cannot be opened with {mode}"
+        path = self._strip_protocol(path)
         if mode == "rb":
-            return super()._open(path, mode, **options)
-        file = super()._open(path, mode, **options | {"autocommit": False})
-        file.close = file.commit
-        return file
+            return io.BytesIO(self.cat_file(path))
+
+        class Upload(io.BytesIO):
+            def close(upload):
+                if not upload.closed:
+                    self.store[path] = MemoryFile(self, path, upload.getvalue())
+                super().close()
+
+        return Upload()
 
     def mv(self, *paths, **options):
         raise AssertionError("an object cannot be renamed")

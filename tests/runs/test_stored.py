@@ -43,10 +43,9 @@ def test_a_stored_run_resumes_to_its_stored_results(stored):
     same(RESULTS.read(stored), expected)
 
 
-# Orbax abandons its other reads when one fails.
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_a_damaged_checkpoint_is_named(run):
+def test_a_damaged_checkpoint_is_named_and_the_rows_say_which_step_was_used(run, capsys):
     shutil.rmtree(run / "checkpoints" / "12" / "parameters" / "ocdbt.process_0")
-    with pytest.raises(posemb.RunError, match=r"Cannot read the checkpoint .*12"):
-        posemb.load(run)
-    gc.collect()
+    assert posemb.evaluate(run)[0]["variant"] == "step=8"
+    (warning,) = [line for line in capsys.readouterr().err.splitlines() if "Cannot read" in line]
+    assert "checkpoints/12" in warning
+    assert warning.endswith("Falling back to the one before.")

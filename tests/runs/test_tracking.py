@@ -108,8 +108,10 @@ def test_the_shipped_agent_file_drives_a_trial_into_its_own_folder(tiny, tmp_pat
     sweep = yaml.safe_load((ROOT / "configs/sweeps/wandb.yaml").read_text())
     chosen = {key: p.get("values", ["offline"])[-1] for key, p in sweep["parameters"].items()}
     arguments = create_sweep_command_args({"args": {k: {"value": v} for k, v in chosen.items()}})
-    words = sweep["command"][sweep["command"].index("train") : -1] + arguments["args"] + flags(
-        {key: value for key, value in tiny.items() if key != "wandb.mode"}
+    words = (
+        sweep["command"][sweep["command"].index("train") : -1]
+        + arguments["args"]
+        + flags({key: value for key, value in tiny.items() if key != "wandb.mode"})
     )
     monkeypatch.chdir(tmp_path)
     (tmp_path / "configs").symlink_to(ROOT / "configs")

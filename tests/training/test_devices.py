@@ -8,12 +8,12 @@ import jax
 import pytest
 
 import posemb
+from posemb import mesh
 from posemb.cli.main import main
 from posemb.models.parameters import named, parameters
 from posemb.runs.checkpoints import Checkpoints
 from posemb.runs.metrics import Metrics
 from posemb.runs.results import RESULTS
-from posemb.training import memory
 from tests.helpers import METHOD, SMALL, close, flags
 from tests.processes import finish, launch, launch_pair, wait_until
 
@@ -50,7 +50,8 @@ def assert_same_run(found, expected):
         assert a == pytest.approx(b, abs=1e-5)
     like = parameters(posemb.load(expected)[0])
     a, b = (
-        Checkpoints(r).restore(20, "moments", {"mu": like, "nu": like}) for r in (found, expected)
+        Checkpoints(r).newest({"moments": {"mu": like, "nu": like}}).items["moments"]
+        for r in (found, expected)
     )
     assert min(abs(x).max() for k, x in named(b["mu"]).items() if ".position." in k) > 1e-6
     close(a["mu"], b["mu"], 1e-6)
@@ -120,7 +121,7 @@ def test_a_batch_that_the_devices_do_not_divide_is_refused(tiny, tmp_path, monke
 def test_what_cannot_fit_is_refused_before_anything_is_written(tiny, tmp_path, monkeypatch):
     with pytest.raises(posemb.UsageError, match=r"parameters.* GiB .*Lower model\.width"):
         posemb.train(tiny | {"model.width": 1 << 18}, tmp_path / "run")
-    monkeypatch.setattr(memory, "device_bytes", lambda: 200_000)  # room for the weights alone
+    monkeypatch.setattr(mesh, "device_bytes", lambda: 200_000)  # room for the weights alone
     with pytest.raises(posemb.UsageError, match=r"step needs.*Raise train\.micro_batches"):
         posemb.train(tiny, tmp_path / "run")
     assert not list(tmp_path.iterdir())

@@ -90,16 +90,16 @@ def test_kills_at_random_moments_end_in_the_same_bits(tiny, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
 def test_a_disk_that_fills_is_an_error_and_the_last_checkpoint_is_whole(run, tiny, tmp_path):
     workdir = shutil.copytree(run, tmp_path / "full")
     shutil.rmtree(workdir / "checkpoints" / "12")
 
-    def small_files():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (16_000, 16_000))
-
     words = ("train", "--workdir", workdir, *flags(tiny))
     no_cache = {"JAX_ENABLE_COMPILATION_CACHE": "false"}
-    said = finish(launch(*words, preexec_fn=small_files, env=no_cache), 1)
+    process = launch(*words, env=no_cache | {"PYTHONDONTWRITEBYTECODE": "1"})
+    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (16_000, 16_000))
+    said = finish(process, 1)
     assert "Could not save step 12" in said
     assert Checkpoints(workdir).steps() == [8]
     posemb.train(tiny, workdir)
@@ -118,8 +118,6 @@ def one_bit_flipped(checkpoint):
     largest.write_bytes(content)
 
 
-# Orbax abandons its other reads when one fails.
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("damage", [cut_short, one_bit_flipped])
 def test_a_damaged_newest_checkpoint_falls_back_with_a_warning(run, tiny, tmp_path, capsys, damage):
     workdir = shutil.copytree(run, tmp_path / "damaged")

@@ -1,29 +1,30 @@
-"""Evaluate a saved run."""
+"""Evaluate a saved run or a published model."""
 
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 
 from posemb.cli.shared import (
+    MODEL_HELP,
     Overrides,
     add_config,
     add_hosts,
+    add_stored_method,
     config_of,
     join_hosts,
     keep_compiled_programs,
     show,
 )
+from posemb.errors import require
 
 TAKES_OVERRIDES = True
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--workdir", required=True, help="the run's folder")
+    parser.add_argument("--workdir", help="the run's folder; with --model, by default runs/NAME")
+    parser.add_argument("--model", help=MODEL_HELP)
     add_config(parser)
+    add_stored_method(parser)
     add_hosts(parser)
-    parser.add_argument(
-        "--use-stored-method",
-        action="store_true",
-        help="run the copy of the method's code that is in the run's folder",
-    )
 
 
 def run(arguments: Namespace, overrides: Overrides) -> None:
@@ -33,5 +34,7 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
     join_hosts(arguments)
     keep_compiled_programs()
     changes = checked(config_of(arguments)) | checked(overrides)
-    rows = evaluate(arguments.workdir, changes, use_stored_method=arguments.use_stored_method)
-    show(rows, arguments.workdir)
+    model, stored = arguments.model, arguments.use_stored_method
+    require(arguments.workdir or model, "Give a run as --workdir, or a published model as --model.")
+    workdir = arguments.workdir or Path("runs", Path(model.removeprefix("hf:")).resolve().name)
+    show(evaluate(workdir, changes, model=model, use_stored_method=stored), workdir)

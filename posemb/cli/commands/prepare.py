@@ -12,7 +12,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace, overrides: Overrides) -> None:
-    from posemb.config.experiment import resolve
     from posemb.config.objective import objective_of
     from posemb.data.batches import TrainingBatches
     from posemb.data.cache import Cache
@@ -20,12 +19,13 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
     from posemb.errors import require
     from posemb.evaluation.plan import other_data, plan_evaluation, plan_validation
     from posemb.report.tables import print_table
-    from posemb.runs.corpus import prepare_corpus
+    from posemb.training.request import request
 
-    settings = resolve(config_of(arguments), overrides).settings
+    asked = request(config_of(arguments), overrides, None)
+    settings = asked.experiment.settings
     data, train, lengths = settings.data, settings.train, settings.eval.lengths or ()
     require(data.objective != "task", "A task's examples are made as needed. Just train on it.")
-    corpus = prepare_corpus(settings)
+    corpus = asked.corpus()
     parts = dict(corpus.splits | corpus.pairs)
     if data.eval_source:
         parts["eval_source"] = other_data(settings, corpus.tokenizer, corpus.trained_digests)

@@ -1,0 +1,42 @@
+"""Write a Llama- or NeoX-shaped model, with its RoPE scaling, for transformers."""
+
+from argparse import ArgumentParser, Namespace
+
+from posemb.cli.shared import Overrides, add_config, add_model, config_of
+
+TAKES_OVERRIDES = True
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_model(parser)
+    add_config(parser)
+    parser.add_argument("--out", required=True, help="a new or empty local folder")
+
+
+def run(arguments: Namespace, overrides: Overrides) -> None:
+    from posemb.config.keys import checked
+    from posemb.errors import require
+    from posemb.pretrained import export, expressing
+    from posemb.runs.loading import open_model
+
+    require("://" not in arguments.out, "--out must be a local folder. Copy it from there.")
+    found = open_model(
+        arguments.model or arguments.workdir,
+        checked(config_of(arguments)) | checked(overrides),
+        arguments.use_stored_method,
+    )
+    experiment, tokenizer = found.variants[0].experiment, found.origin.tokenizer
+    expressing.config_json(experiment.shape, experiment.flat)  # refuses before the weights are read
+    as_json = tokenizer.to_json()
+    folder = export(
+        found.model,
+        experiment.flat,
+        as_json.encode() if as_json else None,
+        arguments.out,
+        tokenizer.specials.start,
+        found.origin.end_tokens,
+    )
+    if not as_json:
+        for name, content in tokenizer.files.items():
+            (folder / name).write_bytes(content)
+    print(f"Wrote {folder}")

@@ -1,0 +1,43 @@
+"""Continue a text, with a KV cache."""
+
+from argparse import ArgumentParser, Namespace
+
+from posemb.cli.shared import Overrides, add_config, add_model, config_of, keep_compiled_programs
+
+TAKES_OVERRIDES = True
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_model(parser)
+    add_config(parser)
+    parser.add_argument("--prompt", required=True, help="the text; an encoder-decoder's source")
+    parser.add_argument("--max-new-tokens", type=int, default=100, help="default: %(default)s")
+    parser.add_argument(
+        "--temperature", type=float, default=0.0, help="default: 0, which is greedy"
+    )
+    parser.add_argument("--top-k", type=int, help="sample among this many likeliest tokens")
+    parser.add_argument("--top-p", type=float, help="sample among the fewest that add up to this")
+    parser.add_argument("--seed", type=int, help="for sampling; default: 0")
+
+
+def run(arguments: Namespace, overrides: Overrides) -> None:
+    from posemb.config.keys import checked
+    from posemb.errors import require
+    from posemb.models.sampling import Sampling
+    from posemb.runs.loading import open_model
+    from posemb.runs.writing import write
+
+    keep_compiled_programs()
+    sampling = Sampling(arguments.temperature, arguments.top_k, arguments.top_p)
+    require(arguments.seed is None or sampling.temperature, "--seed needs a --temperature above 0.")
+    found = open_model(
+        arguments.model or arguments.workdir,
+        checked(config_of(arguments)) | checked(overrides),
+        arguments.use_stored_method,
+        also=("eval.start_token",),
+    )
+    for piece in write(
+        found, arguments.prompt, arguments.max_new_tokens, sampling, arguments.seed or 0
+    ):
+        print(piece, end="", flush=True)
+    print()

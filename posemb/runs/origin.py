@@ -1,0 +1,205 @@
+"""Where trained weights come from: a run's checkpoints, or a published model."""
+
+import abc
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from posemb import mesh, pretrained
+from posemb.config import keys, lookup, stacks
+from posemb.config.experiment import Experiment, resolve
+from posemb.config.keys import Flat
+from posemb.data.corpus import Trained
+from posemb.data.tokenizers.base import Tokenizer
+from posemb.data.tokenizers.loading import load_tokenizer
+from posemb.errors import UsageError, require
+from posemb.models.parameters import Parameters
+from posemb.runs.checkpoints import Checkpoints, checksums
+from posemb.runs.corpus import read_record, stored_tokenizer
+from posemb.runs.folder import RunFolder
+
+Find = Callable[[str, str], lookup.Method]
+
+
+class Origin(abc.ABC):
+    saved: Flat  # the config as trained
+    code_digests: dict[str, str]  # of users' methods, by stack
+    step: int | None = None  # of the weights, once they are read
+
+    @property
+    @abc.abstractmethod
+    def tokenizer(self) -> Tokenizer: ...
+
+    @property
+    @abc.abstractmethod
+    def trained(self) -> Trained:
+        """The text that it is known to have been trained on."""
+
+    @property
+    @abc.abstractmethod
+    def end_tokens(self) -> tuple[int, ...]: ...
+
+    @abc.abstractmethod
+    def weights(self, like: Parameters, split: bool, dtype: Any = jnp.float32) -> Parameters:
+        """On the mesh. `dtype` is what a published model is read as; a run's are float32."""
+
+    @abc.abstractmethod
+    def identity(self) -> dict[str, Any]:
+        """Its `name` and `label`, and a `revision` that changes with the weights."""
+
+    def finder(self, changes: Flat) -> Find:
+        return lambda stack, spec: lookup.find_method(spec)
+
+    def experiment(self, changes: Flat) -> Experiment:
+        return resolve(self.saved, changes, self.finder(changes))
+
+
+class Published(Origin):
+    def __init__(self, spec: str | os.PathLike[str], revision: str | None = None) -> None:
+        """With a `revision`, as an earlier `identity` gave it, no other is accepted."""
+        on_hub = str(spec).startswith("hf:")
+        self.checkpoint = pretrained.open_checkpoint(
+            f"{spec}@{revision}" if revision and on_hub else spec
+        )
+        require(
+            revision is None or revision == self.checkpoint.revision,
+            f"{spec} has changed since this folder was made. Choose another workdir.",
+        )
+        name, length = self.checkpoint.name, self.checkpoint.config["train.length"]
+        self._pinned = f"{name}@{self.checkpoint.revision}" if on_hub else name
+        self.code_digests = {}
+        self.saved = self.checkpoint.config | {
+            "data.tokenizer": self._pinned,
+            "train.init_from": self._pinned,
+            "train.steps": 0,
+            "train.fsdp": True,
+            # Published models are long and large already.
+            "eval.lengths": (length, 2 * length, 4 * length),
+        }
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self._pinned)
+
+    @property
+    def trained(self) -> Trained:
+        return Trained()
+
+    @property
+    def end_tokens(self) -> tuple[int, ...]:
+        return self.checkpoint.end_tokens
+
+    def experiment(self, changes: Flat) -> Experiment:
+        found = super().experiment(changes)
+        if found.settings.data.objective == "causal_lm" and "eval.position_windows" not in changes:
+            return super().experiment(changes | {"eval.position_windows": 0})
+        return found
+
+    def weights(self, like: Parameters, split: bool, dtype: Any = jnp.float32) -> Parameters:
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, dtype), like)
+        mesh.require_room(
+            mesh.bytes_per_device(shapes, split),
+            f"The weights of {self.checkpoint.name} need",
+            "Set model.dtype=bfloat16, or use more devices.",
+        )
+        return self.checkpoint.weights(like, dtype, lambda x: mesh.place_weights(x, split))
+
+    def identity(self) -> dict[str, Any]:
+        name, revision = self.checkpoint.name, self.checkpoint.revision
+        short = revision.removeprefix("sha256:")[:8]
+        return {"name": name, "label": f"{name.rpartition('/')[2]} #{short}", "revision": revision}
+
+
+class Stored(Origin):
+    def __init__(self, folder: RunFolder, use_stored_method: bool = False) -> None:
+        self.folder, self.use_stored_method = folder, use_stored_method
+        self.saved, self.code_digests = folder.config(), folder.provenance()["method_sha256"]
+        self._checksum = 0
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        return stored_tokenizer(self.folder.path)
+
+    @property
+    def trained(self) -> Trained:
+        return read_record(self.folder.path).trained
+
+    @property
+    def end_tokens(self) -> tuple[int, ...]:
+        return () if self.tokenizer.specials.end is None else (self.tokenizer.specials.end,)
+
+    def weights(self, like: Parameters, split: bool, dtype: Any = jnp.float32) -> Parameters:
+        found = Checkpoints(self.folder.path).newest({"parameters": mesh.like_weights(like, split)})
+        if found is None:
+            raise UsageError(f"{self.folder.path} has no checkpoint yet. Run `posemb train` first.")
+        self.step, self._checksum = found.step, checksums(found.items)["parameters"]
+        return found.items["parameters"]
+
+    def identity(self) -> dict[str, Any]:
+        """Ask after `weights`, which settles the step."""
+        label = self.folder.provenance()["label"]
+        unfinished = f" at step {self.step}" * (self.step != self.saved["train.steps"])
+        revision = f"step {self.step}, checksum {self._checksum:08x}"
+        return {"name": str(self.folder.path), "label": label + unfinished, "revision": revision}
+
+    def finder(self, changes: Flat) -> Find:
+        def is_named(stack: str) -> bool:
+            """Whether the user has asked for a method other than the one that the run names."""
+            before, now = (stacks.choice(c, stack) for c in (self.saved, self.saved | changes))
+            return now.spec != before.spec
+
+        require(
+            not self.use_stored_method or not all(map(is_named, self.code_digests)),
+            "The stored copy is for a run's own user-written method, not for the one asked for.",
+        )
+
+        def find(stack: str, spec: str) -> lookup.Method:
+            own = ":" in spec and not is_named(stack)
+            return lookup.find_method(spec, self._trained_code(stack, spec) if own else None)
+
+        return find
+
+    def _trained_code(self, stack: str, spec: str) -> lookup.UserCode:
+        """The code that the run was trained with. A run's folder may come from anyone."""
+        copy, digest = self.folder.stored_method(stack), self.code_digests.get(stack)
+        if self.use_stored_method:
+            code = lookup.UserCode(copy, copy.read_bytes() if copy.is_file() else b"")
+            require(
+                code.digest == digest, f"{copy} is not the code that this run was trained with."
+            )
+            return code
+        remedy = (
+            f"To run the copy stored with the run, read {copy} first, then pass "
+            "--use-stored-method (in Python, use_stored_method=True)."
+        )
+        try:
+            original = lookup.read_user_code(spec)
+        except UsageError as error:
+            raise UsageError(f"{error} {remedy}") from None
+        assert original is not None
+        inside = original.path.resolve().is_relative_to(self.folder.path)
+        require(not inside, f"{original.path} is part of the run's folder. {remedy}")
+        require(original.digest == digest, f"{original.path} has changed since training. {remedy}")
+        return original
+
+
+def open_origin(spec: str | os.PathLike[str], use_stored_method: bool = False) -> Origin:
+    """`hf:NAME`, a checkpoint's folder, a run's, or one that holds a published model's results."""
+    if pretrained.is_checkpoint(spec):
+        origin: Origin = Published(spec)
+    else:
+        folder = RunFolder(spec)
+        if folder.config()["train.steps"]:
+            return Stored(folder, use_stored_method)
+        parent = folder.provenance()["parent"]
+        origin = Published(parent["name"], parent["revision"])
+    require(not use_stored_method, "A published model has no stored method. Remove that option.")
+    return origin
+
+
+def model_keys(flat: Flat) -> Flat:
+    return {f"model.{key}": value for key, value in keys.under(flat, "model.").items()}

@@ -1,0 +1,133 @@
+"""What may differ from a model as it was trained, and the words that name the difference."""
+
+import dataclasses
+from pathlib import Path
+
+from posemb.config import keys, stacks
+from posemb.config.experiment import Experiment, resolve
+from posemb.config.keys import Flat
+from posemb.config.lookup import Method, find_method
+from posemb.config.model_keys import VARIANT_KEYS
+from posemb.config.options import differences
+from posemb.config.settings import Settings
+from posemb.data import tfds
+from posemb.errors import UsageError, require
+from posemb.models.parameters import named, parameters
+from posemb.runs.checkpoints import require_fit
+
+MASK, SINKS = "eval.mask", 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    experiment: Experiment
+    name: str  # empty for the model as it was trained
+
+
+def varies_the_model(key: str) -> bool:
+    return key in VARIANT_KEYS or key == MASK or stacks.is_method_key(key)
+
+
+def variants_of(
+    asked: Experiment, saved: Flat, digests: dict[str, str] | None = None
+) -> list[Variant]:
+    """The model as asked for, then each of `eval.variants`. All take the same weights.
+
+    `saved` and `digests` are the config and users' code as trained.
+    """
+    digests = _digests(asked) if digests is None else digests
+    base = _masked(asked)
+    found = [Variant(base, " ".join(_changed(saved, base, digests)))]
+    shapes = named(parameters(base.outline())) if asked.settings.eval.variants else {}
+    for name, changes in _listed(asked.settings).items():
+        try:
+            experiment = _masked(_with(asked, changes))
+            require_fit(named(parameters(experiment.outline())), shapes)
+        except UsageError as error:
+            raise UsageError(f"eval.variants.{name}: {error}") from None
+        words = _changed(saved, experiment, digests)
+        require(
+            _changed(base.flat, experiment, _digests(base)),
+            f"eval.variants.{name} changes nothing: the plain model is always scored. Remove it.",
+        )
+        found.append(
+            Variant(experiment, " ".join(words if words[:1] == [name] else [f"{name}:", *words]))
+        )
+    return found
+
+
+def _digests(experiment: Experiment) -> dict[str, str]:
+    return {stack: m.code.digest for stack, m in experiment.methods.items() if m.code}
+
+
+def _listed(settings: Settings) -> dict[str, Flat]:
+    listed: dict[str, Flat] = {}
+    for dotted, value in settings.eval.variants.items():
+        name, _, key = dotted.partition(".")
+        require(key, f"eval.variants.{name} must hold config keys, such as {name}.{keys.METHOD}.")
+        listed.setdefault(name, {})[key] = value
+    for name, changes in listed.items():
+        listed[name] = keys.checked(changes)
+        for key in listed[name]:
+            require(
+                varies_the_model(key),
+                f"eval.variants.{name} cannot set {key}. Variants are scored on the same targets, "
+                "so they may change only the method, its options, the mask and model.dtype.",
+            )
+    return listed
+
+
+def _with(experiment: Experiment, changes: Flat) -> Experiment:
+    def find(stack: str, spec: str) -> Method:
+        own = experiment.methods[stack]
+        return own if own.spec == spec else find_method(spec)
+
+    return dataclasses.replace(
+        resolve(experiment.flat, changes, find), tokenizer=experiment.tokenizer
+    )
+
+
+def _masked(experiment: Experiment) -> Experiment:
+    """`eval.mask` sizes a mask so that no query meets more keys or distances than in training."""
+    mask, flat = experiment.settings.eval.mask, experiment.flat
+    if mask is None:
+        return experiment
+    length = max(experiment.objective.widths)
+    sinks = flat["model.sinks"] or SINKS
+    sizes = {
+        "window": {"model.window": length},
+        "sinks": {"model.window": length - sinks, "model.sinks": sinks},
+        "block": {"model.mask_block": length // 2},
+    }[mask]
+    changes = {key: size for key, size in sizes.items() if flat[key] is None}
+    require(
+        changes,
+        f"eval.mask={mask} adds nothing, since {' and '.join(sizes)} is set. Unset eval.mask.",
+    )
+    return _with(experiment, changes | {MASK: None})
+
+
+def _changed(saved: Flat, now: Experiment, digests: dict[str, str]) -> list[str]:
+    flat, by_stack = now.flat, {}
+    for stack, before in stacks.choices(saved).items():
+        method, words = now.methods[stack], []
+        digest = method.code and method.code.digest
+        if method.name != before.spec.rpartition(":")[2] or digest != digests.get(stack):
+            words.append(method.name + (f"#{digest[:8]}" if digest else ""))
+        by_stack[stack] = words + differences(before, stacks.choice(flat, stack), method.cls)
+    first, *others = by_stack.values()
+    alike = all(words == first for words in others)
+    words = first if alike else [f"{stack}.{w}" for stack, ws in by_stack.items() for w in ws]
+    return words + [
+        f"{k.removeprefix('model.')}={flat[k]}" for k in VARIANT_KEYS if flat[k] != saved[k]
+    ]
+
+
+def text_variant(settings: Settings) -> list[str]:
+    """Names any text but the test split, however it was asked for, and a start token."""
+    source, words = settings.data.eval_source, ["start_token"] * bool(settings.eval.start_token)
+    if source and source.startswith(tfds.PREFIX):
+        return [f"eval_source={source}", f"eval_split={settings.data.eval_split or 'test'}", *words]
+    if source:
+        return [f"eval_source={Path(source).name}", *words]
+    return words if settings.eval.split == "test" else [f"split={settings.eval.split}", *words]

@@ -1,0 +1,42 @@
+"""Continues a text with a loaded model, in the form that the model was trained on."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from posemb.data.objectives import joined
+from posemb.errors import require
+from posemb.models.generation import stream
+from posemb.models.sampling import Sampling
+from posemb.runs.loading import Opened
+
+UNFINISHED = "\ufffd"  # what half of a character decodes as
+
+
+def write(found: Opened, prompt: str, count: int, sampling: Sampling, seed: int) -> Iterator[str]:
+    """The new text, in pieces as it is made."""
+    objective, tokenizer = found.asked.objective, found.origin.tokenizer
+    require(
+        objective.architecture != "encoder", "An encoder cannot generate. Choose another model."
+    )
+    ids, sources, stops = tokenizer.encode(prompt), None, set(found.origin.end_tokens)
+    continues = objective.name in ("causal_lm", "prefix_lm")
+    before = ids if continues else ids[:0]  # a token's spacing may depend on what it follows
+    if objective.architecture == "encoder_decoder":
+        ids, sources = joined(objective.start), [joined(ids, objective.end)]
+    elif not continues:
+        ids = joined(ids, objective.start)
+    elif found.asked.settings.eval.start_token:
+        require(tokenizer.specials.start is not None, "This tokenizer has no start token to add.")
+        ids = joined(objective.start, ids)
+    require(len(ids), "The prompt is empty. Give it some text.")
+    stops |= set() if continues else {objective.end}
+    allowed = max(objective.vocabulary, *(stop + 1 for stop in stops), 0)
+    options = {"sources": sources, "sampling": sampling, "stop": stops, "seed": seed}
+    written, shown = before.tolist(), len(tokenizer.decode(before))
+    for (piece,) in stream(found.model, [ids], count, allowed=allowed, **options):  # type: ignore[arg-type]
+        written += [token for token in np.asarray(piece).tolist() if token not in stops]
+        text = tokenizer.decode(written).rstrip(UNFINISHED)
+        yield text[shown:]
+        shown = max(shown, len(text))
+    yield tokenizer.decode(written)[shown:]
