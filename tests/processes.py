@@ -29,13 +29,13 @@ def finish(process, code=0):
     return said
 
 
-def launch_pair(*words, **options):
+def launch_pair(*words, folders=(None, None), **options):
     """Two hosts, which meet on loopback."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     hosts = ("--coordinator", address, "--num-processes", 2, "--process-id")
-    return [launch(*words, *hosts, index, **options) for index in (0, 1)]
+    return [launch(*words, *hosts, index, cwd=folders[index], **options) for index in (0, 1)]
 
 
 def wait_until(condition, process):

@@ -13,7 +13,7 @@ from typing import Any
 
 from posemb.config.files import describe_failure
 from posemb.errors import UsageError, require, suggest
-from posemb.methods._building import INNER, INNER_OPTIONS, built_in, defined_in, is_method
+from posemb.methods._building import INNER, built_in, defined_in, is_method
 from posemb.methods._wrapper import Wrapper
 from posemb.position import HOOKS, Position
 

@@ -81,7 +81,7 @@ class Dataset:
         )
         require(
             importlib.util.find_spec("tensorflow"),
-            f"{self} is stored as TFRecord, which needs TensorFlow. Install posemb[tfrecord].",
+            f"{self} is stored as TFRecord, which needs TensorFlow. Run `pip install tensorflow`.",
         )
         import tensorflow as tf
         import tensorflow_datasets as tfds

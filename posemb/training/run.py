@@ -22,7 +22,7 @@ from posemb.models.parameters import Parameters, count, parameters
 from posemb.models.transformer import Transformer
 from posemb.runs import lock, storage
 from posemb.runs.checkpoints import Checkpoints, Saver
-from posemb.runs.folder import RunFolder
+from posemb.runs.folder import RunFolder, recipe_of
 from posemb.runs.metrics import Metrics
 from posemb.runs.results import Row
 from posemb.runs.tracking import Tracker
@@ -59,6 +59,7 @@ class Job:
         if asked.parent_config is None:
             folder.check_parent(None)
         asked.check_held_out(corpus)
+        _require_hosts_alike(experiment, corpus)
         self.asked, self.variants = asked, variants_of(experiment, experiment.flat)
         self.experiment, self.folder, self.corpus = experiment, folder, corpus
         self.checkpoints = Checkpoints(folder.path)
@@ -172,6 +173,16 @@ class Job:
                         path, variant, self.stepper.like.parameters, self.plan
                     ).record_divergence()
                 raise
+
+
+def _require_hosts_alike(experiment: Experiment, corpus: Corpus) -> None:
+    """A tokenizer's training is not deterministic, so hosts with caches of their own may differ."""
+    own = recipe_of(experiment), corpus.fingerprint
+    require(
+        not hosts.largest(own != hosts.by_first(lambda: own)),
+        "The hosts differ in their config, text or tokenizer. Give all the same command, and for "
+        "a trained tokenizer either one data.cache_dir or the path of its tokenizer.json.",
+    )
 
 
 def _on_host(build: Callable[[], Transformer]) -> Transformer:

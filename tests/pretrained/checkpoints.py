@@ -18,7 +18,7 @@ FIXTURES = Path(__file__).parent / "fixtures"
 CASES = sorted(path.parent.name for path in FIXTURES.glob("*/expected.npz"))
 PUBLISHED = json.loads((FIXTURES / "published.json").read_text())
 TOLERANCE = 1e-4
-GONE = object()
+GONE = ...  # the same in every process, since it appears in test ids
 
 
 def copy_of(case, folder, **edits):

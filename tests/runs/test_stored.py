@@ -1,6 +1,5 @@
 """Runs stored in every format version must keep opening. fixtures/runs holds one of each."""
 
-import gc
 import shutil
 
 import pytest

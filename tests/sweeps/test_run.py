@@ -3,6 +3,7 @@ import os
 import shlex
 import signal
 
+import psutil
 import pytest
 import submitit
 
@@ -179,7 +180,8 @@ def test_a_job_out_of_time_saves_before_it_is_requeued(tiny, tmp_path, cluster):
     )
     try:
         wait_until(Metrics(run).read, job._process)
-        job._interrupt()
+        (task,) = psutil.Process(int(job.job_id)).children()
+        task.send_signal(signal.SIGUSR2)  # as Slurm does
         wait_until(lambda: launches(run) == 2, job._process)
         resumed_at = json.loads((run / "provenance.json").read_text())["launches"][1]["step"]
         assert Checkpoints(run).steps() == [resumed_at]

@@ -14,7 +14,7 @@ from posemb.models.parameters import named, parameters
 from posemb.runs.checkpoints import Checkpoints
 from posemb.runs.metrics import Metrics
 from posemb.runs.results import RESULTS
-from tests.helpers import METHOD, SMALL, close, flags
+from tests.helpers import METHOD, SMALL, close, flags, write_corpus
 from tests.processes import finish, launch, launch_pair, wait_until
 
 # Rows of a task differ in length, so devices get unequal numbers of targets. With beta1 = 0 and no
@@ -110,6 +110,14 @@ def test_a_signal_to_one_host_makes_both_save_and_exit(tmp_path):
     for process in pair:
         finish(process, 143)
     assert Checkpoints(tmp_path).steps() == [Metrics(tmp_path).read()[-1]["step"]]
+
+
+@pytest.mark.slow
+def test_hosts_with_different_text_are_both_refused(tiny, tmp_path):
+    folders = [write_corpus(tmp_path / str(seed), seed=seed) for seed in (0, 1)]
+    words = ("train", "--workdir", tmp_path / "run", *flags(tiny | {"data.source": "."}))
+    for process in launch_pair(*words, folders=folders):
+        assert "The hosts differ" in finish(process, 2)
 
 
 def test_a_batch_that_the_devices_do_not_divide_is_refused(tiny, tmp_path, monkeypatch):
