@@ -17,10 +17,7 @@ ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
 METHODS = posemb.methods.__all__
 # To parametrise by: the quick suite takes these methods, and `make test-all` takes every one.
-QUICK_METHODS = {
-    *("learned_absolute", "sinusoidal", "axial", "rope", "xpos", "alibi", "kerple", "sandwich"),
-    *("relative", "shaw", "transformer_xl", "deberta", "nope"),
-}
+QUICK_METHODS = {"learned_absolute", "rope", "kerple"}
 EACH_METHOD = [
     pytest.param(m, marks=[pytest.mark.slow] * (m not in QUICK_METHODS)) for m in METHODS
 ]

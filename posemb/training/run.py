@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from posemb import console, hosts, mesh
+from posemb.config.experiment import Experiment
 from posemb.data.batches import TrainingBatches
 from posemb.data.corpus import Corpus
 from posemb.errors import DivergedError, require

@@ -101,7 +101,7 @@ def test_tfrecord_asks_for_the_extra(books, tmp_path):
     info.write_text(info.read_text().replace('"array_record"', '"tfrecord"'))
     for shard in tmp_path.rglob("*.array_record-*"):
         shard.rename(shard.with_name(shard.name.replace("array_record", "tfrecord")))
-    with pytest.raises(posemb.UsageError, match=r"Install posemb\[tfrecord\]"):
+    with pytest.raises(posemb.UsageError, match="pip install tensorflow"):
         texts("tfds:books", **options)
 
 

@@ -161,9 +161,8 @@ LEARNING |= {
 }
 
 
-@pytest.mark.parametrize(
-    "architecture", ["decoder", pytest.param("encoder_decoder", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("architecture", ["decoder", "encoder_decoder"])
+@pytest.mark.slow
 def test_pairs_are_learned_and_exact_match_is_that_of_greedy_decoding(
     quick, tmp_path, capsys, architecture
 ):
@@ -200,6 +199,7 @@ def test_pairs_are_learned_and_exact_match_is_that_of_greedy_decoding(
     )
 
 
+@pytest.mark.slow
 def test_an_encoder_classifies_a_task(quick, tmp_path):
     task = {
         "data.source": "task:associative_recall",

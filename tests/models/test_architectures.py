@@ -59,6 +59,7 @@ def test_padded_and_packed_pairs_are_as_they_are_alone(source_size, target_size)
     )
 
 
+@pytest.mark.slow
 def test_scoring_the_last_targets_equals_the_whole_pass():
     model, source, ids = small_model("alibi", **SEQ2SEQ), tokens(2, 9), tokens(2, 13)
     whole = -np.take_along_axis(jax.nn.log_softmax(model(ids[:, :-1], source)), ids[:, 1:, None], 2)
@@ -88,6 +89,7 @@ def test_content_dependent_methods_work_in_both_stacks_past_the_training_length(
     assert reaches(lambda ids: model(ids, source), target, 17) == [17, 18, 19]
 
 
+@pytest.mark.slow
 def test_the_enhanced_mask_decoder_follows_its_definition():
     model, ids = (
         small_model("deberta", **ENCODER, **{"model.enhanced_mask_decoder": True}),

@@ -79,6 +79,7 @@ def test_mistakes_with_a_published_model_write_nothing(llama, run, on_text, tmp_
     assert not (tmp_path / "new").exists()
 
 
+@pytest.mark.slow
 def test_generate_prints_what_recomputing_would_write(run, capsys):
     model, tokenizer = posemb.load(run, {"eval.mask": "sinks"})
     ids = np.pad(tokenizer.encode("the c"), (0, 12))

@@ -42,6 +42,7 @@ def executed():
     return os.environ["POSEMB_TEST_EXECUTED"]
 
 
+@pytest.mark.slow
 def test_the_guide_runs_as_written(tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)

@@ -94,6 +94,7 @@ def test_tuning_picks_by_validation_loss_and_flags_the_edge(tiny, tmp_path, in_p
     assert snapshot(winner) == before
 
 
+@pytest.mark.slow
 def test_an_evaluation_only_sweep_adds_variants_to_the_runs(run, tmp_path, in_process):
     config = {"sweep.runs": str(run), "sweep.grid.model.window": "2,4", "eval.position_windows": 0}
     assert sweep(tmp_path / "sweep", config | {"sweep.grid.model.width": "8"}) == 2

@@ -100,6 +100,7 @@ def test_an_edited_or_missing_config_cannot_pass_old_weights_off_as_new(run, tin
         posemb.train(tiny | {METHOD: "alibi"}, run)
 
 
+@pytest.mark.slow
 def test_labels_pool_seeds_and_nothing_else(run, tiny, tmp_path):
     def label(name, change):
         return posemb.train(tiny | change, tmp_path / name)[0]["label"]
