@@ -43,7 +43,7 @@ def random_shapes(random):
     return pick, batch, key_heads * pick(1, 2, 3), key_heads, tiling
 
 
-@seeds(14, 70)
+@seeds(8, 70)
 def test_self_attention(seed):
     check_self_attention(
         np.random.default_rng(seed),
