@@ -46,7 +46,7 @@ def test_retrieval_is_scored_by_length_and_distance_with_no_corpus(run):
 def test_a_tasks_exact_match_comes_from_what_the_model_writes(architecture, tmp_path, monkeypatch):
     config = SMALL | {"model.architecture": architecture, "data.source": "task:copy"}
     config |= {"model.position_embedding_type": "learned_absolute", "model.width": 32}
-    config |= {"train.length": 4, "train.steps": 100, "train.learning_rate": 0.01}
+    config |= {"train.length": 4, "train.steps": 1000, "train.learning_rate": 0.005}
     config |= {"eval.lengths": 4, "eval.examples": 64, "wandb.mode": "disabled"}
     (free,) = posemb.train(config, tmp_path)
     # Greedy decoding goes wrong exactly where teacher forcing first does.
