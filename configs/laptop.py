@@ -2,7 +2,7 @@
 
     posemb train --config configs/laptop.py --workdir runs/laptop
 
-Takes about 3 minutes on 2 CPU cores. Add --config.data.source=FOLDER for your own text.
+Takes about 4 minutes on 2 CPU cores. Add --config.data.source=FOLDER for your own text.
 """
 
 import posemb

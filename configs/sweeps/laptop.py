@@ -2,7 +2,7 @@
 
     posemb sweep --config configs/sweeps/laptop.py --workdir runs/laptop_sweep
 
-Takes about 4 minutes on 2 CPU cores. Add --config.data.source=FOLDER for your own text.
+About as much work as `make demo`. Add --config.data.source=FOLDER for your own text.
 """
 
 import posemb
