@@ -2,7 +2,7 @@
 
     posemb train --config configs/laptop.py --workdir runs/laptop
 
-Takes about 4 minutes on 2 CPU cores. Add --config.data.source=FOLDER for your own text.
+Takes about 3 minutes on 2 CPU cores. Add --config.data.source=FOLDER for your own text.
 """
 
 import posemb
@@ -14,7 +14,7 @@ def get_config():
     config.model.position_options.variant = "log"
     config.model.layers = 3
     config.train.length = 128
-    config.train.steps = 1200
-    config.eval.lengths = (128, 256, 512, 1024, 2048)
+    config.train.steps = 800
+    config.eval.lengths = (128, 256, 512, 1024)
     config.eval.protocols = ("fixed_targets", "nonoverlapping")
     return config
