@@ -8,6 +8,7 @@ os.environ.update(
     WANDB_ERROR_REPORTING="false",
     NO_GCE_CHECK="true",
     TPU_SKIP_MDS_QUERY="1",
+    XLA_PYTHON_CLIENT_PREALLOCATE="false",  # several processes share a GPU
 )
 SCRATCH = tempfile.TemporaryDirectory(prefix="posemb-tests-")
 for name in ("JAX_COMPILATION_CACHE_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):

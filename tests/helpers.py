@@ -33,6 +33,7 @@ TINY = SMALL | {
     "eval.lengths": (8, 32),
     "eval.targets": 64,
     "eval.position_windows": 4,
+    "eval.controls": False,
     "wandb.mode": "disabled",
 }
 

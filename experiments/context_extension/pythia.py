@@ -14,6 +14,7 @@ def get_config():
     config.eval.lengths = (1024, 2048, 4096, 8192)
     config.eval.targets_per_window = 256
     config.eval.targets = 8 * 256
+    config.eval.controls = False
     variants = config.eval.variants
     variants.linear = {"model.seq_len_interpolation_factor": 4}
     variants.ntk = {METHOD: "ntk", OPTION + "factor": 4}

@@ -11,7 +11,18 @@ from jaxtyping import Array, Int
 from posemb.attention.dropout import Noise, drop_weights
 from posemb.attention.masks import Mask, Visible
 from posemb.errors import require
-from posemb.position import At, Bias, Distances, Extras, Outputs, PerToken, Position, Project, Strip
+from posemb.position import (
+    At,
+    Bias,
+    Distances,
+    Extras,
+    Outputs,
+    PerToken,
+    Position,
+    Project,
+    Scores,
+    Strip,
+)
 
 # Under a causal mask each band of strips stops at its own last key. Four bands skip three
 # quarters of the hidden half, and each one more is another loop to compile.
@@ -70,6 +81,33 @@ def checked_bias(method: Position, distance: Distances, layer: int) -> Bias:
     return bias.astype(jnp.float32)
 
 
+class Weighed(NamedTuple):
+    strip: Strip
+    bias: Scores | None
+    scores: Scores  # with the bias
+    weights: Scores
+
+
+def weigh(
+    method: Position,
+    queries: QuerySide,
+    keys: KeySide,
+    project: Project | None = None,
+    slots: PerToken | None = None,
+) -> Weighed:
+    """`slots` says where the keys are, if they are not the row's first ones."""
+    slots = jnp.arange(keys.k.shape[1])[None] if slots is None else slots
+    mask = queries.visible.of(slots)[:, None]
+    strip = Strip(
+        queries.q, keys.k, keys.v, keys.extras, queries.extras, mask, queries.at, keys.at, project
+    )
+    scores, bias = method.score(strip), None
+    if "bias" in method.hooks(keys.at.layer):
+        bias = checked_bias(method, strip.distance, keys.at.layer).swapaxes(0, 1)
+        scores += bias
+    return Weighed(strip, bias, scores, method.weights(strip, scores))
+
+
 def one_strip(
     method: Position,
     queries: QuerySide,
@@ -77,20 +115,8 @@ def one_strip(
     project: Project | None = None,
     slots: PerToken | None = None,
 ) -> Outputs:
-    """Plain attention through the method's hooks. On whole inputs, this is the dense reference.
-
-    `slots` says where the keys are, if they are not the row's first ones.
-    """
-    mask = queries.visible.of(jnp.arange(keys.k.shape[1])[None] if slots is None else slots)[
-        :, None
-    ]
-    strip = Strip(
-        queries.q, keys.k, keys.v, keys.extras, queries.extras, mask, queries.at, keys.at, project
-    )
-    scores = method.score(strip)
-    if "bias" in method.hooks(keys.at.layer):
-        scores += checked_bias(method, strip.distance, keys.at.layer).swapaxes(0, 1)
-    weights = method.weights(strip, scores)
+    """Plain attention through the method's hooks. On whole inputs, this is the dense reference."""
+    strip, _, _, weights = weigh(method, queries, keys, project, slots)
     if queries.noise and keys.noise:
         weights = drop_weights(weights, queries.noise, keys.noise)
     return method.mix(strip, weights).astype(keys.v.dtype)

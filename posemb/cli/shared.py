@@ -3,9 +3,12 @@
 import os
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from posemb import hosts
+
+if TYPE_CHECKING:
+    from posemb.report.findings import Findings
 
 Overrides = dict[str, str]
 
@@ -72,3 +75,12 @@ def show(rows: list[dict[str, Any]], folder: str | Path) -> None:
     print_results(rows)
     figure, table = (os.path.join(folder, name) for name in ("curves.png", "results.csv"))
     print(f"\nFigure: {figure}\nTable:  {table}")
+
+
+def show_report(findings: "Findings", folder: str | Path) -> None:
+    from posemb.report.merge import PAGE
+    from posemb.report.tables import print_findings
+
+    print_findings(findings)
+    page, figure, table = (os.path.join(folder, n) for n in (PAGE, "curves.png", "results.csv"))
+    print(f"\nPage:   {page}\nFigure: {figure}\nTable:  {table}")

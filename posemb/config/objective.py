@@ -49,6 +49,8 @@ def _own_keys(flat: Flat) -> dict[str, tuple[tuple[str, ...], Any]]:
         "eval.targets": (TEXT, 8192),
         "eval.targets_per_window": (TEXT[:-1], None),
         "eval.position_windows": (("causal_lm",), 64),
+        "eval.controls": (("causal_lm",), None),
+        "eval.diagnostic_windows": (("causal_lm",), 0),
         "eval.start_token": (("causal_lm",), False),
         "eval.examples": (("task",), 256),
     }

@@ -52,6 +52,8 @@ class Eval:
     targets: int | None = None
     targets_per_window: int | None = None
     position_windows: int | None = None
+    controls: bool | None = None
+    diagnostic_windows: int | None = None
     examples: int | None = None
     stride: int | None = None
     start_token: bool | None = None

@@ -27,6 +27,7 @@ NOT_NEGATIVE = (
     "train.weight_decay",
     "eval.targets",
     "eval.position_windows",
+    "eval.diagnostic_windows",
 )
 
 
@@ -82,6 +83,10 @@ def _check_evaluation(flat: Flat) -> None:
         f"eval.lengths must list lengths from 1 to {LONGEST}, not {lengths}.",
     )
     require(flat["eval.protocols"], "eval.protocols is empty. Unset it, or list a protocol.")
+    require(
+        not flat["eval.controls"] or "fixed_targets" in flat["eval.protocols"],
+        "eval.controls needs the fixed_targets protocol. Add it, or unset eval.controls.",
+    )
     if (stride := flat["eval.stride"]) is not None:
         require("sliding" in flat["eval.protocols"], "eval.stride needs the sliding protocol.")
         require(

@@ -1,7 +1,7 @@
 """Measures one variant of a model, adding to its folder's tables one length at a time."""
 
 import dataclasses
-import itertools
+import functools
 import math
 import time
 
@@ -11,21 +11,27 @@ from etils import epath
 from posemb import console
 from posemb.config.objective import RETRIEVAL
 from posemb.data.documents import Documents
+from posemb.evaluation import bins
+from posemb.evaluation.context import Swapped, far_repeats, ngram_size
+from posemb.evaluation.diagnostics import diagnose
 from posemb.evaluation.free_running import written_exactly
 from posemb.evaluation.plan import CONTROL, CONTROLLED, Plan
-from posemb.evaluation.protocols import Nonoverlapping
-from posemb.evaluation.scoring import Scorer, Sums
+from posemb.evaluation.protocols import FixedTargets, Nonoverlapping, Windows
+from posemb.evaluation.scoring import Marks, Scorer, Sums
 from posemb.evaluation.series import Examples, Made, Started
-from posemb.evaluation.spelling import text_figures
+from posemb.evaluation.spelling import spelled
 from posemb.evaluation.totals import Totals, source_gain, summary
+from posemb.evaluation.units import unit_rows
 from posemb.models.generation import NonFiniteError
 from posemb.models.parameters import Parameters, rebuilder
+from posemb.runs import results as tables
 from posemb.runs.provenance import read_provenance
-from posemb.runs.results import DISTANCES, POSITIONS, RESULTS, Row
+from posemb.runs.results import DOCUMENTS, PLAIN, POSITIONS, RESULTS, SWAPPED, WINDOWED, Row
 from posemb.runs.tracking import Tracker
-from posemb.runs.variants import Variant, text_variant
+from posemb.runs.variants import Variant, mask_of, text_variant
 
-DISTANCE_BINS = 8
+FIXED = "fixed_targets"
+SETTLED = ("ok", "unsupported")
 # Bits per byte is a rate of compression, so it needs every target predicted from earlier text.
 COMPRESSING = ("causal_lm", "prefix_lm", "continuation")
 
@@ -33,19 +39,18 @@ COMPRESSING = ("causal_lm", "prefix_lm", "continuation")
 class Evaluation:
     def __init__(self, path: epath.Path, variant: Variant, values: Parameters, plan: Plan) -> None:
         experiment, settings = variant.experiment, variant.experiment.settings
-        self.plan, self.path, self.values = plan, path, values
+        self.plan, self.path, self.values, self.settings = plan, path, values, settings
         self.model = rebuilder(experiment.outline())(values)
-        self.objective, self.memory_mib = experiment.objective.name, settings.eval.memory_mib
+        self.objective, self.train_length = experiment.objective.name, settings.train.length
         self.start_token = experiment.objective.start if settings.eval.start_token else None
-        self.scorer = Scorer(self.model, self.memory_mib, settings.train.fsdp)
-        self.with_true_source: dict[int, Totals | str] = {}
+        self.scorer = Scorer(self.model, settings.eval.memory_mib, settings.train.fsdp)
+        self.with_true_source: dict[int, Sums | str] = {}
         self.common = {
             "run": path.name,
             "label": read_provenance(path)["label"],
             "method": experiment.method_name,
             "variant": " ".join(filter(None, [variant.name, *text_variant(settings)])),
             "seed": settings.seed,
-            "train_length": settings.train.length,
         }
 
     @property
@@ -60,11 +65,8 @@ class Evaluation:
             dict.fromkeys(RESULTS.columns)
             | self.common
             | {"protocol": name, "length": length, "start_token": self._start_policy}
-            | {
-                "targets": series.fingerprint,
-                "train_length": series.train_length,
-                "stride": series.stride,
-            }
+            | {"targets": series.fingerprint, "train_length": series.train_length}
+            | {"stride": series.stride, "text": series.text, "mask": mask_of(self.settings)}
             for name, series in self.plan.protocols.items()
             for length in self.plan.lengths
         ]
@@ -75,16 +77,11 @@ class Evaluation:
 
     def finish(self, tracker: Tracker, reuse: bool) -> list[Row]:
         """With `reuse`, numbers that an earlier launch measured are not measured again."""
-        earlier, earlier_positions = RESULTS.read(self.path), POSITIONS.read(self.path)
-        known = {
-            RESULTS.identity(row): row
-            for row in earlier
-            if reuse and row["status"] in ("ok", "unsupported")
-        }
+        known = self._known(RESULTS, reuse)
         rows, measured = [], False
         for row in self._places():
             if RESULTS.identity(row) not in known:
-                row |= self._measure(row, self.plan.protocols[row["protocol"]].at(row["length"]))
+                row |= self._measure(row)
                 RESULTS.add(self.path, [row])
                 measured = True
             rows.append(known.get(RESULTS.identity(row), row))
@@ -92,79 +89,126 @@ class Evaluation:
             tracker.log_curves(rows)
         if (spans := self.plan.by_position) is not None:
             identity = (self.common["variant"], spans.fingerprint)
-            if not reuse or identity not in map(POSITIONS.identity, earlier_positions):
-                bins = self._by_position(spans)
-                POSITIONS.add(self.path, bins)
-                tracker.log_positions(bins)
+            if identity not in self._known(POSITIONS, reuse):
+                found = self._by_position(spans)
+                POSITIONS.add(self.path, found)
+                tracker.log_positions(found)
+        if self.objective == "causal_lm" and self.settings.eval.controls is not False:
+            self._control(rows, reuse)
+        if self.plan.diagnosed is not None:
+            self._diagnose(self.plan.diagnosed, reuse)
         return rows
 
-    def _sums(self, title: str, examples: Examples) -> Sums | str:
+    def _known(self, table: tables.Table, reuse: bool) -> dict[tuple[object, ...], Row]:
+        rows = table.read(self.path) if reuse else []
+        return {table.identity(row): row for row in rows if row["status"] in SETTLED}
+
+    def _as_given(self, examples: Examples) -> Examples:
+        return examples if self.start_token is None else Started(examples, self.start_token)
+
+    def _sums(
+        self,
+        title: str,
+        examples: Examples,
+        marks: Marks | None = None,
+        scorer: Scorer | None = None,
+    ) -> Sums | str:
         """The sums, or the status that says why there are none."""
         if not len(examples):
             return "no_examples"
         if not self.model.supports(*examples.widths):
             return "unsupported"
         began = time.perf_counter()
-        if self.start_token is not None:
-            examples = Started(examples, self.start_token)
         with console.Progress(title, len(examples), transient=True) as progress:
 
             def done(count: int) -> None:
                 progress.update(count, "examples", count / (time.perf_counter() - began))
 
             try:
-                return self.scorer(self.values, examples, done)
+                return (scorer or self.scorer)(self.values, self._as_given(examples), done, marks)
             except MemoryError:
                 return "out_of_memory"
 
-    def _totals(self, protocol: str, length: int, examples: Examples) -> Totals | str:
-        sums = self._sums(f"{protocol} at {length}", examples)
-        totals = sums if isinstance(sums, str) else sums.by_example
-        if self.objective == "task" and self.model.decoder and not isinstance(totals, str):
+    def _scored(self, protocol: str, length: int) -> Sums | str:
+        examples = self.plan.protocols[protocol].at(length)
+        marks = self._repeats if (protocol, self.objective) == (FIXED, "causal_lm") else None
+        sums = self._sums(f"{protocol} at {length}", examples, marks)
+        if self.objective == "task" and self.model.decoder and not isinstance(sums, str):
             assert isinstance(examples, Made)
             try:
-                exact = written_exactly(self.model, examples, self.memory_mib)
+                exact = written_exactly(self.model, examples, self.settings.eval.memory_mib)
             except NonFiniteError:
                 return "non_finite"
-            totals = dataclasses.replace(totals, written_exactly=exact)
+            totals = dataclasses.replace(sums.by_example, written_exactly=exact)
+            sums = sums._replace(by_example=totals)
         if protocol == CONTROLLED:
-            self.with_true_source[length] = totals
-        return totals
+            self.with_true_source[length] = sums
+        return sums
 
-    def _measure(self, place: Row, examples: Examples) -> Row:
+    def _measure(self, place: Row) -> Row:
         protocol, length = place["protocol"], place["length"]
-        totals = self._totals(protocol, length, examples)
-        row = summary(totals, answers=self.objective in ("pairs", "task") or protocol in RETRIEVAL)
-        if isinstance(totals, str) or row["status"] != "ok":
-            return row
-        row["perplexity"] = math.exp(row["loss"])
+        examples, sums = self.plan.protocols[protocol].at(length), self._scored(protocol, length)
+        if isinstance(sums, str) or _status(sums) != "ok":
+            self._keep_units(place, PLAIN, examples, sums)
+            return summary(_status(sums))
         data = None if protocol in RETRIEVAL else self.plan.data
         text = data if self.objective in COMPRESSING and isinstance(data, Documents) else None
-        row |= text_figures(row["loss"], examples, self.plan.tokenizer, text)
+        spelling = spelled(examples, self.plan.tokenizer, text)
+        totals = dataclasses.replace(sums.by_example, bytes=spelling.bytes)
+        self._keep_units(place, PLAIN, examples, sums._replace(by_example=totals))
+        row = summary(totals, answers=self.objective in ("pairs", "task") or protocol in RETRIEVAL)
+        row |= {"perplexity": math.exp(row["loss"]), "unknown_rate": spelling.unknown_rate}
         if protocol == CONTROL:
-            true = self.with_true_source.get(length) or self._totals(
-                CONTROLLED, length, self.plan.protocols[CONTROLLED].at(length)
-            )
-            if not isinstance(true, str) and summary(true)["status"] == "ok":
-                row |= source_gain(true, totals)
+            true = self.with_true_source.get(length) or self._scored(CONTROLLED, length)
+            if not isinstance(true, str) and _status(true) == "ok":
+                row |= source_gain(true.by_example, totals)
         if isinstance(examples, Made) and examples.distances:
-            DISTANCES.add(self.path, self._by_distance(place, totals, np.array(examples.distances)))
+            where = {n: place[n] for n in ("protocol", "train_length", "length", "targets")}
+            found = bins.by_distance(totals, np.array(examples.distances), length)
+            tables.DISTANCES.add(self.path, [self.common | where | one for one in found])
         return row
 
-    def _by_distance(self, place: Row, totals: Totals, distances: np.ndarray) -> list[Row]:
-        length, rows = place["length"], []
-        for a, b in itertools.pairwise(
-            sorted({length * i // DISTANCE_BINS for i in range(DISTANCE_BINS + 1)})
-        ):
-            figures = summary(totals[(a < distances) & (distances <= b)], answers=True)
-            if figures["status"] == "ok":
-                where = {"length": length, "first": a + 1, "last": b}
-                where |= {name: place[name] for name in ("protocol", "targets")}
-                rows.append(self.common | where | figures)
-        return rows
+    def _keep_units(self, place: Row, condition: str, examples: Examples, sums: Sums | str) -> None:
+        where = {name: place[name] for name in ("protocol", "targets", "length")}
+        rows: list[Row] = [DOCUMENTS.blank() | {"status": _status(sums)}]
+        if not isinstance(sums, str) and _status(sums) == "ok":
+            rows = unit_rows(sums.by_example, examples.documents, self.plan.data, sums.marked)
+        where |= {"condition": condition}
+        DOCUMENTS.add(self.path, [row | self.common | where for row in rows])
+
+    def _fixed_windows(self, length: int) -> Windows:
+        windows = self.plan.protocols[FIXED].at(length)
+        assert isinstance(windows, Windows)
+        return windows
+
+    @functools.cached_property
+    def _repeats(self) -> Marks:
+        longest = self._fixed_windows(self.plan.lengths[-1])
+        return far_repeats(longest, ngram_size(self.plan.tokenizer), self.train_length)
+
+    def _control(self, rows: list[Row], reuse: bool) -> None:
+        """The fixed targets again, under a training-length window and with foreign context."""
+        known, narrowed = self._known(DOCUMENTS, reuse), rebuilder(self.model)(self.values)
+        narrowed.stack.narrow(self.train_length)
+        in_window = self.scorer
+        if narrowed.stack.masks != self.model.stack.masks:
+            in_window = Scorer(narrowed, self.settings.eval.memory_mib, self.settings.train.fsdp)
+        for row in rows:
+            length = row["length"]
+            if row["protocol"] != FIXED or length <= self.train_length or row["status"] != "ok":
+                continue
+            windows = self._fixed_windows(length)
+            controls: dict[str, tuple[Examples, Scorer]] = {
+                WINDOWED: (windows, in_window),
+                SWAPPED: (Swapped(windows, self.train_length), self.scorer),
+            }
+            for condition, (examples, scorer) in controls.items():
+                if DOCUMENTS.identity(row | {"condition": condition}) not in known:
+                    sums = self._sums(f"{condition} at {length}", examples, self._repeats, scorer)
+                    self._keep_units(row, condition, examples, sums)
 
     def _by_position(self, spans: Nonoverlapping) -> list[Row]:
-        """One pass at the longest length that the method supports, in bins of half an octave."""
+        """One pass at the longest length that the method supports."""
         longest = self.plan.lengths[-1]
         length = min(longest, self.model.stack.max_length or longest)
         whole = spans.windows(longest)
@@ -172,11 +216,32 @@ class Evaluation:
         sums = self._sums(
             "loss by position", dataclasses.replace(whole, sizes=sizes, length=length, last=length)
         )
-        edges = {round(2 ** (half / 2)) for half in range(4, 2 * longest.bit_length())}
-        edges |= {0, length, longest, self.common["train_length"]}
-        rows = []
-        for a, b in itertools.pairwise(sorted(edge for edge in edges if edge <= longest)):
-            part = sums if isinstance(sums, str) else sums.by_position[a:b]
-            place = {"length": length, "first": a + 1, "last": b, "targets": spans.fingerprint}
-            rows.append(self.common | place | summary("unsupported" if b > length else part))
-        return rows
+        totals = sums if isinstance(sums, str) else sums.by_position
+        place = {"train_length": self.train_length, "length": length, "targets": spans.fingerprint}
+        found = bins.by_position(totals, length, longest, self.train_length)
+        return [self.common | place | one for one in found]
+
+    def _diagnose(self, targets: FixedTargets, reuse: bool) -> None:
+        """At the last length within training, and at the longest that the method supports."""
+        usable = [length for length in self.plan.lengths if self.model.supports(length)]
+        within = [length for length in usable if length <= self.train_length]
+        known = self._known(tables.RECEPTIVE_FIELD, reuse)
+        for length in sorted({*within[-1:], *usable[-1:]}):
+            place = self.common | {"targets": targets.fingerprint, "length": length}
+            place |= {"train_length": self.train_length}
+            if tables.RECEPTIVE_FIELD.identity(place) in known:
+                continue
+            windows, split = self._as_given(targets.windows(length)), self.settings.train.fsdp
+            found = diagnose(self.model, self.values, windows, self.train_length, split)
+            for number, table in enumerate((tables.ATTENTION, tables.RECEPTIVE_FIELD)):
+                if isinstance(found, str):
+                    table.add(self.path, [table.blank() | place | {"status": found}])
+                else:
+                    table.add(self.path, [r | place | {"status": "ok"} for r in found[number]])
+            if isinstance(found, str):
+                console.note(f"There are no diagnostics at length {length}: {found}.")
+
+
+def _status(sums: Sums | str) -> str:
+    totals: Totals | str = sums if isinstance(sums, str) else sums.by_example
+    return summary(totals)["status"]

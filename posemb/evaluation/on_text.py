@@ -55,17 +55,18 @@ class OnText:
             return self._corrupted()
         if self.objective.name == "continuation":
             return self._growing_target() if protocol == "target_length" else self._growing_source()
+        whole = "" if self.targets else self.text().digest
         if protocol == "nonoverlapping":
             spans = Nonoverlapping(self.text(), self.targets)
             self._say_if_short(spans.count)
-            return Series(spans.fingerprint, spans.windows, self.objective.length)
+            return Series(spans.fingerprint, spans.windows, self.objective.length, text=whole)
         if protocol == "sliding":
             stride = self.stride or max(self.lengths[0] // 2, 1)
             sliding = Sliding(self.text(), self.targets, stride)
             self._say_if_short(sliding.count)
             digest = self._tagged(sliding.fingerprint, stride)
-            return Series(digest, sliding.windows, self.objective.length, stride)
-        fixed = FixedTargets(self.text(), self.targets, self._per_window(self.lengths[0] // 4))
+            return Series(digest, sliding.windows, self.objective.length, stride, whole)
+        fixed = FixedTargets(self.text(), self.targets, self.per_window)
         self._say_if_short(fixed.count)
         prefixed = self.objective.name == "prefix_lm"
         return Series(
@@ -73,6 +74,11 @@ class OnText:
             lambda length: dataclasses.replace(fixed.windows(length), prefixed=prefixed),
             self.objective.length,
         )
+
+    @property
+    def per_window(self) -> int:
+        """The targets of a decoder's fixed_targets window."""
+        return self._per_window(self.lengths[0] // 4)
 
     def text(self, extra: int = 1) -> Text:
         """The documents that hold the longest length and `extra` tokens more."""

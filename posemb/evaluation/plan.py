@@ -19,7 +19,7 @@ from posemb.data.tokenizers.base import Tokenizer
 from posemb.errors import UsageError, require
 from posemb.evaluation import on_answers
 from posemb.evaluation.on_text import OnText
-from posemb.evaluation.protocols import Nonoverlapping, say_if_short
+from posemb.evaluation.protocols import FixedTargets, Nonoverlapping, say_if_short
 from posemb.evaluation.retrieval import Retrieval
 from posemb.evaluation.series import Examples, Made, Series
 
@@ -34,12 +34,15 @@ class Plan:
     tokenizer: Tokenizer
     data: Documents | Pairs | None  # what the examples' `documents` number; a task has none
     by_position: Nonoverlapping | None = None
+    diagnosed: FixedTargets | None = None
 
 
 def reads_data(settings: Settings) -> bool:
     """Tasks and retrieval write their own examples."""
-    on_text = set(settings.eval.protocols or ()) - set(RETRIEVAL) or settings.eval.position_windows
-    return settings.data.objective != "task" and bool(on_text)
+    options = settings.eval
+    on_text = set(options.protocols or ()) - set(RETRIEVAL)
+    windows = options.position_windows or options.diagnostic_windows
+    return settings.data.objective != "task" and bool(on_text or windows)
 
 
 def plan_evaluation(
@@ -56,7 +59,8 @@ def plan_evaluation(
     assert lengths is not None
     assert names is not None
     series: dict[str, Series]
-    plain, by_position = [name for name in names if name not in (CONTROL, *RETRIEVAL)], None
+    plain = [name for name in names if name not in (CONTROL, *RETRIEVAL)]
+    by_position = diagnosed = None
     require(
         not options.start_token or tokenizer.specials.start is not None,
         "This tokenizer has no start token. Unset eval.start_token.",
@@ -94,12 +98,16 @@ def plan_evaluation(
             say_if_short(
                 "Loss by position", len(by_position.starts), windows, "eval.position_windows"
             )
+        if windows := options.diagnostic_windows:
+            last = on_text.per_window
+            diagnosed = FixedTargets(on_text.text(), windows * last, last)
+            say_if_short("Diagnosis", len(diagnosed.ends), windows, "eval.diagnostic_windows")
     for name in filter(RETRIEVAL.__contains__, names):
         retrieval = Retrieval(name, tokenizer, options.examples or RETRIEVAL_EXAMPLES)
         series[name] = retrieval.series(lengths, objective.length)
     if CONTROL in names:
         series[CONTROL] = _shuffled(series[CONTROLLED])
-    return Plan(lengths, series, tokenizer, data, by_position)
+    return Plan(lengths, series, tokenizer, data, by_position, diagnosed)
 
 
 def _shuffled(series: Series) -> Series:

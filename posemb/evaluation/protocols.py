@@ -84,6 +84,11 @@ class Text:
         document = np.searchsorted(np.cumsum(counts), chosen, side="right")
         return self.offsets[document] + (chosen - (np.cumsum(counts) - counts)[document]) * stride
 
+    @property
+    def digest(self) -> str:
+        """Identifies these documents under any tokenizer."""
+        return hashlib.sha256(self.documents.digests[self.numbers].tobytes()).hexdigest()[:12]
+
     def fingerprint(self, starts: Offsets, sizes: Offsets) -> str:
         """Identifies these stretches of these documents, under this tokenizer."""
         numbers = self.documents.holding(starts)

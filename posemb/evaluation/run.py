@@ -13,7 +13,7 @@ from posemb.errors import require
 from posemb.evaluation.measuring import Evaluation
 from posemb.evaluation.plan import Plan, plan_evaluation, reads_data
 from posemb.models.parameters import Parameters, count
-from posemb.report.figures import draw_run
+from posemb.report.pictures import draw_run
 from posemb.runs import lock
 from posemb.runs.corpus import prepare_corpus, trained_corpus
 from posemb.runs.folder import RunFolder

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from posemb import hosts, mesh
 from posemb.attention import device
@@ -20,10 +20,13 @@ from posemb.models.transformer import Transformer
 
 CPU_BUDGET_MIB = 96  # larger batches fall out of the cache and run slower
 
+Marks = Bool[np.ndarray, "examples last"]
+
 
 class Sums(NamedTuple):
     by_example: Totals
     by_position: Totals
+    marked: Totals | None = None  # by example, of the marked targets alone
 
 
 def batch_rows(shape: Shape, length: int, memory_mib: int | None) -> int:
@@ -62,7 +65,11 @@ class Scorer:
         self.score = device.jit(spread, out_shardings=mesh.on_mesh(mesh.WHOLE))
 
     def __call__(
-        self, values: Parameters, examples: Examples, done: Callable[[int], None] | None = None
+        self,
+        values: Parameters,
+        examples: Examples,
+        done: Callable[[int], None] | None = None,
+        marks: Marks | None = None,
     ) -> Sums:
         """Raises MemoryError if not even one example fits. `done` hears how many are finished."""
         devices = jax.device_count()
@@ -71,7 +78,7 @@ class Scorer:
         while True:
             batches = -(-each // rows)
             try:
-                return self._sum(values, examples, -(-each // batches) * devices, done)
+                return self._sum(values, examples, -(-each // batches) * devices, done, marks)
             except (jax.errors.JaxRuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
@@ -80,7 +87,12 @@ class Scorer:
                 rows //= 2
 
     def _sum(
-        self, values: Parameters, examples: Examples, rows: int, done: Callable[[int], None] | None
+        self,
+        values: Parameters,
+        examples: Examples,
+        rows: int,
+        done: Callable[[int], None] | None,
+        marks: Marks | None,
     ) -> Sums:
         mine = hosts.share(rows)
 
@@ -88,15 +100,21 @@ class Scorer:
             batch = examples.batch(first + mine.start, mine.stop - mine.start)
             return self.score(values, mesh.place_rows(batch))
 
-        by_example, by_position = [], np.zeros((3, 1))
+        by_example, marked, by_position = [], [], np.zeros((3, 1))
         running = start(0)
         for end in range(rows, len(examples) + rows, rows):
             result = running
             if end < len(examples):
                 running = start(end)  # keeps the device busy while this batch is summed
-            parts = np.asarray(result).astype(np.float64)
+            parts = np.asarray(result).astype(np.float64)[: len(examples) - (end - rows)]
             by_example.append(parts.sum(2))
+            if marks is not None:
+                marked.append(np.where(marks[end - rows : end, None], parts, 0).sum(2))
             by_position = by_position + parts.sum(0)
             if done:
                 done(min(end, len(examples)))
-        return Sums(Totals(*np.vstack(by_example).T)[: len(examples)], Totals(*by_position))
+        return Sums(
+            Totals(*np.vstack(by_example).T),
+            Totals(*by_position),
+            Totals(*np.vstack(marked).T) if marked else None,
+        )

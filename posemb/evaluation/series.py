@@ -93,3 +93,4 @@ class Series:
     at: Callable[[int], Examples]
     train_length: int  # along the axis that grows
     stride: int | None = None
+    text: str = ""  # names the documents, whatever the tokenizer, if they are scored whole

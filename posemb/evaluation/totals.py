@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from scipy import stats
 
 from posemb.runs.results import Row
@@ -22,9 +22,15 @@ class Totals:
     counts: Float[np.ndarray, " entries"]
     correct: Float[np.ndarray, " entries"]
     written_exactly: Bool[np.ndarray, " entries"] | None = None  # if the model ran free
+    bytes: Int[np.ndarray, " entries"] | None = None  # of the targets, if they spell their text
 
     def __getitem__(self, some: Any) -> "Totals":
         return Totals(*(None if x is None else x[some] for x in vars(self).values()))  # type: ignore[arg-type]
+
+    @property
+    def exact(self) -> Bool[np.ndarray, " entries"]:
+        free = self.written_exactly
+        return self.correct == self.counts if free is None else free
 
     @property
     def loss(self) -> float:
@@ -43,10 +49,9 @@ def summary(totals: Totals | str, answers: bool = False) -> Row:
     if answers:
         row["examples"] = len(totals.counts)
         row["accuracy"] = float(totals.correct.sum() / totals.counts.sum())
-        free = totals.written_exactly
-        row["exact_match"] = float(
-            np.mean(totals.correct == totals.counts if free is None else free)
-        )
+        row["exact_match"] = float(totals.exact.mean())
+    if totals.bytes is not None:
+        row["bits_per_byte"] = float(totals.nats.sum() / math.log(2) / totals.bytes.sum())
     return row
 
 

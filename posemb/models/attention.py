@@ -11,7 +11,7 @@ from posemb.attention.dropout import Dropout
 from posemb.attention.layout import Layout
 from posemb.attention.masks import Visible
 from posemb.attention.paths import attend_sides, cross_attention, encoded_sides
-from posemb.attention.strips import KeySide
+from posemb.attention.strips import KeySide, Weighed, take, weigh
 from posemb.models.layers import Linear, Norm
 from posemb.models.shape import Shape
 from posemb.position import Dims, Hidden, Keys, Position, Queries, Values
@@ -51,16 +51,17 @@ class Attention(nnx.Module):
         cache: Cache | None,
     ) -> tuple[Last, KeySide | Cache]:
         """The output, and what to remember: the cache with these keys added, or else the keys."""
-
-        def project(x: Hidden) -> tuple[Queries, Keys]:
-            return self._queries(x), self._heads(x, self.key, self.key_norm)
-
         queries, keys = encoded_sides(method, self._queries(asking), *self.keys(x), x, layout)
         if cache is None:
-            out = attend_sides(method, queries, keys, layout, last, None, project, dropout)
+            out = attend_sides(method, queries, keys, layout, last, None, self._project, dropout)
         else:
-            out, cache = cached_attention(method, queries, keys, cache, project)
+            out, cache = cached_attention(method, queries, keys, cache, self._project)
         return self._merge(out[:, -last:]), keys if cache is None else cache
+
+    def weighed(self, x: Hidden, method: Position, layout: Layout, last: int) -> Weighed:
+        """What the `last` queries make of every key."""
+        queries, keys = encoded_sides(method, self._queries(x), *self.keys(x), x, layout)
+        return weigh(method, take(queries, x.shape[1] - last, last), keys, self._project)
 
     def across(
         self, asking: Last, memory: Memory, dims: Dims, layer: int, dropout: Dropout
@@ -72,6 +73,9 @@ class Attention(nnx.Module):
 
     def keys(self, x: Hidden) -> tuple[Keys, Values]:
         return self._heads(x, self.key, self.key_norm), self._heads(x, self.value)
+
+    def _project(self, x: Hidden) -> tuple[Queries, Keys]:
+        return self._queries(x), self._heads(x, self.key, self.key_norm)
 
     def _queries(self, x: Hidden) -> Queries:
         return self._heads(x, self.query, self.query_norm)

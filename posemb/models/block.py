@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from posemb.attention.cache import Cache
 from posemb.attention.dropout import NO_DROPOUT, Dropout
 from posemb.attention.layout import Layout
-from posemb.attention.strips import KeySide
+from posemb.attention.strips import KeySide, Weighed
 from posemb.models.attention import Attention, Last, Memory
 from posemb.models.experts import Experts
 from posemb.models.layers import FeedForward, Norm
@@ -90,6 +90,9 @@ class Block(nnx.Module):
             out = self.feed_forward(read)
         x = self._add(x, out, norm, self.feed_forward_output_norm, dropout.fork(4))
         return Output(x, keys, imbalance)
+
+    def weighed(self, x: Hidden, method: Position, layout: Layout, last: int) -> Weighed:
+        return self.attention.weighed(self._read(x, self.attention_norm), method, layout, last)
 
     def _read(self, x: Hidden, norm: Norm) -> Hidden:
         return x.astype(self.shape.dtype) if self.shape.norm_follows_sum else norm(x)

@@ -1,7 +1,8 @@
 """A position method and the layers that it serves."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +13,7 @@ from jaxtyping import Array, Float
 from posemb.attention.cache import Cache
 from posemb.attention.dropout import NO_DROPOUT, Dropout
 from posemb.attention.layout import Layout
+from posemb.attention.strips import Weighed
 from posemb.errors import require
 from posemb.models.attention import Last, Memory
 from posemb.models.block import Block, Output, Role
@@ -66,6 +68,16 @@ class Stack(nnx.Module):
             min(position.max_length or length, length) if self.mask_decoder else position.max_length
         )
 
+    def narrow(self, window: int) -> None:
+        """From now on, let no layer see further than this. Sinks stay visible."""
+        self.masks = tuple(
+            mask
+            if mask.reach is not None and mask.reach < window
+            else dataclasses.replace(mask, window=window)
+            for mask in self.masks
+        )
+        self.mask = self.masks[0]
+
     def layouts(self, layout: Layout) -> list[Layout]:
         """Each layer's view of a whole input, since layers may differ in their masks."""
         by_mask = {mask: layout.under(mask) for mask in dict.fromkeys(self.masks)}
@@ -81,8 +93,7 @@ class Stack(nnx.Module):
         caches: Sequence[Cache] | None = None,
     ) -> Pass:
         """Final states, of all tokens or of the `last` ones, which saves most of one layer."""
-        x, length = self.position.embed(x, layouts[0].at).astype(jnp.float32), x.shape[1]
-        x = dropout.fork(0)(self.embedding_norm(x) if self.embedding_norm else x)
+        x, length = dropout.fork(0)(self._placed(x, layouts[0])), x.shape[1]
         keys, imbalances = [], []
         for number, (block, layout) in enumerate(zip(self.blocks, layouts, strict=True)):
             final = number == len(self.blocks) - 1
@@ -104,3 +115,14 @@ class Stack(nnx.Module):
                 imbalances.append(imbalance)
         x = x[:, -(last or length) :]
         return Pass(self.norm(x) if self.norm else x.astype(self.shape.dtype), keys, imbalances)
+
+    def weighed(self, x: Hidden, layouts: Sequence[Layout], last: int) -> Iterator[Weighed]:
+        """Layer by layer, the attention of a lone decoder's `last` tokens."""
+        x = self._placed(x, layouts[0])
+        for block, layout in zip(self.blocks, layouts, strict=True):
+            yield block.weighed(x, self.position, layout, last)
+            x = block(x, method=self.position, layout=layout, last=x.shape[1], memory=None).states
+
+    def _placed(self, x: Hidden, layout: Layout) -> Hidden:
+        x = self.position.embed(x, layout.at).astype(jnp.float32)
+        return self.embedding_norm(x) if self.embedding_norm else x

@@ -8,25 +8,58 @@ from collections.abc import Iterable
 
 from posemb.runs.results import Row
 
-METRICS = {"loss": "perplexity", "exact_match": "exact match", "accuracy": "token accuracy"}
+METRICS = {
+    "loss": "perplexity",
+    "bits_per_byte": "bits per byte",
+    "exact_match": "exact match",
+    "accuracy": "token accuracy",
+}
+RATES = ("exact_match", "accuracy")
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Curve:
-    name: str
-    method: str
-    control: bool
+    title: str  # its name, less the number of seeds
+    rows: list[Row]
     # The metric's mean over seeds, or the status that says why there is none.
     points: dict[int, float | str]
-    bits: dict[int, float] = dataclasses.field(default_factory=dict)  # per byte, where it is known
+    by_seed: dict[int, list[float]]  # where there is a mean
+    bits: dict[int, float]  # per byte, where it is known
+
+    @property
+    def seeds(self) -> tuple[int, ...]:
+        return tuple(sorted({row["seed"] for row in self.rows}))
+
+    @property
+    def name(self) -> str:
+        return self.title + (f" ({len(self.seeds)} seeds)" if len(self.seeds) > 1 else "")
+
+    @property
+    def method(self) -> str:
+        return self.rows[0]["method"]
+
+    @property
+    def control(self) -> bool:
+        return "control" in self.rows[0]
+
+    @property
+    def train_length(self) -> int:
+        return self.rows[0]["train_length"]
+
+    def why_not(self, length: int) -> str:
+        """For a length with no number: the reason, and how many seeds it holds for."""
+        status = str(self.points.get(length, "not_measured"))
+        failed = sum(r["length"] == length and r["status"] == status for r in self.rows)
+        counted = len(self.seeds) > 1 and status in ("non_finite", "out_of_memory")
+        return status.replace("_", " ") + counted * f" in {failed} of {len(self.seeds)} seeds"
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Panel:
     """Curves that were scored on the same targets by the same protocol."""
 
     protocol: str
-    metric: str  # loss, exact_match or accuracy
+    metric: str  # one of METRICS
     targets: str
     tokens: int | None  # if every point has the same number
     train_lengths: list[int]
@@ -34,6 +67,8 @@ class Panel:
 
     @property
     def caption(self) -> str:
+        if self.metric == "bits_per_byte":
+            return f"text {self.targets}"
         return (
             f"{self.tokens:,} targets {self.targets}" if self.tokens else f"targets {self.targets}"
         )
@@ -41,6 +76,20 @@ class Panel:
     @property
     def axis(self) -> list[int]:
         return sorted({x for curve in self.curves for x in curve.points})
+
+    def shown(self, value: float) -> float:
+        """A loss is shown as a perplexity."""
+        return (math.exp(value) if value < 700 else math.inf) if self.metric == "loss" else value
+
+    def in_order(self) -> list[Curve]:
+        """Best first, by the longest length. A curve with no number there comes after."""
+        sign = -1 if self.metric in RATES else 1
+
+        def badness(curve: Curve) -> list[float]:
+            values = (curve.points.get(x, "") for x in reversed(self.axis))
+            return [math.inf if isinstance(v, str) else sign * v for v in values]
+
+        return sorted(self.curves, key=badness)
 
 
 def grouped(rows: Iterable[Row], *columns: str) -> list[list[Row]]:
@@ -52,34 +101,45 @@ def grouped(rows: Iterable[Row], *columns: str) -> list[list[Row]]:
 
 def panels(rows: list[Row], protocol: str | None = None) -> list[Panel]:
     """Rows of results.csv, or bins of the table that `protocol` names."""
-    labels = {row["label"] for row in rows}
+    labels, by_distance = {row["label"] for row in rows}, protocol == "by_distance"
     axis, found = "last" if protocol else "length", []
-    for group in grouped(
-        map(_placed, rows), "protocol", "targets", "length" if protocol == "by_distance" else ""
-    ):
-        counts = {row["tokens"] for row in group if row["status"] == "ok"}
+    alike = ("protocol", "targets", "start_token", "length" * by_distance)
+    for group in grouped(map(_placed, rows), *alike):
+        first = group[0]
+        targets = first["targets"]
+        targets += f", {first['protocol']} at {first['length']}" if by_distance else ""
+        targets += ", after a start token" * (first.get("start_token") == "every_window")
         answers = any(row.get("exact_match") is not None for row in group)
-        metrics = ("exact_match", "accuracy") if answers else ("loss",)
-        found += [
-            Panel(
-                protocol=protocol or group[0]["protocol"],
-                metric=metric,
-                targets=group[0]["targets"]
-                + (
-                    f", {group[0]['protocol']} at {group[0]['length']}"
-                    if protocol == "by_distance"
-                    else ""
-                ),
-                tokens=min(counts) if len(counts) == 1 else None,
-                train_lengths=sorted({row["train_length"] for row in group}),
-                curves=[
-                    _curve(some, axis, metric, labels)
-                    for some in grouped(group, "label", "variant", "control")
-                ],
-            )
-            for metric in metrics[: 1 if protocol else None]
-        ]
+        for metric in (RATES if answers else ("loss",))[: 1 if protocol else None]:
+            name = protocol or first["protocol"]
+            found.append(_panel(group, name, metric, targets, axis, labels))
+    # Other tokenizers have other targets, which compare only if they spell the same bytes.
+    whole = [r for r in rows if r.get("text") and (r["bits_per_byte"] or r["status"] != "ok")]
+    for group in grouped(whole, "protocol", "text", "stride", "start_token"):
+        if len({row["targets"] for row in group}) > 1:
+            name, text = group[0]["protocol"], group[0]["text"]
+            found.append(_panel(_latest(group), name, "bits_per_byte", text, axis, labels))
     return found
+
+
+def _latest(rows: list[Row]) -> list[Row]:
+    """A run may have scored the same text in several evaluations."""
+    return [same[-1] for same in grouped(rows, "label", "variant", "seed", "length")]
+
+
+def _panel(
+    rows: list[Row], protocol: str, metric: str, targets: str, axis: str, labels: set[str]
+) -> Panel:
+    counts = {row["tokens"] for row in rows if row["status"] == "ok"}
+    curves = grouped(rows, "label", "variant", "control")
+    return Panel(
+        protocol=protocol,
+        metric=metric,
+        targets=targets,
+        tokens=min(counts) if len(counts) == 1 else None,
+        train_lengths=sorted({row["train_length"] for row in rows}),
+        curves=[_curve(some, axis, metric, labels) for some in curves],
+    )
 
 
 def _placed(row: Row) -> Row:
@@ -89,26 +149,29 @@ def _placed(row: Row) -> Row:
     return row
 
 
-def _curve(rows: list[Row], axis: str, metric: str, labels: set[str]) -> Curve:
-    label, variant = rows[0]["label"], rows[0]["variant"]
-    short = label.rpartition(" #")[0]
+def title_of(row: Row, labels: set[str]) -> str:
+    short = row["label"].rpartition(" #")[0]
     # A label's hash is shown only where it is all that tells two apart.
-    name = short if sum(other.rpartition(" #")[0] == short for other in labels) == 1 else label
-    name += f" [{rows[0]['unequal']}]" if rows[0].get("unequal") else ""
-    name += f" → {variant}" if variant else ""
-    name += ", shuffled source" if rows[0].get("control") else ""
+    alone = sum(other.rpartition(" #")[0] == short for other in labels) == 1
+    name = short if alone else row["label"]
+    name += f" [{row['unequal']}]" if row.get("unequal") else ""
+    name += f" → {row['variant']}" if row["variant"] else ""
+    return name + (", shuffled source" if row.get("control") else "")
+
+
+def _curve(rows: list[Row], axis: str, metric: str, labels: set[str]) -> Curve:
     seeds = {row["seed"] for row in rows}
-    name += f" ({len(seeds)} seeds)" if len(seeds) > 1 else ""
     points: dict[int, float | str] = {}
-    bits = {}
+    by_seed, bits = {}, {}
     for group in grouped(rows, axis):
         # A mean over only the seeds that gave a number would flatter.
-        failures = [row["status"] for row in group if row["status"] != "ok"]
+        x, failures = group[0][axis], [row["status"] for row in group if row["status"] != "ok"]
         if failures or len(group) < len(seeds):
-            points[group[0][axis]] = failures[0] if failures else "seeds_missing"
-        else:
-            total = math.fsum(row[metric] * row["tokens"] for row in group)
-            points[group[0][axis]] = total / sum(row["tokens"] for row in group)
-            if all(row.get("bits_per_byte") is not None for row in group):
-                bits[group[0][axis]] = statistics.fmean(row["bits_per_byte"] for row in group)
-    return Curve(name, rows[0]["method"], "control" in rows[0], dict(sorted(points.items())), bits)
+            points[x] = failures[0] if failures else "seeds_missing"
+            continue
+        total = math.fsum(row[metric] * row["tokens"] for row in group)
+        points[x] = total / sum(row["tokens"] for row in group)
+        by_seed[x] = [row[metric] for row in group]
+        if metric == "loss" and all(row.get("bits_per_byte") is not None for row in group):
+            bits[x] = statistics.fmean(row["bits_per_byte"] for row in group)
+    return Curve(title_of(rows[0], labels), rows, dict(sorted(points.items())), by_seed, bits)

@@ -1,20 +1,19 @@
-"""curves.png, positions.png and distances.png."""
+"""Scores against length, position or distance."""
 
-import io
+import dataclasses
+import itertools
 import math
-from pathlib import Path
+import textwrap
 from typing import Any
 
-import matplotlib
 from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from posemb.report.curves import METRICS, Curve, Panel, panels
+from posemb.report.canvas import mark_training, plain_numbers
+from posemb.report.curves import METRICS, RATES, Curve, Panel
 from posemb.report.style import DASHES, style
-from posemb.runs.results import TABLES, Row
-from posemb.runs.storage import write_bytes
 
 # For each protocol: its title, and what its x-axis counts.
 TITLES = {
@@ -29,27 +28,16 @@ TITLES = {
     "by_position": ("By position in the window", "context"),
     "by_distance": ("By the answer's distance", "distance"),
 }
-FIGURES = ("curves.png", "positions.png", "distances.png")
 COLUMNS = 2
+MOST_CURVES = 8  # in one plot; more are shared out by rank, each plot with a scale of its own
+LEGEND_WIDTH = 44  # characters
 GAP_ROW = 0.09  # of a panel's height, for each curve that has points with no number
 
-
-def draw_run(folder: Path) -> None:
-    draw_all(folder, *(table.read(folder) for table in TABLES))
+Looks = dict[str, dict[str, Any]]
 
 
-def draw_all(folder: Path, results: list[Row], positions: list[Row], distances: list[Row]) -> None:
-    drawn = panels(results), panels(positions, "by_position"), panels(distances, "by_distance")
-    for name, found in zip(FIGURES, drawn, strict=True):
-        if found:
-            image = io.BytesIO()
-            with matplotlib.rc_context({"text.parse_math": False}):  # names are text, $ included
-                figure(found).savefig(image, format="png", dpi=130)
-            write_bytes(folder / name, image.getvalue())
-
-
-def figure(found: list[Panel]) -> Figure:
-    looks: dict[str, dict[str, Any]] = {}
+def looks_of(found: list[Panel]) -> Looks:
+    looks: Looks = {}
     for curve in (curve for panel in found for curve in panel.curves):
         colour, marker = style(curve.method)
         alike = sum(look["color"] == colour for look in looks.values())
@@ -62,38 +50,72 @@ def figure(found: list[Panel]) -> Figure:
                 "linestyle": DASHES[alike % len(DASHES)],
             },
         )
-    columns = min(len(found), COLUMNS)
-    rows = math.ceil(len(found) / columns)
-    legend_width = 1 + 0.075 * max(map(len, [*looks, "training length"]))
-    height = max(4.4 * rows, 0.24 * len(looks) + 1)
-    canvas = Figure(figsize=(5.2 * columns + legend_width, height), layout="constrained")
-    for number, panel in enumerate(found, 1):
-        _draw(canvas.add_subplot(rows, columns, number), panel, looks)
+    return looks
+
+
+def _tiers(panel: Panel) -> list[tuple[Panel, str]]:
+    """The panel in parts that can be read, and the words that say which part each is."""
+    order, parts = panel.in_order(), math.ceil(len(panel.curves) / MOST_CURVES)
+    if parts == 1:
+        return [(panel, "")]
+    edges = [len(order) * n // parts for n in range(parts + 1)]
+    return [
+        (dataclasses.replace(panel, curves=order[a:b]), f"; {a + 1} to {b} of {len(order)}")
+        for a, b in itertools.pairwise(edges)
+    ]
+
+
+def _legend(looks: Looks) -> tuple[list[Line2D], list[str]]:
     handles = [Line2D([], [], **look) for look in looks.values()]
     handles.append(Line2D([], [], color="grey", linestyle=":"))
-    canvas.legend(handles, [*looks, "training length"], loc="outside right center", frameon=False)
+    return handles, [textwrap.fill(name, LEGEND_WIDTH) for name in (*looks, "training length")]
+
+
+def figure(found: list[Panel]) -> Figure:
+    plots, shared = [tier for panel in found for tier in _tiers(panel)], looks_of(found)
+    apart = len(shared) > MOST_CURVES  # each plot then has its own legend
+    columns = 1 if apart and len(plots) < 4 else min(len(plots), COLUMNS)
+    rows = math.ceil(len(plots) / columns)
+    legend_width = 1 + 0.075 * min(max(map(len, [*shared, "training length"])), LEGEND_WIDTH)
+    width = 5.2 * columns + legend_width * (0.8 * columns if apart else 1)
+    canvas = Figure(figsize=(width, 4.4 * rows), layout="constrained")
+    for number, (panel, part) in enumerate(plots, 1):
+        axes, looks = (
+            canvas.add_subplot(rows, columns, number),
+            looks_of([panel]) if apart else shared,
+        )
+        draw_panel(axes, panel, looks)
+        axes.set_title(axes.get_title() + part, fontsize=10)
+        if apart:
+            place: Any = {"loc": "center left", "bbox_to_anchor": (1, 0.5)}
+            axes.legend(*_legend(looks), frameon=False, fontsize=8, **place)
+    if not apart:
+        canvas.legend(*_legend(shared), loc="outside right center", frameon=False)
     return canvas
 
 
-def _draw(axes: Axes, panel: Panel, looks: dict[str, dict[str, Any]]) -> None:
-    shown = math.exp if panel.metric == "loss" else float
+def draw_panel(axes: Axes, panel: Panel, looks: Looks) -> None:
     seen = []
     for curve in panel.curves:
-        values = [math.nan if isinstance(v, str) else shown(v) for v in curve.points.values()]
-        axes.plot(
-            list(curve.points), values, markersize=6 if len(values) <= 8 else 4, **looks[curve.name]
-        )
-        seen += [value for value in values if not math.isnan(value)]
+        values = [math.nan if isinstance(v, str) else panel.shown(v) for v in curve.points.values()]
+        look = looks[curve.name]
+        axes.plot(list(curve.points), values, markersize=6 if len(values) <= 8 else 4, **look)
+        lows, highs = ([panel.shown(f(v)) for v in curve.by_seed.values()] for f in (min, max))
+        if len(curve.seeds) > 1:
+            axes.vlines(list(curve.by_seed), lows, highs, look["color"], linewidth=1, alpha=0.7)
+        seen += lows + highs
     for length in panel.train_lengths:
-        axes.axvline(length, color="grey", linestyle=":", zorder=0)
+        mark_training(axes, length)
     gaps = [c for c in panel.curves if any(isinstance(v, str) for v in c.points.values())]
     spacing = min(GAP_ROW, 0.6 / (len(gaps) + 0.3))
     for row, curve in enumerate(gaps):
         _draw_gap(axes, curve, 1 - spacing * (row + 0.9), looks[curve.name]["color"])
     stretch = 1 / (1 - spacing * (len(gaps) + 0.3)) if gaps else 1  # leaves room for those rows
-    if panel.metric == "loss":
-        low, high = min(seen, default=1) / 1.08, min(max(seen, default=10) * 1.08, 1e100)
-        axes.set(yscale="log", ylim=(low, low * (high / low) ** stretch), ylabel="perplexity")
+    if panel.metric not in RATES:
+        low, high = min(seen, default=1) / 1.03, min(max(seen, default=10) * 1.03, 1e100)
+        axes.set(
+            yscale="log", ylim=(low, low * (high / low) ** stretch), ylabel=METRICS[panel.metric]
+        )
         axes.yaxis.set_major_locator(_locator(high / low))
     else:
         axes.set(
@@ -106,14 +128,11 @@ def _draw(axes: Axes, panel: Panel, looks: dict[str, dict[str, Any]]) -> None:
     axes.set_xlim(min(ends) / 1.2, max(ends) * 1.2)
     if len(panel.axis) <= 8 and panel.protocol != "by_distance":
         axes.set_xticks(panel.axis)
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_formatter(ticker.StrMethodFormatter("{x:,.7g}"))
-        axis.set_minor_locator(ticker.NullLocator())
+    plain_numbers(axes.xaxis, axes.yaxis)
     title, counted = TITLES.get(panel.protocol, (panel.protocol, "length"))
     axes.set_title(f"{title}\n{panel.caption}", fontsize=10)
     axes.set_xlabel(f"{counted}, in tokens")
     axes.grid(alpha=0.25)
-    axes.spines[["top", "right"]].set_visible(False)
 
 
 def _locator(ratio: float) -> ticker.Locator:

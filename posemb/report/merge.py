@@ -1,18 +1,23 @@
-"""Puts several runs in one table and one figure."""
+"""Finds runs, and writes their report's folder."""
 
 import contextlib
+import re
 from collections.abc import Iterator, Sequence
 
 from etils.epath import Path
 
-from posemb import console
 from posemb.errors import UsageError, require
-from posemb.report.curves import grouped
-from posemb.report.figures import FIGURES, draw_all
+from posemb.report import markup, pictures, records
+from posemb.report.findings import Findings, findings_of
+from posemb.report.page import page
+from posemb.report.verdicts import TOLERANCE
 from posemb.runs import storage
-from posemb.runs.provenance import read_provenance
-from posemb.runs.results import RESULTS, TABLES, Row
+from posemb.runs.results import RESULTS, TABLES, Table
 
+PAGE = "report.html"
+SCORES, VERDICTS = Table("scores.csv", {}, ()), Table("verdicts.csv", {}, ())
+FILES = (PAGE, "tables.md", "tables.tex", *(table.name for table in (*TABLES, SCORES, VERDICTS)))
+PICTURE = re.compile(rf"({'|'.join(pictures.NAMES)})(_\d+)?\.(png|pdf)")
 SWEEP_FILE, TUNING = "sweep.json", "tuning"
 
 
@@ -40,10 +45,13 @@ def find_runs(folders: Sequence[Path]) -> list[Path]:
     return list(runs)
 
 
+def report_files(out: Path) -> list[Path]:
+    return [p for p in storage.children(out) if p.name in FILES or PICTURE.fullmatch(p.name)]
+
+
 def check_destination(out: Path) -> None:
     """A report may replace an earlier report, and nothing else."""
-    names = [*(table.name for table in TABLES), *FIGURES]
-    free = not any((out / name).exists() for name in names)
+    free = not report_files(out)
     with contextlib.suppress(UsageError):
         free = free or bool(RESULTS.read(out))
     require(
@@ -52,60 +60,32 @@ def check_destination(out: Path) -> None:
     )
 
 
-def _unequal(runs: Sequence[Path]) -> dict[Path, str]:
-    """Each run's values of the settings that the runs do not share and labels do not show."""
-    found = {run: read_provenance(run) for run in runs}
-    recipes = {
-        run: p["recipe"]
-        | {"corpus": p["corpus_fingerprint"][:8]}
-        | ({"parent": p["parent"]["label"]} if p["parent"] else {})
-        for run, p in found.items()
-    }
-
-    def unequal(run: Path, key: str) -> bool:
-        stack, is_option, option = key.partition(".position_options.")
-        method = f"{stack}.position_embedding_type"
-        if key == "seed" or key.endswith("_type"):
-            return False
-        peers = [r for r in runs if not is_option or recipes[r].get(method) == recipes[run][method]]
-        labelled = is_option and any(f" {option}=" in found[r]["label"] for r in peers)
-        return not labelled and any(recipes[r].get(key) != recipes[run][key] for r in peers)
-
-    return {
-        run: " ".join(
-            f"{key.rpartition('.')[2]}={value}"
-            for key, value in recipe.items()
-            if unequal(run, key)
-        )
-        for run, recipe in recipes.items()
-    }
-
-
-def report(runs: Sequence[Path], out: Path) -> list[Row]:
-    """Write the merged tables and figures to `out`, and return the merged results."""
+def report(
+    runs: Sequence[Path],
+    out: Path,
+    baseline: str | None = None,
+    tolerance: float = TOLERANCE,
+    missing: Sequence[str] = (),
+) -> Findings:
+    """Write the tables, the figures and the page to `out`."""
     check_destination(out)
-    unequal = _unequal(runs)
-    tables = [
-        [
-            row | {"run": run.name, "unequal": unequal[run]}
-            for run in runs
-            for row in table.read(run)
-        ]
-        for table in TABLES
-    ]
-    results = tables[0]
-    for run in runs:
-        if not RESULTS.read(run):
-            console.note(f"{run} has no results yet, and is missing from this report.")
-    require(results, "None of these runs has results. Finish one with `posemb train`.")
-    for same in grouped(results, "label", "seed", *RESULTS.key):
-        require(
-            len(same) == 1,
-            f"{' and '.join(row['run'] for row in same)} are the same run with the same seed, "
-            "which would count twice. Leave one out.",
-        )
-    for table, rows in zip(TABLES, tables, strict=True):
+    found = findings_of(runs, baseline, tolerance, missing)
+    drawn = pictures.pictures(found.tables, found.comparisons, ("png", "pdf"))
+    tables = [(table, found.tables[table.name]) for table in TABLES]
+    tables.append((SCORES, list(records.scores(found.comparisons))))
+    tables.append((VERDICTS, list(records.verdicts(found.comparisons, tolerance))))
+    texts = {
+        PAGE: page(out.name, found, drawn),
+        "tables.md": markup.markdown(found.cautions, found.sections),
+        "tables.tex": markup.latex(found.cautions, found.sections),
+    }
+    for earlier in report_files(out):  # it would pass for a part of this report
+        if earlier.name != RESULTS.name:
+            earlier.unlink()
+    for table, rows in tables:
         if rows:
             table.write(out, rows)
-    draw_all(out, *tables)
-    return results
+    for name, text in texts.items():
+        storage.write_bytes(out / name, text.encode())
+    pictures.write_pictures(out, drawn)
+    return found

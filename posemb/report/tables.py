@@ -1,47 +1,70 @@
 """Results as tables in the terminal."""
 
-import math
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Container, Sequence
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from posemb.report.curves import METRICS, Curve, grouped, panels
+from posemb.report.curves import METRICS, Curve, Panel, grouped, panels
+from posemb.report.findings import Findings
+from posemb.report.sheets import score_text, signed
 from posemb.runs.results import Row
 
-UNLIMITED = 10_000
+UNLIMITED, PROSE_WIDTH = 10_000, 100
 
 
 def print_table(
-    title: str, header: Sequence[str], rows: Sequence[Sequence[str]], text: int = 1
+    title: str, header: Sequence[str], rows: Sequence[Sequence[str]], words: Container[int] = (0,)
 ) -> None:
-    """The first `text` columns align left. No cell is cut to fit, or read as markup."""
+    """The columns in `words` align left. No cell is cut to fit, or read as markup."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for number, name in enumerate(header):
-        table.add_column(Text(name), justify="left" if number < text else "right")
+        table.add_column(Text(name), justify="left" if number in words else "right")
     for row in rows:
         table.add_row(*map(Text, row))
     print(f"\n{title}")
     Console(width=UNLIMITED).print(table)
 
 
+def print_findings(findings: Findings) -> None:
+    _print_scores(findings.rows)
+    for title, sheets in findings.sections:
+        for sheet in (sheet for sheet in sheets if sheet.brief):
+            heading = ": ".join(dict.fromkeys([sheet.title, title]))
+            note = textwrap.fill(sheet.note, PROSE_WIDTH)
+            print_table(f"{heading}\n{note}", sheet.header, sheet.rows, sheet.words)
+    for caution in findings.cautions:
+        print("\n" + textwrap.fill(caution, PROSE_WIDTH), end="")
+    print()
+
+
 def print_results(rows: list[Row]) -> None:
+    """Of one run."""
+    _print_scores(rows)
+    _print_costs(rows)
+    _print_gains(rows)
+
+
+def _print_scores(rows: list[Row]) -> None:
     for panel in panels(rows):
         bits = any(curve.bits for curve in panel.curves)
         print_table(
             f"{METRICS[panel.metric].capitalize()}{' (bits per byte)' * bits}, "
             f"{panel.protocol}, {panel.caption}",
             ["length", *(f"{x}{'*' if x in panel.train_lengths else ''}" for x in panel.axis)],
-            [[c.name, *(_cell(c, x, panel.metric) for x in panel.axis)] for c in panel.curves],
+            [[c.name, *(_cell(c, x, panel) for x in panel.axis)] for c in panel.curves],
         )
         rates = [r.get("unknown_rate") or 0 for r in rows if r["targets"] == panel.targets]
         if any(rates):
             print(f"Up to {100 * max(rates):.2g}% of these targets are the unknown token.")
     if any(row["length"] == row["train_length"] for row in rows):
         print("* training length")
-    _print_costs(rows)
+
+
+def _print_gains(rows: list[Row]) -> None:
     for group in grouped([row for row in rows if row["gain"] is not None], "targets"):
         lengths = sorted({row["length"] for row in group})
         table = []
@@ -70,7 +93,7 @@ def _print_costs(rows: list[Row]) -> None:
                 r["length"]: r["loss"] - base[r["length"]] for r in some if r["length"] in base
             }
             table.append(
-                [some[0]["variant"], *(f"{added[n]:+.3f}" if n in added else "" for n in base)]
+                [some[0]["variant"], *(signed(added[n]) if n in added else "" for n in base)]
             )
         if table:
             first = plain[0]
@@ -82,12 +105,10 @@ def _print_costs(rows: list[Row]) -> None:
             )
 
 
-def _cell(curve: Curve, length: int, metric: str) -> str:
+def _cell(curve: Curve, length: int, panel: Panel) -> str:
     value = curve.points.get(length, "")
     if isinstance(value, str):
         return value
-    if metric != "loss":
-        return f"{math.floor(1000 * value + 1e-9) / 10}%"  # only a perfect score reads 100
-    perplexity = math.exp(value)
-    bits = f" ({curve.bits[length]:.2f})" if length in curve.bits else ""
-    return f"{perplexity:{'.2f' if perplexity < 1e6 else '.2e'}}{bits}"
+    return score_text(panel, value) + (
+        f" ({curve.bits[length]:.2f})" if length in curve.bits else ""
+    )

@@ -1,7 +1,6 @@
-"""Sends finished runs to wandb from their files, and one summary run with every curve."""
+"""Sends finished runs to wandb from their files, and one summary run with the whole report."""
 
 import hashlib
-import math
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -12,7 +11,8 @@ from etils import epath
 from posemb import console
 from posemb.errors import RunError
 from posemb.report.curves import METRICS, Panel, panels
-from posemb.report.figures import FIGURES
+from posemb.report.findings import Findings
+from posemb.report.merge import PAGE, report_files
 from posemb.runs import storage
 from posemb.runs.metrics import Metrics
 from posemb.runs.provenance import read_provenance
@@ -22,7 +22,7 @@ from posemb.runs.tracking import History, start_wandb
 MOST_ROWS = 10_000  # wandb cuts a run's tables and charts here
 
 
-def upload(runs: Sequence[epath.Path], report: epath.Path) -> None:
+def upload(runs: Sequence[epath.Path], report: epath.Path, findings: Findings) -> None:
     """Online, unless WANDB_MODE says otherwise. Project, entity and group are each run's own."""
     finished = [run for run in runs if _is_finished(run)]
     for run in sorted(set(runs) - set(finished)):
@@ -34,7 +34,7 @@ def upload(runs: Sequence[epath.Path], report: epath.Path) -> None:
             _upload_run(run, configs[run] | {"wandb": configs[run]["wandb"] | mode}, report)
         groups = {config["wandb"]["group"] for config in configs.values()}
         group = {"group": groups.pop() if len(groups) == 1 else None}
-        _upload_summary(configs[runs[0]]["wandb"] | mode | group, report)
+        _upload_summary(configs[runs[0]]["wandb"] | mode | group, report, findings)
     except Exception as error:  # wandb has many kinds, with no common base
         raise RunError(
             f"wandb failed ({error}). The report is in {report}; check `wandb login` and the "
@@ -79,10 +79,12 @@ def _latest_targets(rows: list[Row], *curve: str) -> list[Row]:
     return [row for row in rows if latest[tuple(row[c] for c in curve)] == row["targets"]]
 
 
-def _upload_summary(options: dict[str, Any], report: epath.Path) -> None:
-    rows = RESULTS.read(report)
+def _upload_summary(options: dict[str, Any], report: epath.Path, findings: Findings) -> None:
+    rows, sections = findings.rows, findings.sections
     arguments = {"name": f"{report.name} summary", "job_type": "summary", "resume": "allow"}
-    with start_wandb(options, report, id=_content_id("summary", rows), **arguments) as run:
+    with start_wandb(
+        options, report, id=_content_id("summary", rows, sections), **arguments
+    ) as run:
         if run.resumed:
             return
         import wandb
@@ -100,12 +102,23 @@ def _upload_summary(options: dict[str, Any], report: epath.Path) -> None:
             for name, part in _in_parts(key, list(_points(panel))):
                 table = wandb.Table(columns=[axis, metric, "curve"], data=part)
                 media[name] = wandb.plot.line(table, axis, metric, stroke="curve", title=title)
+        for number, (_, sheets) in enumerate(sections, 1):
+            for sheet in sheets:
+                # wandb needs distinct column names.
+                header: list[Any] = [
+                    f"{name} ({sheet.header[n - 1]})" if sheet.header.count(name) > 1 else name
+                    for n, name in enumerate(sheet.header)
+                ]
+                key = f"{number}_{'_'.join(sheet.title.lower().split(' from ')[0].split())}"
+                for name, part in _in_parts(f"tables/{key}", sheet.rows):
+                    media[name] = wandb.Table(columns=header, data=part)
         with tempfile.TemporaryDirectory() as scratch:  # the report may be on an object store
-            for name in FIGURES:
-                if (report / name).exists():
-                    copy = epath.Path(scratch, name)
-                    copy.write_bytes((report / name).read_bytes())
-                    media[copy.stem] = wandb.Image(os.fspath(copy))
+            for path in report_files(report):
+                if path.suffix == ".png" or path.name == PAGE:
+                    copy = epath.Path(scratch, path.name)
+                    copy.write_bytes(path.read_bytes())
+                    kind = wandb.Html if path.name == PAGE else wandb.Image
+                    media[copy.stem] = kind(os.fspath(copy))
             run.log(media)
 
 
@@ -113,7 +126,7 @@ def _points(panel: Panel) -> Iterator[list[Any]]:
     for curve in panel.curves:
         for x, value in curve.points.items():
             if not isinstance(value, str):
-                yield [x, math.exp(value) if panel.metric == "loss" else value, curve.name]
+                yield [x, panel.shown(value), curve.name]
 
 
 def _in_parts(name: str, rows: list[Any]) -> Iterator[tuple[str, list[Any]]]:

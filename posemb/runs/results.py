@@ -1,4 +1,4 @@
-"""The tidy tables of a run: results.csv, positions.csv and distances.csv."""
+"""The tidy tables of a run. docs/evaluation.md describes their columns."""
 
 import csv
 import dataclasses
@@ -18,7 +18,11 @@ QUOTED = ("=", "+", "-", "@", "\t", "\r", "'")
 ANSWERS = {"examples": int, "accuracy": float, "exact_match": float}
 GAINS = dict.fromkeys(("gain", "gain_low", "gain_high"), float)
 # Blank where they do not apply, or where the status says why there is no number.
-FIGURES = {"loss", "perplexity", "bits_per_byte", "unknown_rate", "stride", *ANSWERS, *GAINS}
+LOOKS = dict.fromkeys(("mass", "entropy", "score", "bias"), float)
+FIGURES = {"loss", "perplexity", "bits_per_byte", "unknown_rate", "stride"}
+FIGURES |= {*ANSWERS, *GAINS, *LOOKS, "share", "reach"}
+# The conditions of documents.csv: as asked for, then the two controls.
+PLAIN, WINDOWED, SWAPPED = "plain", "windowed", "swapped"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +33,10 @@ class Table:
 
     def identity(self, row: Row) -> tuple[Any, ...]:
         return tuple(row[column] for column in self.key)
+
+    def blank(self) -> Row:
+        """The start of a row that has a status in place of its numbers."""
+        return {name: None if name in FIGURES else kind() for name, kind in self.columns.items()}
 
     def read(self, folder: Path) -> list[Row]:
         path = folder / self.name
@@ -95,7 +103,7 @@ RESULTS = Table(
     | _END
     | ANSWERS
     | GAINS
-    | {"unknown_rate": float, "stride": int, "start_token": str},
+    | {"unknown_rate": float, "stride": int, "start_token": str, "mask": str, "text": str},
     key=("variant", "protocol", "targets", "length"),
 )
 POSITIONS = Table("positions.csv", _RUN | _BIN | _END, key=("variant", "targets"))
@@ -104,4 +112,27 @@ DISTANCES = Table(
     _RUN | {"protocol": str} | _BIN | _END | ANSWERS,
     key=("variant", "targets", "length"),
 )
-TABLES = (RESULTS, POSITIONS, DISTANCES)
+SUMS = dict.fromkeys(("examples", "tokens", "bytes", "correct", "exact", "repeat_tokens"), int)
+SUMS_OF_NATS = {"nats": float, "repeat_nats": float}
+DOCUMENTS = Table(
+    "documents.csv",
+    _RUN
+    | {"protocol": str, "length": int, "condition": str}
+    | {"unit": int, "document": str, "passage": int}
+    | SUMS
+    | SUMS_OF_NATS
+    | _END,
+    key=("variant", "protocol", "targets", "length", "condition"),
+)
+_DISTANCE = {"train_length": int, "length": int, "first": int, "last": int}
+ATTENTION = Table(
+    "attention.csv",
+    _RUN | {"layer": int, "head": int} | _DISTANCE | LOOKS | _END,
+    key=("variant", "targets", "length"),
+)
+RECEPTIVE_FIELD = Table(
+    "receptive_field.csv",
+    _RUN | _DISTANCE | {"share": float, "reach": int} | _END,
+    key=("variant", "targets", "length"),
+)
+TABLES = (RESULTS, POSITIONS, DISTANCES, DOCUMENTS, ATTENTION, RECEPTIVE_FIELD)

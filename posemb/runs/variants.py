@@ -123,6 +123,14 @@ def _changed(saved: Flat, now: Experiment, digests: dict[str, str]) -> list[str]
     ]
 
 
+def mask_of(settings: Settings) -> str:
+    """In words, and empty if every token is visible."""
+    model = settings.model
+    sizes = {name: getattr(model, name) for name in ("window", "sinks", "mask_block")}
+    layers = [] if model.window_layers == "all" else [f"window_layers={model.window_layers}"]
+    return " ".join([*(f"{name}={size}" for name, size in sizes.items() if size), *layers])
+
+
 def text_variant(settings: Settings) -> list[str]:
     """Names any text but the test split, however it was asked for, and a start token."""
     source, words = settings.data.eval_source, ["start_token"] * bool(settings.eval.start_token)

@@ -6,17 +6,21 @@ from typing import Any
 
 from posemb.config import keys, stacks
 from posemb.errors import require
+from posemb.report.findings import Findings
 from posemb.report.merge import check_destination, report
 from posemb.runs.folder import RunFolder
-from posemb.runs.results import Row
 from posemb.training.request import request
 from posemb.training.run import Job
 
 METHODS = ("learned_absolute", "sinusoidal", "rope", "alibi", "kerple", "relative")
-CONFIG = {"eval.protocols": ("fixed_targets", "nonoverlapping"), "wandb.group": "demo"}
+CONFIG = {
+    "eval.protocols": ("fixed_targets", "nonoverlapping"),
+    "eval.controls": False,  # they would double the time
+    "wandb.group": "demo",
+}
 
 
-def demo(workdir: Path, overrides: Mapping[str, Any]) -> list[Row]:
+def demo(workdir: Path, overrides: Mapping[str, Any]) -> Findings:
     changes = keys.checked(overrides)
     require(
         not any(stacks.is_method_key(key) for key in changes),

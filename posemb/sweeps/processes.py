@@ -17,18 +17,29 @@ from posemb.runs import storage
 from posemb.sweeps.tasks import SETTLED, Board
 
 GPUS = "CUDA_VISIBLE_DEVICES"
+SHARED_MEMORY = 0.75  # of a GPU; each worker also needs room for its CUDA context
 
 
 def start(
-    flat: Flat, root: str, number: int, gpu: str | None = None, log: IO[Any] | None = None
+    flat: Flat,
+    root: str,
+    number: int,
+    gpu: str | None = None,
+    log: IO[Any] | None = None,
+    sharers: int = 1,
 ) -> subprocess.Popen[bytes]:
     """Closing the process's input makes it save and exit, so it cannot outlive its parent."""
+    share = {}
+    if gpu and sharers > 1:  # JAX would take most of the GPU at once
+        share["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+        if not any(name.endswith("_MEM_FRACTION") for name in os.environ):
+            share["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{SHARED_MEMORY / sharers:.4f}"
     process = subprocess.Popen(
         [sys.executable, "-m", "posemb.cli.worker"],
         stdin=subprocess.PIPE,
         stdout=log,
         stderr=log,
-        env=os.environ | ({GPUS: gpu} if gpu else {}),
+        env=share | os.environ | ({GPUS: gpu} if gpu else {}),
         start_new_session=True,  # Ctrl-C reaches it once, through its parent
     )
     assert process.stdin is not None
@@ -56,14 +67,17 @@ def visible_gpus() -> list[str]:
 
 
 def slots(workers: int | None) -> list[str | None]:
-    """Each worker's GPUs: one each, unless there are fewer workers."""
+    """Each worker's GPUs: one each, several if there are fewer workers, a share if more."""
     gpus = visible_gpus()
     if not gpus:
         return [None] * (workers or 1)
     workers = workers or len(gpus)
+    if workers % len(gpus) == 0:
+        return [*gpus] * (workers // len(gpus))
     require(
         len(gpus) % workers == 0,
-        f"sweep.workers={workers} does not divide the {len(gpus)} GPUs. Change or unset it.",
+        f"sweep.workers={workers} does not divide the {len(gpus)} GPUs, nor they it. "
+        "Change or unset it.",
     )
     each = len(gpus) // workers
     return [",".join(gpus[i : i + each]) for i in range(0, len(gpus), each)]
@@ -85,7 +99,7 @@ def run_all(board: Board, flat: Flat, numbers: Sequence[int], places: list[str |
                 path.parent.mkdir(parents=True, exist_ok=True)
                 log = stack.enter_context(path.open("a"))
             console.note(f"[{number}] {task.name}" + (f", logging to {path}" if log else ""))
-            process = start(flat, os.fspath(board.root), number, place, log)
+            process = start(flat, os.fspath(board.root), number, place, log, places.count(place))
             running.append(process)
             if stopping:
                 ask_to_stop(process)

@@ -8,10 +8,10 @@ from etils import epath
 from posemb import console, hosts
 from posemb.config.keys import Flat
 from posemb.errors import RunError, UsageError, require
+from posemb.report.findings import Findings
 from posemb.report.merge import SWEEP_FILE
 from posemb.report.tables import print_table
 from posemb.runs import lock, storage
-from posemb.runs.results import Row
 from posemb.sweeps import processes, slurm
 from posemb.sweeps.spec import name_of, parse
 from posemb.sweeps.tasks import SETTLED, Board
@@ -40,7 +40,7 @@ def keep_off_accelerators() -> None:
     jax.config.update("jax_platforms", "cpu")  # workers do not inherit it
 
 
-def do_one(flat: Flat, root: epath.Path, number: int, reports: bool) -> list[Row]:
+def do_one(flat: Flat, root: epath.Path, number: int, reports: bool) -> Findings | None:
     """With `reports`, whichever task settles last also writes the report."""
     worker = checked_worker(flat, root, every_point=False)
     board = worker.board
@@ -51,11 +51,11 @@ def do_one(flat: Flat, root: epath.Path, number: int, reports: bool) -> list[Row
         worker.do(number)
     else:
         console.note(f"{board.tasks[number].name} is done already.")
-    return worker.report() if reports and not hosts.by_first(board.unsettled) else []
+    return worker.report() if reports and not hosts.by_first(board.unsettled) else None
 
 
-def do_all(worker: Worker, flat: Flat) -> list[Row]:
-    """Returns the merged results, or none if the work was handed to Slurm."""
+def do_all(worker: Worker, flat: Flat) -> Findings | None:
+    """Returns the report, or none if the work was handed to Slurm."""
     board, sweep = worker.board, worker.sweep
     require(
         hosts.count() == 1 or (sweep.executor == "local" and not sweep.workers),
@@ -72,7 +72,7 @@ def do_all(worker: Worker, flat: Flat) -> list[Row]:
             console.note(
                 f"Submitted {len(jobs)} job(s). See --status; the last one to end reports."
             )
-            return []
+            return None
         for kinds in (("trial",), ("run", "evaluation")):
             numbers = hosts.by_first(lambda kinds=kinds: board.unsettled(*kinds))  # type: ignore[misc]
             if hosts.count() == 1:
@@ -94,7 +94,7 @@ def print_status(board: Board) -> None:
         if task.name in queued and state not in (*SETTLED, "running"):
             state, detail = "queued", f"job {queued[task.name]}"
         rows.append([str(number), task.name, state, detail])
-    print_table(f"Sweep in {board.root}", ["index", "task", "state", ""], rows, text=4)
+    print_table(f"Sweep in {board.root}", ["index", "task", "state", ""], rows, range(4))
     picks = [(point, board.pick(point)) for point in board.sweep.points if board.sweep.tune]
     rows = [
         [
@@ -107,7 +107,7 @@ def print_status(board: Board) -> None:
         if pick
     ]
     if rows:
-        print_table("Tuning", ["point", "winner", "validation loss", ""], rows, text=4)
+        print_table("Tuning", ["point", "winner", "validation loss", ""], rows, range(4))
 
 
 def require_success(board: Board) -> None:

@@ -9,10 +9,11 @@ from posemb.config.keys import Flat
 from posemb.data.corpus import Corpus
 from posemb.errors import DivergedError, RunError, UsageError, require
 from posemb.evaluation.run import check_evaluation, evaluate
+from posemb.report.findings import Findings
 from posemb.report.merge import check_destination, report
 from posemb.runs import lock
 from posemb.runs.folder import RunFolder, recipe_of
-from posemb.runs.results import RESULTS, Row
+from posemb.runs.results import RESULTS
 from posemb.sweeps.tasks import Board, Task
 from posemb.training.request import request
 from posemb.training.run import Job
@@ -98,8 +99,11 @@ class Worker:
             return "Every tuning trial diverged. Add gentler values to sweep.tune."
         return "Its tuning trials have not all finished. Run them first: they have lower indices."
 
-    def report(self) -> list[Row]:
-        """Of the runs that have results."""
-        runs = [self.board.folder(task) for task in self.board.tasks if task.kind != "trial"]
-        with_results = [run for run in runs if (run / RESULTS.name).exists()]
-        return hosts.by_first(lambda: report(with_results, self.board.root)) if with_results else []
+    def report(self) -> Findings | None:
+        """Of the runs that have results, naming those that have none."""
+        tasks = [task for task in self.board.tasks if task.kind != "trial"]
+        missing = [t.name for t in tasks if not (self.board.folder(t) / RESULTS.name).exists()]
+        runs = [self.board.folder(task) for task in tasks if task.name not in missing]
+        if not runs:
+            return None
+        return hosts.by_first(lambda: report(runs, self.board.root, missing=missing))

@@ -10,7 +10,7 @@ import posemb
 from posemb.cli.main import main
 from posemb.config.experiment import resolve
 from posemb.evaluation.plan import plan_evaluation
-from posemb.evaluation.spelling import text_figures
+from posemb.evaluation.spelling import spelled
 from posemb.runs import corpus as run_corpus
 from posemb.runs.results import RESULTS
 from tests.data.helpers import prepared, save, settings_of
@@ -49,7 +49,9 @@ def figures(corpus, other, tokenizer):
     tokenizer = prepared(corpus, tokenizer=tokenizer).tokenizer
     plan = plan_evaluation(resolve(config).settings, None, None, tokenizer)
     series = plan.protocols["nonoverlapping"]
-    return text_figures(math.log(2), series.at(4), tokenizer, plan.data), series.fingerprint
+    sizes, rate = spelled(series.at(4), tokenizer, plan.data)
+    found = {"unknown_rate": rate, "bytes": None if sizes is None else sizes.sum()}
+    return {name: value for name, value in found.items() if value is not None}, series.fingerprint
 
 
 def test_text_that_the_tokens_do_not_spell_has_an_unknown_rate_and_no_bits(corpus, tmp_path):
@@ -60,7 +62,7 @@ def test_text_that_the_tokens_do_not_spell_has_an_unknown_rate_and_no_bits(corpu
     assert figures(corpus, odd, "characters")[0] == {"unknown_rate": 2 / 22}
     assert figures(corpus, known, "characters")[0] == {
         "unknown_rate": 0,
-        "bits_per_byte": pytest.approx(21 / 22),
+        "bytes": 22,
     }
     # In ASCII these two score the same places.
     assert figures(corpus, odd, "bytes")[1] != figures(corpus, odd, "characters")[1]

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from posemb import UsageError
 from posemb.report import merge
 from posemb.report.curves import panels
-from posemb.report.figures import draw_all, figure
+from posemb.report.figures import figure
+from posemb.report.pictures import pictures
 from posemb.report.style import style
 from posemb.report.tables import print_results
 from posemb.runs.results import RESULTS
@@ -25,7 +26,7 @@ def row(length=8, loss=1.0, **changes):
         | who
         | place
         | numbers
-        | {"tokens": 10, "status": "ok", "start_token": "none"}
+        | {"tokens": 10, "status": "ok", "start_token": "none", "mask": "", "text": ""}
         | changes
     )
 
@@ -63,10 +64,9 @@ def test_each_built_in_method_has_its_own_look():
     assert len({style(name) for name in METHODS}) == len(METHODS)
 
 
-def test_names_stay_text_in_figures_and_tables(tmp_path, capsys):
+def test_names_stay_text_in_figures_and_tables(capsys):
     rows = [row(label=r"[bold]$\broken$ #1")]
-    draw_all(tmp_path, rows, [], [])
-    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+    assert pictures({RESULTS.name: rows})[0].files["png"].startswith(b"\x89PNG")
     print_results(rows)
     assert r"[bold]$\broken$" in capsys.readouterr().out
 
@@ -89,7 +89,7 @@ def test_a_damaged_table_is_refused(tmp_path, old, new):
 
 def test_a_report_neither_counts_a_run_twice_nor_overwrites_one(run, tmp_path):
     merged = merge.report(merge.find_runs([run, tmp_path]), tmp_path / "out")
-    assert merged == [row | {"unequal": ""} for row in RESULTS.read(run)]
+    assert merged.rows == [row | {"unequal": ""} for row in RESULTS.read(run)]
     (tmp_path / "results.csv").write_text("my,own\n1,2\n")
     with pytest.raises(UsageError, match="would overwrite"):
         merge.report([run], tmp_path)

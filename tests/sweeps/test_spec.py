@@ -70,6 +70,7 @@ def test_each_worker_gets_its_own_gpus(monkeypatch):
     monkeypatch.delenv("JAX_PLATFORMS", raising=False)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
     assert (processes.slots(None), processes.slots(2)) == ([*"4567"], ["4,5", "6,7"])
+    assert processes.slots(8) == [*"45674567"]
     with pytest.raises(posemb.UsageError, match="does not divide the 4 GPUs"):
         processes.slots(3)
 

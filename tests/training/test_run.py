@@ -108,7 +108,7 @@ def test_labels_pool_seeds_and_nothing_else(run, tiny, tmp_path):
     first = RESULTS.read(run)[0]["label"]
     assert label("seed", {"seed": 1, "train.log_every": 3}) == first
     assert label("rate", {"train.learning_rate": 0.01}) != first
-    (panel,) = panels(merge.report(merge.find_runs([tmp_path]), tmp_path / "report"))
+    (panel,) = panels(merge.report(merge.find_runs([tmp_path]), tmp_path / "report").rows)
     assert [curve.name.partition(" [")[2] for curve in panel.curves] == [
         "learning_rate=0.01]",
         "learning_rate=0.003] (2 seeds)",

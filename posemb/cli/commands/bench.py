@@ -32,4 +32,4 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
     if arguments.json:
         print(json.dumps(rows, indent=2))
     else:
-        print_table(*suite.as_table(rows), text=2)
+        print_table(*suite.as_table(rows), words=(0, 1))

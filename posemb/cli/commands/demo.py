@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from posemb.cli.shared import Overrides, keep_compiled_programs, show
+from posemb.cli.shared import Overrides, keep_compiled_programs, show_report
 
 TAKES_OVERRIDES = True
 
@@ -15,4 +15,4 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
     from posemb.sweeps.demo import demo
 
     keep_compiled_programs()
-    show(demo(arguments.workdir, overrides), arguments.workdir)
+    show_report(demo(arguments.workdir, overrides), arguments.workdir)

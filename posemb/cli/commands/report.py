@@ -1,8 +1,8 @@
-"""Put runs in one table and one figure."""
+"""Compare runs, with intervals and verdicts: tables, figures and a page."""
 
 from argparse import ArgumentParser, Namespace
 
-from posemb.cli.shared import Overrides, show
+from posemb.cli.shared import Overrides, show_report
 
 TAKES_OVERRIDES = False
 
@@ -10,6 +10,15 @@ TAKES_OVERRIDES = False
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("folders", nargs="+", metavar="FOLDER", help="runs, or folders of runs")
     parser.add_argument("--out", default="runs/report", help="default: %(default)s")
+    parser.add_argument(
+        "--baseline", metavar="NAME", help="a method, a run or a name in the report; default: rope"
+    )
+    parser.add_argument(
+        "--tolerance",
+        type=float,
+        default=0.01,
+        help="the share by which a stable method's loss may rise; default: %(default)s",
+    )
     parser.add_argument("--wandb", action="store_true", help="upload the runs and a summary")
 
 
@@ -18,6 +27,7 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
     from posemb.runs.storage import locate
 
     runs, out = merge.find_runs(arguments.folders), locate(arguments.out)
-    show(merge.report(runs, out), arguments.out)
+    findings = merge.report(runs, out, arguments.baseline, arguments.tolerance)
+    show_report(findings, arguments.out)
     if arguments.wandb:
-        upload.upload(runs, out)
+        upload.upload(runs, out, findings)

@@ -10,7 +10,7 @@ from posemb.cli.shared import (
     config_of,
     join_hosts,
     keep_compiled_programs,
-    show,
+    show_report,
 )
 
 TAKES_OVERRIDES = True
@@ -39,16 +39,16 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
     else:
         run.keep_off_accelerators()
     if arguments.index is not None:
-        if rows := run.do_one(flat, root, arguments.index, reports=True):
-            show(rows, root)
+        if findings := run.do_one(flat, root, arguments.index, reports=True):
+            show_report(findings, root)
         return
     worker = run.checked_worker(flat, root, every_point=not arguments.status)
     if arguments.status or arguments.dry_run:
         run.print_status(worker.board)
         return
-    rows = run.do_all(worker, flat)
+    findings = run.do_all(worker, flat)
     run.print_status(worker.board)
-    if rows:
-        show(rows, root)
-    if rows or worker.sweep.executor == "local":
+    if findings:
+        show_report(findings, root)
+    if findings or worker.sweep.executor == "local":
         run.require_success(worker.board)

@@ -1,0 +1,148 @@
+"""The study's sweeps, as `--config experiments/study/sweeps.py:NAME`. RULES.md explains them."""
+
+import posemb
+
+METHOD, OPTION = "model.position_embedding_type", "model.position_options."
+MAIN = ("nope", "sinusoidal", "rope", "xpos", "alibi", "kerple", "relative", "fox")
+BLOCK_MASKED = ("rope", "xpos", "alibi")  # the relative methods of the xPos paper's table
+EXPLORATORY = (
+    *("learned_absolute", "axial", "sandwich", "shaw", "transformer_xl", "deberta", "fire"),
+    *("cope", "dape", "stick_breaking", "p_rope", "pope", "randomized", "pose", "logn"),
+    *("scalable_softmax", "interleave"),
+)
+BIDIRECTIONAL = ("learned_absolute", "sinusoidal", "rope", "alibi", "kerple", "relative")
+TASKS = ("copy", "reverse", "passkey")
+SEEDS, RATES = (0, 1, 2), (1e-3, 2e-3, 4e-3)
+STEPS, TOKENS_PER_STEP = 2000, 8192
+SIZES = {"small": (128, 2), "large": (256, 4)}  # width and layers
+SIZE, TOKENIZER, LENGTH = "large", "bpe", 128  # as the pilot chose
+
+
+def _quiet():
+    config = posemb.default_config()
+    config.train.log_every = 100
+    config.train.validate_every = config.train.checkpoint_every = 10_000  # only at the end
+    config.wandb.mode = "disabled"
+    return config
+
+
+def _on_books():
+    config = _quiet()
+    config.data.test_documents = 6
+    config.data.validation_documents = 2
+    config.model.dtype = "bfloat16"
+    config.train.steps = STEPS
+    config.train.validation_targets = 131_072
+    return config
+
+
+def _sized(size=SIZE, tokenizer=TOKENIZER, length=LENGTH):
+    width, layers = SIZES[size]
+    return {
+        "model.width": width,
+        "model.layers": layers,
+        "data.tokenizer": tokenizer,
+        "train.length": length,
+        "train.batch_size": TOKENS_PER_STEP // length,
+    }
+
+
+def _set(config, values):
+    for key, value in values.items():
+        section, name = key.split(".")
+        config[section][name] = value
+    return config
+
+
+def pilot():
+    config = _on_books()
+    config.train.learning_rate = RATES[1]
+    config.eval.split = "validation"
+    config.eval.position_windows = 0
+    config.sweep.points = [
+        _sized(size, tokenizer, length)
+        | {METHOD: method, "eval.lengths": (length, 4 * length), "eval.targets": 256 * length}
+        for size in SIZES
+        for tokenizer in ("bytes", "bpe")
+        for length, method in ((64, "alibi"), (128, "alibi"), (128, "kerple"))
+    ]
+    return config
+
+
+def _decoder():
+    config = _set(_on_books(), _sized())
+    config.eval.lengths = tuple(LENGTH * 2**n for n in range(6))
+    config.eval.targets = 768 * LENGTH // 4
+    config.eval.diagnostic_windows = 24
+    return config
+
+
+def main():
+    config = _decoder()
+    block = {"eval.variants.block.eval.mask": "block"}
+    config.sweep.points = [{METHOD: m} | (block if m in BLOCK_MASKED else {}) for m in MAIN]
+    config.sweep.tune = {"train.learning_rate": RATES}
+    config.sweep.seeds = SEEDS
+    return config
+
+
+def exploratory():
+    config = _decoder()
+    config.train.learning_rate = RATES[1]
+    longest = 32 * LENGTH
+    options = {
+        "randomized": {OPTION + "max_position": longest},
+        "pose": {OPTION + "target_length": longest},
+    }
+    config.sweep.points = [{METHOD: name} | options.get(name, {}) for name in EXPLORATORY]
+    return config
+
+
+def axial():
+    config = _set(_on_books(), _sized(length=1024))
+    config.train.learning_rate = RATES[1]
+    config.eval.lengths = (1024,)
+    config.eval.protocols = ("nonoverlapping",)
+    config.eval.targets = 0
+    config.eval.position_windows = 0
+    config.sweep.points = [
+        {METHOD: "learned_absolute"},
+        {METHOD: "axial", OPTION + "shape": (32, 32)},
+        {METHOD: "rope"},
+    ]
+    config.sweep.seeds = SEEDS
+    return config
+
+
+def encoder_decoder():
+    config = _set(_on_books(), _sized(length=32) | {"model.layers": 2, "train.batch_size": 128})
+    config.model.architecture = "encoder_decoder"
+    config.train.learning_rate = RATES[1]
+    config.train.validation_targets = 8192
+    config.eval.lengths = (32, 64, 256, 1024)
+    config.eval.targets = 8192
+    config.sweep.grid = {METHOD: BIDIRECTIONAL}
+    config.sweep.seeds = SEEDS
+    return config
+
+
+def task(name):
+    config = _quiet()
+    config.data.source = f"task:{name}"
+    config.model.layers = 3
+    config.model.dtype = "bfloat16"
+    config.train.length = 20
+    config.train.batch_size = 64
+    config.train.steps = 2000
+    config.train.learning_rate = 2e-3
+    config.train.validation_targets = 2048
+    config.eval.lengths = (20, 40, 160) if name == "passkey" else (20, 25, 40)
+    config.sweep.grid = {METHOD: MAIN}
+    config.sweep.seeds = SEEDS
+    return config
+
+
+def get_config(name):
+    if name in TASKS:
+        return task(name)
+    return {f.__name__: f for f in (pilot, main, exploratory, axial, encoder_decoder)}[name]()

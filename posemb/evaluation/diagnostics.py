@@ -1,0 +1,147 @@
+"""Why a decoder fails: where its heads look, and which inputs move its prediction.
+
+Only a window's last few queries are examined, so memory is linear in length.
+"""
+
+import itertools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import entr
+from jaxtyping import Array, Float, Int
+
+from posemb import hosts, mesh
+from posemb.attention import device
+from posemb.attention.layout import lay_out
+from posemb.attention.paths import true_precision
+from posemb.attention.strips import Weighed
+from posemb.evaluation.scoring import is_out_of_memory
+from posemb.evaluation.series import Examples
+from posemb.models.parameters import Parameters, parameters, rebuilder
+from posemb.models.transformer import Transformer
+from posemb.runs.results import Row
+
+MOST_QUERIES = 32
+FIELD_SHARE = 0.99  # of the gradient, which the receptive field holds
+
+
+class Looks(NamedTuple):
+    """Sums over one window's last queries."""
+
+    entropy: Float[Array, "*layers heads"]
+    mass: Float[Array, "*layers heads bins"]
+    score: Float[Array, "*layers heads bins"]  # over visible pairs, less the nearest key's
+    bias: Float[Array, "*layers heads bins"]  # likewise
+    pairs: Float[Array, "*layers bins"]
+
+
+def bin_edges(length: int, train_length: int) -> list[int]:
+    """Octaves of distance, with an edge at the first distance that training never met."""
+    edges = {0, length, train_length, *(2**n for n in range(length.bit_length()))}
+    return sorted(edge for edge in edges if edge <= length)
+
+
+def _looks(weighed: Weighed, edges: list[int]) -> Looks:
+    strip, weights = weighed.strip, weighed.weights[0]
+    distance = strip.q_at.index[0, :, None] - strip.k_at.index[0, None, :]
+    visible = strip.mask[0, 0]
+    inside = jnp.stack(
+        [visible & (a <= distance) & (distance < b) for a, b in itertools.pairwise(edges)], -1
+    )
+
+    def binned(x: Float[Array, "heads queries keys"]) -> Float[Array, "heads bins"]:
+        return jnp.einsum("hqk,qkn->hn", jnp.where(visible, x, 0), inside.astype(jnp.float32))
+
+    def from_nearest(x: Float[Array, "heads queries keys"]) -> Float[Array, "heads bins"]:
+        return binned(x - jnp.where(distance == 0, x, 0).sum(-1, keepdims=True))
+
+    # Stick-breaking's weights may sum to less than 1.
+    shares = weights / jnp.maximum(weights.sum(-1, keepdims=True), 1e-30)
+    bias = jnp.zeros_like(weights) if weighed.bias is None else weighed.bias[0]
+    return Looks(
+        entr(shares).sum((1, 2)),
+        binned(weights),
+        from_nearest(weighed.scores[0]),
+        from_nearest(bias),
+        inside.sum((0, 1), dtype=jnp.float32),
+    )
+
+
+def examine(
+    model: Transformer,
+    tokens: Int[Array, "1 length"],
+    target: Int[Array, ""],
+    queries: int,
+    edges: list[int],
+) -> tuple[Looks, Float[Array, " length"]]:
+    """The heads' sums, and the norm of the last target's gradient at each input, nearest first."""
+    stack, x = model.stack, model.embed(tokens)
+    layouts = stack.layouts(lay_out(stack.position, stack.mask, x.shape))
+
+    def log_probability(x: Array) -> Array:
+        return jax.nn.log_softmax(model.logits(stack(x, layouts, last=1).states)[0, 0])[target]
+
+    with true_precision(model.shape.dtype):
+        layers = list(stack.weighed(x, layouts, queries))
+        gradient = jax.grad(log_probability)(x)
+    with true_precision(jnp.float32):
+        looks = jax.tree.map(lambda *x: jnp.stack(x), *(_looks(w, edges) for w in layers))
+    return looks, jnp.linalg.norm(gradient[0, ::-1], axis=-1)
+
+
+def diagnose(
+    model: Transformer, values: Parameters, windows: Examples, train_length: int, split: bool
+) -> tuple[list[Row], list[Row]] | str:
+    """Rows for attention.csv and receptive_field.csv, or the status that says why not."""
+    length, rebuild = windows.widths.tokens, rebuilder(model)
+    queries = min(windows.batch(0, 1).targets.shape[1], MOST_QUERIES)
+    edges, specs = bin_edges(length, train_length), mesh.weight_specs(parameters(model), split)
+
+    def one_window(values: Parameters, tokens: Array, targets: Array) -> tuple[Looks, Array]:
+        whole = rebuild(mesh.gathered(values, specs))
+        found = examine(whole, tokens, targets[0, -1], queries, edges)
+        return jax.tree.map(lambda x: x[None], found)
+
+    spread = mesh.per_device(one_window, (specs, mesh.BY_ROWS, mesh.BY_ROWS), mesh.BY_ROWS)
+    program = device.jit(spread, out_shardings=mesh.on_mesh(mesh.WHOLE))
+    mine, parts = hosts.share(jax.device_count()), []
+    try:
+        for first in range(0, len(windows), jax.device_count()):
+            batch = windows.batch(first + mine.start, mine.stop - mine.start)
+            inputs = mesh.place_rows((batch.tokens, batch.targets))
+            parts.append(jax.device_get(program(values, *inputs)))
+    except (jax.errors.JaxRuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        return "out_of_memory"
+    looks, norms = jax.tree.map(lambda *x: np.concatenate(x, dtype=float)[: len(windows)], *parts)
+    if not all(np.isfinite(x).all() for x in (*looks, norms)) or not norms.any():
+        return "non_finite"
+    means = Looks(*(x.mean(0) / queries for x in looks))
+    return _attention_rows(model, means, edges), _field_rows(norms, edges)
+
+
+def _attention_rows(model: Transformer, means: Looks, edges: list[int]) -> list[Row]:
+    rows = []
+    for layer, head, number in np.ndindex(means.mass.shape):
+        pairs, at = float(means.pairs[layer, number]), (layer, head, number)
+        has_bias = pairs and "bias" in model.stack.position.hooks(layer)
+        rows.append(
+            {"layer": layer, "head": head, "first": edges[number], "last": edges[number + 1] - 1}
+            | {"mass": float(means.mass[at]), "entropy": float(means.entropy[layer, head])}
+            | {"score": float(means.score[at]) / pairs if pairs else None}
+            | {"bias": float(means.bias[at]) / pairs if has_bias else None}
+        )
+    return rows
+
+
+def _field_rows(norms: Float[np.ndarray, "windows length"], edges: list[int]) -> list[Row]:
+    moved = norms[norms.any(1)]  # a certain prediction has no gradient to share out
+    shares = (moved / moved.sum(1, keepdims=True)).mean(0)
+    reach = int(np.searchsorted(np.cumsum(shares), FIELD_SHARE)) + 1
+    return [
+        {"first": a, "last": b - 1, "share": float(shares[a:b].sum()), "reach": reach}
+        for a, b in itertools.pairwise(edges)
+    ]

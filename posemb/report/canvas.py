@@ -1,0 +1,64 @@
+"""What all figures share: names that stay text, grids of small plots, axes, and files."""
+
+import io
+import math
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib
+from matplotlib import ticker
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+DPI = 130
+SETTINGS: Any = {
+    "text.parse_math": False,  # names are text, $ included
+    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
+SMALL_COLUMNS, SMALL_WIDTH, SMALL_HEIGHT = 4, 3.1, 2.6
+
+
+def styled() -> Any:
+    """Figures are made and saved inside this."""
+    return matplotlib.rc_context(SETTINGS)
+
+
+def content(figure: Figure, kind: str) -> bytes:
+    """With no date inside, so that the same results give the same file."""
+    file = io.BytesIO()
+    metadata = {"CreationDate": None} if kind == "pdf" else None
+    figure.savefig(file, format=kind, dpi=DPI, metadata=metadata)
+    return file.getvalue()
+
+
+def small_plots(
+    titles: Sequence[str], heading: str, x: str, y: str, **shared: Any
+) -> tuple[Figure, list[Axes]]:
+    """One plot per title, which stays legible however many there are."""
+    columns = min(len(titles), SMALL_COLUMNS)
+    rows = math.ceil(len(titles) / columns)
+    size = max(SMALL_WIDTH * columns + 0.8, 6.5), SMALL_HEIGHT * rows + 1.3
+    figure = Figure(figsize=size, layout="constrained")
+    grid = figure.subplots(rows, columns, squeeze=False, **shared).ravel()
+    for axes in grid[len(titles) :]:
+        axes.remove()
+    for axes, title in zip(grid, titles, strict=False):
+        axes.set_title(textwrap.fill(title, 38), fontsize=9)
+        axes.tick_params(labelsize=8, labelbottom=True)
+    figure.suptitle(textwrap.fill(heading, int(12 * size[0])), fontsize=10)
+    figure.supxlabel(x, fontsize=10)
+    figure.supylabel(y, fontsize=10)
+    return figure, list(grid[: len(titles)])
+
+
+def plain_numbers(*axes: Any) -> None:
+    for axis in axes:
+        axis.set_major_formatter(ticker.StrMethodFormatter("{x:,.7g}"))
+        axis.set_minor_locator(ticker.NullLocator())
+
+
+def mark_training(axes: Axes, length: float) -> None:
+    axes.axvline(length, color="grey", linestyle=":", zorder=2.5)

@@ -1,0 +1,70 @@
+"""What a reader must know before trusting a ranking."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+
+from posemb.report.comparison import Comparison, Entry
+
+MOST_NAMED = 4
+
+
+def cautions(comparisons: Sequence[Comparison], missing: Sequence[str]) -> list[str]:
+    found = [f"{name} has no results, and is missing from this report." for name in missing]
+    found += _refusals(comparisons)
+    for comparison in comparisons:
+        found += _of_one(comparison)
+    return list(dict.fromkeys(found))
+
+
+def _named(entries: Iterable[Entry]) -> str:
+    names = [entry.curve.title for entry in entries]
+    more = len(names) - MOST_NAMED
+    return "; ".join(names if more <= 1 else [*names[:MOST_NAMED], f"and {more} more"])
+
+
+def _refusals(comparisons: Sequence[Comparison]) -> Iterator[str]:
+    """Models that meet in no panel have no common ground."""
+    members = [
+        {(e.curve.rows[0]["label"], e.curve.rows[0]["variant"]): e for e in one.entries}
+        for one in comparisons
+    ]
+    met = {pair for some in members for pair in itertools.product(some, some)}
+    for first, second in itertools.combinations(members, 2):
+        apart = [(a, b) for a in first for b in second if (a, b) not in met]
+        if apart:
+            yield (
+                f"Not ranked against each other: ({_named({first[a]: 0 for a, _ in apart})}) and "
+                f"({_named({second[b]: 0 for _, b in apart})}). Their evaluation text, tokenizer "
+                "or protocol differs. Evaluate them alike; across tokenizers, use "
+                "eval.protocols=nonoverlapping and eval.targets=0 on the same documents."
+            )
+            met |= {*apart, *((b, a) for a, b in apart)}
+
+
+def _of_one(comparison: Comparison) -> Iterator[str]:
+    entries, baseline = comparison.entries, comparison.baseline
+    for entry in entries:
+        if diverged := sum(run.diverged for run in entry.runs):
+            yield (
+                f"{entry.curve.title}: {diverged} of {len(entry.runs)} seeds diverged in "
+                "training, so it has no score."
+            )
+    for term in dict.fromkeys(term for entry in entries for term in entry.unequal):
+        assert baseline is not None
+        names = _named(entry for entry in entries if term in entry.unequal)
+        yield f"Unequal {term}, against the baseline {baseline.curve.title}: {names}."
+    if alone := [entry for entry in entries if len(entry.runs) == 1]:
+        names = "every model" if len(alone) == len(entries) else _named(alone)
+        yield f"One seed, so exploratory: {names}. Its own intervals leave out seed noise."
+    if comparison.of_passages:
+        yield (
+            f"Intervals resample {comparison.units}, so they speak of that text alone. "
+            "For text in general, evaluate on five documents or more."
+        )
+    if bare := [entry for entry in entries if set(entry.curve.by_seed) - set(entry.scores)]:
+        yield f"No documents.csv, so no intervals: {_named(bare)}. Run `posemb eval` again."
+    if comparison.panel.protocol in ("nonoverlapping", "sliding"):
+        yield (
+            f"Under the {comparison.panel.protocol} protocol the loss can fall with length for a "
+            "model that ignores distant text. Judge that by fixed_targets."
+        )

@@ -1,0 +1,99 @@
+"""Two separate questions: does a model survive longer inputs, and does it gain from them?"""
+
+import dataclasses
+import itertools
+from collections.abc import Callable
+
+from posemb.report.curves import Curve
+from posemb.report.intervals import Estimate, Sample, difference, estimate
+from posemb.report.samples import Samples
+from posemb.runs.results import PLAIN, SWAPPED, WINDOWED
+
+TOLERANCE = 0.01  # of the loss at the training length
+LEAST_GAIN = 0.001  # nats per target, so that rounding cannot pass for a gain
+# Protocols that score the same targets at every length.
+SAME_TARGETS = ("fixed_targets", "source_length")
+
+
+@dataclasses.dataclass(frozen=True)
+class Gains:
+    """Nats per target that one length saves. None if it was not measured."""
+
+    over_training: Estimate | None  # the same targets at the training length
+    over_window: Estimate | None
+    over_swapped: Estimate | None
+    repeat_targets: int
+    repeat_loss: Estimate | None
+    repeat_over_window: Estimate | None
+
+    @property
+    def tests(self) -> list[Estimate]:
+        """All three, or none."""
+        three = [self.over_training, self.over_window, self.over_swapped]
+        return [gain for gain in three if gain] if all(three) else []
+
+
+@dataclasses.dataclass(frozen=True)
+class Reach:
+    """A verdict's interval, in lengths that were evaluated."""
+
+    shown: int
+    possible: int  # the longest that the evidence does not rule out
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    curve: Curve
+    gains: dict[int, Gains]  # by length, past the training length
+    stable: Reach | str  # or why there is no verdict
+    uses_context: Reach | str
+
+
+def verdict(curve: Curve, samples: Samples, tolerance: float) -> Verdict:
+    trained = curve.train_length
+    base = samples.of(curve, trained, "loss")
+    if base is None:
+        why = "no documents.csv" if trained in curve.by_seed else curve.why_not(trained)
+        why = why if trained in curve.points else f"needs length {trained}"
+        return Verdict(curve, {}, why, why)
+    gains = {n: _gains(curve, samples, n, base) for n in curve.points if n > trained}
+    # A length that gave no number by the method's own fault is a failure. Others say nothing.
+    failed = {n for n in gains if curve.points[n] in ("unsupported", "non_finite")}
+    unknown = {n for n, found in gains.items() if n not in failed and not found.over_training}
+
+    def stable(end: Callable[[Estimate], float], unknown_passes: bool) -> int:
+        def passes(length: int) -> bool:
+            gain = gains[length].over_training
+            if gain is None:
+                return unknown_passes and length in unknown
+            return end(gain) >= -tolerance * base.value
+
+        return max(itertools.takewhile(passes, gains), default=trained)
+
+    stable_to = Reach(stable(lambda e: e.low, False), stable(lambda e: e.high, True))
+    tested = {n: found.tests for n, found in gains.items() if found.tests}
+    if not tested and set(gains) - failed:
+        return Verdict(curve, gains, stable_to, "no controls")
+    shown = [n for n, tests in tested.items() if all(e.low > LEAST_GAIN for e in tests)]
+    possible = [n for n, tests in tested.items() if all(e.high > LEAST_GAIN for e in tests)]
+    possible += set(gains) - failed - set(tested)
+    uses = Reach(max(shown, default=trained), max(possible, default=trained))
+    return Verdict(curve, gains, stable_to, uses)
+
+
+def _gains(curve: Curve, samples: Samples, length: int, base: Sample) -> Gains:
+    def sample(figure: str, condition: str = PLAIN) -> Sample | None:
+        return samples.of(curve, length, figure, condition)
+
+    def saved(worse: Sample | None, better: Sample | None) -> Estimate | None:
+        return difference(worse, better) if worse and better else None
+
+    plain, repeats = sample("loss"), sample("repeats")
+    return Gains(
+        over_training=saved(base, plain),
+        over_window=saved(sample("loss", WINDOWED), plain),
+        over_swapped=saved(sample("loss", SWAPPED), plain),
+        repeat_targets=int(repeats.weights.sum()) if repeats else 0,
+        repeat_loss=estimate(repeats) if repeats else None,
+        repeat_over_window=saved(sample("repeats", WINDOWED), repeats),
+    )
