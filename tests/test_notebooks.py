@@ -1,6 +1,7 @@
 import json
 
 import matplotlib
+import matplotlib.pyplot as plt
 import pytest
 
 from tests.helpers import ROOT
@@ -15,4 +16,6 @@ def test_notebook_runs(path, tmp_path, monkeypatch):
     for cell in json.loads(path.read_text())["cells"]:
         if cell["cell_type"] == "code":
             exec("".join(cell["source"]), names)
-    assert list(tmp_path.glob("runs/*/results.csv"))
+    assert plt.get_fignums()
+    plt.close("all")
+    assert path.stem == "tour" or list(tmp_path.glob("runs/*/results.csv"))

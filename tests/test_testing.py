@@ -6,6 +6,7 @@ import pytest
 from flax import nnx
 
 import posemb
+from posemb.cli.main import main
 
 
 class PeeksAhead(posemb.Position):
@@ -114,3 +115,10 @@ def test_a_bias_without_a_head_axis_is_refused():
 
     with pytest.raises(posemb.UsageError, match=r"must return \[heads"):
         posemb.testing.check(Flat)
+
+
+@pytest.mark.slow
+def test_the_command_passes_a_sound_method_and_names_a_fault(capsys):
+    assert main(["methods", "--check", "alibi"]) == 0
+    assert main(["methods", "--check", f"{__file__}:IdleParameter"]) == 1
+    assert "unused" in capsys.readouterr().err

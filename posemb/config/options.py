@@ -98,7 +98,14 @@ def _carried_over(
     if idle_options := getattr(cls, "idle_options", None):
         idle = idle_options(checked_options(name, cls, kept | given))
         kept = {option: value for option, value in kept.items() if option not in idle}
-    if dropped := sorted(o for o, value in options.items() if o not in kept and value is not None):
+    earlier = nested[-1].spec
+    unchosen = lookup.options(inner_class(earlier)) if earlier in methods.__all__ else {}
+    if dropped := sorted(
+        option
+        for option, value in options.items()
+        if option not in kept
+        and value not in (None, getattr(unchosen.get(option), "default", None))
+    ):
         console.note_once(f"Dropped the options that {name} does not take: {', '.join(dropped)}.")
     return kept, None
 

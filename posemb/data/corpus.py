@@ -33,6 +33,14 @@ class Trained:
     count: int = 0  # of documents or pairs; a run's record may hold the digests of fewer
     entry: str | None = None  # where the cache keeps the text
     text: Documents | None = None  # the training split's bytes
+    inherited: tuple[int, ...] = ()  # digests of what the runs that it began from were trained on
+
+    @property
+    def ever(self) -> Int[np.ndarray, " seen"]:
+        return np.union1d(self.digests, np.array(self.inherited, np.uint64))
+
+    def after(self, inherited: tuple[int, ...]) -> "Trained":
+        return dataclasses.replace(self, inherited=inherited)
 
     @classmethod
     def of(cls, stored: Stored, held_out: HeldOut) -> "Trained":
@@ -48,7 +56,7 @@ class Trained:
     def in_full(self, cache: Cache, held_out: HeldOut) -> "Trained":
         """With all that a run's record leaves out, if the cache still has the text."""
         folder = self.entry and self.text is None and cache.find(self.entry)
-        return Trained.of(open_stored(folder), held_out) if folder else self
+        return Trained.of(open_stored(folder), held_out).after(self.inherited) if folder else self
 
 
 @dataclasses.dataclass(frozen=True)

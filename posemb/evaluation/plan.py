@@ -152,7 +152,7 @@ def other_data(settings: Settings, tokenizer: Tokenizer, trained: Trained) -> Do
             f"copies of {len(trained.digests):,} of its {trained.count:,} documents or pairs. "
             "For the full check, give data.source as well."
         )
-    seen = np.isin(data.digests, trained.digests)
+    seen = np.isin(data.digests, trained.ever)
     if isinstance(data, Pairs):
         require(not seen.all(), "Every pair of data.eval_source was trained on. Choose others.")
         unseen = data.without(seen, "of data.eval_source that were trained on")

@@ -81,7 +81,9 @@ def check_evaluation(
             )
         else:
             corpus = prepare_corpus(settings, tokenizer=origin.tokenizer)
-    trained = corpus.trained_digests if corpus and isinstance(origin, Stored) else origin.trained
+    trained = origin.trained
+    if corpus and isinstance(origin, Stored):
+        trained = corpus.trained_digests.after(trained.inherited)
     return found, plan_evaluation(settings, corpus, trained, origin.tokenizer)
 
 

@@ -87,16 +87,20 @@ def write_record(folder: epath.Path, settings: Settings, corpus: Corpus) -> None
         storage.write_bytes(folder / TOKENIZER / name, content)
     trained = corpus.trained_digests
     digests = trained.digests[:MOST_DIGESTS].astype(">u8").tobytes().hex()
-    storage.write_json(
-        folder / TRAINED_FILE, {"count": trained.count, "entry": trained.entry, "digests": digests}
-    )
+    inherited = np.array(trained.inherited, ">u8").tobytes().hex()
+    about = {"count": trained.count, "entry": trained.entry}
+    storage.write_json(folder / TRAINED_FILE, about | {"digests": digests, "inherited": inherited})
 
 
 def read_record(folder: epath.Path) -> Record:
     found = storage.read_json(folder / TRAINED_FILE)
     try:
-        digests = np.frombuffer(bytes.fromhex(found["digests"]), ">u8").astype(np.uint64)
+        digests, inherited = (
+            np.frombuffer(bytes.fromhex(found[name]), ">u8").astype(np.uint64)
+            for name in ("digests", "inherited")
+        )
         trained = Trained(digests, int(found["count"]), found["entry"])
+        trained = trained.after(tuple(inherited.tolist()))
     except (KeyError, TypeError, ValueError):
         raise UsageError(f"{folder / TRAINED_FILE} is damaged. Restore it from a copy.") from None
     return Record(stored_tokenizer(folder), trained)

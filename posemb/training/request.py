@@ -15,7 +15,7 @@ from posemb.errors import require
 from posemb.models.parameters import Parameters, parameters
 from posemb.runs import storage
 from posemb.runs.checkpoints import Checkpoints
-from posemb.runs.corpus import prepare_corpus, stored_tokenizer
+from posemb.runs.corpus import prepare_corpus, read_record, stored_tokenizer
 from posemb.runs.folder import RunFolder
 from posemb.runs.origin import Origin, Stored, model_keys, open_origin
 from posemb.runs.variants import varies_the_model
@@ -52,16 +52,23 @@ class Request:
         values = self.origin.weights(like, split)
         return values, self.origin.identity() | {"config": self.parent_config}
 
-    def check_held_out(self, corpus: Corpus) -> None:
+    def after_parent(self, corpus: Corpus) -> Corpus:
+        """The corpus, knowing what the parent saw, which no held-out text may be."""
         if self.origin is None:
-            return
+            if self.parent_config is None:
+                return corpus
+            assert self.folder is not None
+            inherited = read_record(self.folder.path).trained.inherited
+        else:
+            inherited = tuple(self.origin.trained.ever.tolist())
         for name, part in (corpus.splits | corpus.pairs).items():
-            seen = np.isin(part.digests, self.origin.trained.digests).sum()
+            seen = np.isin(part.digests, np.array(inherited, np.uint64)).sum()
             require(
                 name == "train" or not seen,
                 f"The parent was trained on {seen} of this corpus's {name} documents or pairs. "
                 "Use the parent's corpus and split, or text that it has not seen.",
             )
+        return dataclasses.replace(corpus, trained_digests=corpus.trained_digests.after(inherited))
 
 
 def request(config: Any, overrides: Mapping[str, Any] | None, folder: RunFolder | None) -> Request:

@@ -59,7 +59,7 @@ class Job:
         folder.check(experiment, corpus)
         if asked.parent_config is None:
             folder.check_parent(None)
-        asked.check_held_out(corpus)
+        corpus = asked.after_parent(corpus)
         _require_hosts_alike(experiment, corpus)
         self.asked, self.variants = asked, variants_of(experiment, experiment.flat)
         self.experiment, self.folder, self.corpus = experiment, folder, corpus

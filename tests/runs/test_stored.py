@@ -7,7 +7,7 @@ import pytest
 import posemb
 from posemb.cli.main import main
 from posemb.config.files import FORMAT_VERSION
-from posemb.runs.results import RESULTS
+from posemb.runs.results import RESULTS, TABLES
 from tests.helpers import FIXTURES, write_corpus
 
 
@@ -26,7 +26,11 @@ def same(rows, expected):
 
 def test_a_stored_run_evaluates_to_its_stored_results_and_reports(stored):
     expected = RESULTS.read(stored)
+    tables = [table.read(stored) for table in TABLES]
     same(posemb.evaluate(stored), expected)
+    for table, before in zip(TABLES, tables, strict=True):
+        for row, was in zip(table.read(stored), before, strict=True):
+            assert row | {"run": was["run"]} == pytest.approx(was, rel=1e-4, abs=1e-5)
     assert main(["report", str(stored)]) == 0
     # The tolerance is tight enough to notice a change in the position method.
     assert (

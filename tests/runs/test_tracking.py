@@ -99,6 +99,10 @@ def test_a_resumed_run_keeps_its_id_and_uploads_as_one_history(tiny, tmp_path, m
     chart = {cell["length"]: cell["perplexity"] for cell in cells("fixed_targets*")}
     assert chart == pytest.approx({row["length"]: row["perplexity"] for row in rows})
     assert len(list(files.glob("media/images/*.png"))) == 2
+    (page,) = files.glob("media/html/*.html")
+    assert "Verdicts" in page.read_text()
+    (verdicts,) = files.glob("media/table/tables/1_verdicts*")
+    assert json.loads(verdicts.read_text())["data"][0][0] == "rope"
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ from posemb.config.files import read_config
 from posemb.models.parameters import parameters
 from posemb.runs.folder import RunFolder
 from posemb.training.request import request
-from tests.helpers import METHOD, OPTION, close, snapshot
+from tests.helpers import METHOD, OPTION, close, snapshot, write_corpus
 
 
 @pytest.fixture
@@ -94,3 +94,16 @@ def test_fine_tuning_to_a_longer_context_improves_on_the_parent(run, child, tmp_
     after = posemb.train(child | change | {"train.steps": 20}, tmp_path / "child")[-1]
     assert after["targets"] == before["targets"]
     assert after["loss"] < before["loss"] - 0.1
+
+
+@pytest.mark.slow
+def test_a_child_is_not_evaluated_on_what_its_parent_was_trained_on(run, child, corpus, tmp_path):
+    config = child | {"data.source": str(write_corpus(tmp_path / "other", seed=1))}
+    leak = {"data.eval_source": str(corpus)}
+    with pytest.raises(posemb.UsageError, match="is also training text"):
+        posemb.train(config | leak, tmp_path / "child")
+    posemb.train(config, tmp_path / "child")
+    shutil.rmtree(run)
+    posemb.train(config, tmp_path / "child")  # resuming keeps the record
+    with pytest.raises(posemb.UsageError, match="is also training text"):
+        posemb.evaluate(tmp_path / "child", leak)

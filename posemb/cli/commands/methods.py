@@ -1,22 +1,39 @@
-"""List the built-in methods and their options."""
+"""List the built-in methods and their options, or check one of your own."""
 
 import json
 import textwrap
 from argparse import ArgumentParser, Namespace
 
 from posemb.cli.shared import Overrides
+from posemb.errors import RunError
 
 TAKES_OVERRIDES = False
 WIDTH = 100
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print JSON")
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument("--json", action="store_true", help="print JSON")
+    either.add_argument(
+        "--check", metavar="FILE.py:CLASS", help="test a method, with its default options"
+    )
+
+
+def check(method: str) -> None:
+    from posemb import testing
+
+    try:
+        testing.check(method)
+    except AssertionError as fault:
+        raise RunError(str(fault)) from None
+    print(f"{method} keeps the interface's rules. Also hold its formula against a known value.")
 
 
 def run(arguments: Namespace, overrides: Overrides) -> None:
     from posemb.config.catalogue import GROUPS, catalogue
 
+    if arguments.check is not None:
+        return check(arguments.check)
     entries = catalogue()
     if arguments.json:
         print(json.dumps(entries, indent=2))

@@ -1,0 +1,120 @@
+"""The published claims, tested as RULES.md says."""
+
+from posemb.report.intervals import difference
+from posemb.report.samples import Samples
+from posemb.report.sheets import Sheet, signed, with_interval
+from posemb.runs.results import DOCUMENTS
+
+MARGIN, POINTS = 0.01, 0.05
+PASSES, FAILS, OPEN = "passes", "fails", "open"
+
+
+class Evidence:
+    """One sweep's curves, by method and by whether they have the blockwise mask."""
+
+    def __init__(self, findings):
+        self.samples, first = Samples(findings.tables[DOCUMENTS.name]), findings.comparisons[0]
+        self.metric = first.panel.metric
+        self.entries = {
+            f"{'masked ' * bool(entry.curve.rows[0]['mask'])}{entry.curve.method}": entry
+            for entry in first.entries
+        }
+
+    def sample(self, name, multiple):
+        if name not in self.entries:
+            return None
+        curve = self.entries[name].curve
+        return self.samples.of(curve, round(multiple * curve.train_length), self.metric)
+
+    def test(self, words, a, b, sign, share=0.0, offset=0.0):
+        """Whether `a` minus `b` lies on that side of a share of `b`, plus an offset."""
+        if a is None or b is None:
+            return OPEN, f"{words}: no number"
+        found, bound = difference(a, b), share * b.value + offset
+        outcome = OPEN
+        if found.excludes(bound):
+            outcome = PASSES if sign * (found.value - bound) > 0 else FAILS
+        text = (lambda v: signed(100 * v, 1)) if a.is_rate else signed
+        side = "above" if sign > 0 else "below"
+        return outcome, f"{words}: {with_interval(found, text)}, to be {side} {text(bound)}"
+
+    def between(self, a, b, multiple, sign, where="", **bound):
+        pair = self.sample(a, multiple), self.sample(b, multiple)
+        return self.test(f"{where}{a} - {b} at {multiple}x", *pair, sign, **bound)
+
+    def rise(self, name, sign):
+        pair = self.sample(name, 32), self.sample(name, 1)
+        return self.test(f"{name}, 32x - 1x", *pair, sign, share=MARGIN)
+
+
+def _of_decoders(main):
+    yield (
+        "ALiBi is flat while sinusoids and RoPE fail",
+        [main.rise("alibi", -1), main.rise("sinusoidal", 1), main.rise("rope", 1)],
+    )
+    yield (
+        "KERPLE-log is at least as good as ALiBi",
+        [main.between("kerple", "alibi", 32, -1, share=MARGIN)],
+    )
+    sides = {"alibi": 1, "kerple": 1, "sinusoidal": -1, "rope": -1}
+    yield (
+        "T5's bias lies between the two groups",
+        [main.between("relative", other, 32, sign) for other, sign in sides.items()],
+    )
+    for words, own, others in (
+        ("it alone has the blockwise mask", "masked ", ""),
+        ("all have the mask", "masked ", "masked "),
+        ("none has the mask", "", ""),
+    ):
+        tests = [main.between(f"{own}xpos", others + name, 4, -1) for name in ("rope", "alibi")]
+        yield f"xPos leads when {words}", tests
+
+
+def _of_tasks(tasks):
+    tests = []
+    for task, evidence in tasks.items():
+        for other in ("sinusoidal", "rope", "alibi", "relative"):
+            offset = -POINTS * (other == "relative")
+            tests.append(evidence.between("nope", other, 1.25, 1, f"{task}, ", offset=offset))
+    yield "NoPE generalises best on algorithmic tasks", tests
+
+
+def _of_axial(axial):
+    for other, words in (("learned_absolute", "a learned table"), ("rope", "RoPE")):
+        yield f"Axial has lower perplexity than {words}", [axial.between("axial", other, 1, -1)]
+    sizes = {name: entry.runs[0].parameters for name, entry in axial.entries.items()}
+    own, table = (sizes[name] - sizes["rope"] for name in ("axial", "learned_absolute"))
+    words = f"{own:,} against {table:,} parameters saves {1 - own / table:.2%}"
+    words += f" of the table, and {(table - own) / sizes['learned_absolute']:.1%} of the model"
+    yield (
+        "32 x 32 saves 93.75% of a 1,024-row table",
+        [(PASSES if 16 * own == table else FAILS, words)],
+    )
+
+
+def outcome(tests):
+    results = {result for result, _ in tests}
+    return "not held" if FAILS in results else "held" if results == {PASSES} else "undecided"
+
+
+def claims(findings):
+    """From the findings of whichever sweeps have run, by name."""
+    evidence = {name: Evidence(found) for name, found in findings.items()}
+    found = [*_of_decoders(evidence["main"])] if "main" in evidence else []
+    if {"copy", "reverse"} <= set(evidence):
+        found += _of_tasks({name: evidence[name] for name in ("copy", "reverse")})
+    if "axial" in evidence:
+        found += _of_axial(evidence["axial"])
+    rows = [
+        [*([claim, outcome(tests)] if number == 0 else ["", ""]), words, result]
+        for claim, tests in found
+        for number, (result, words) in enumerate(tests)
+    ]
+    return Sheet(
+        "Published claims",
+        "Differences are in nats per target, or for tasks in points of exact match, with paired "
+        "95% intervals.",
+        ["claim", "at this scale", "test", "result"],
+        rows,
+        words=(0, 1, 2, 3),
+    )

@@ -1,0 +1,135 @@
+"""Writes the study's tables and figures from the sweeps in a folder, finished or not.
+
+python experiments/study/publish.py runs/study [OUT]
+"""
+
+import dataclasses
+import sys
+from pathlib import Path
+
+from claims import claims
+from matplotlib.figure import Figure
+
+from posemb.report import canvas, charts, figures, insides, markup, records
+from posemb.report.findings import findings_of
+from posemb.report.merge import find_runs
+from posemb.report.sheets import Sheet, with_interval
+from posemb.report.verdicts import LEAST_GAIN
+from posemb.runs import storage
+from posemb.runs.metrics import Metrics
+from posemb.runs.results import ATTENTION, RESULTS, Table
+
+HERE = Path(__file__).parent
+PARTS = {
+    "pilot": ("pilot",),
+    "decoder": ("main", "exploratory"),
+    "axial": ("axial",),
+    "encoder_decoder": ("encoder_decoder",),
+    "tasks": ("copy", "reverse", "passkey"),
+}
+BASELINES = {"decoder": "alibi", "axial": "learned_absolute"}
+
+
+def reported_runs(folder):
+    """Those in the sweep's own report, which leaves out an earlier tuning's winners."""
+    runs = find_runs([folder])
+    named = {row["run"] for row in RESULTS.read(storage.locate(folder))}
+    return [run for run in runs if run.name in named or not named]
+
+
+def write_rows(path, rows):
+    """Rounded, and without the columns that are empty."""
+    rows = list(rows)
+    used = [name for name in rows[0] if any(row[name] not in (None, "") for row in rows)]
+    rows = [{n: round(r[n], 5) if isinstance(r[n], float) else r[n] for n in used} for r in rows]
+    Table(path.name, {}, ()).write(storage.locate(path.parent), rows)
+
+
+def write_sheets(path, cautions, sections):
+    path.write_text(markup.markdown(cautions, sections), encoding="utf-8")
+
+
+def pilot_sheet(runs):
+    rows = []
+    for run in runs:
+        config = storage.read_json(run / "config.json")
+        (verdict,) = findings_of([run]).comparisons[0].verdicts
+        (gains,), model = verdict.gains.values(), config["model"]
+        passes = gains.over_window is not None and gains.over_window.low > LEAST_GAIN
+        setting = [f"{model['layers']} x {model['width']}", config["data"]["tokenizer"]]
+        setting += [str(config["train"]["length"]), verdict.curve.method]
+        rows.append([*setting, with_interval(gains.over_window), "yes" if passes else "no"])
+    header = ["layers x width", "tokens", "training length", "method", "saved at 4x", "passes"]
+    note = "Nats per target saved against the same model under a training-length window."
+    return Sheet("Pilot", note, header, sorted(rows), words=(0, 1, 3, 5))
+
+
+def tuning_sheet(folder):
+    losses = {}
+    for run in find_runs([folder / "tuning"]):
+        config, last = storage.read_json(run / "config.json"), Metrics(run).read()[-1]
+        loss = f"{last['validation_loss']:.4f}" if "validation_loss" in last else "none"
+        method = config["model"]["position_embedding_type"]
+        losses.setdefault(method, {})[config["train"]["learning_rate"]] = loss
+    rates = sorted({rate for tried in losses.values() for rate in tried})
+    rows = [[method, *(tried.get(r, "") for r in rates)] for method, tried in losses.items()]
+    return Sheet("Tuning", "Validation loss, by learning rate.", ["method", *map(str, rates)], rows)
+
+
+def headline(main):
+    """The main methods as trained, under their own names."""
+    comparison = main.comparisons[0]
+    verdicts = [one for one in comparison.verdicts if not one.curve.rows[0]["variant"]]
+    curves = [dataclasses.replace(one.curve, title=one.curve.method) for one in verdicts]
+    figure = Figure(figsize=(13, 4.4), layout="constrained")
+    whole, close, bars = figure.subplots(1, 3, width_ratios=(1, 1, 1.1))
+    panel = dataclasses.replace(comparison.panel, curves=curves)
+    looks = {name: look | {"linestyle": "-"} for name, look in figures.looks_of([panel]).items()}
+    for axes, title in ((whole, "The same targets, under growing context"), (close, "Enlarged")):
+        figures.draw_panel(axes, panel, looks)
+        axes.set_title(title, fontsize=10)
+    best = min(panel.shown(min(v)) for curve in curves for v in curve.by_seed.values())
+    close.set(yscale="linear", ylim=(best / 1.01, best * 1.25), ylabel="")
+    shown = [line for line in whole.lines if line.get_linestyle() == "-"]
+    whole.legend(shown, [curve.method for curve in curves], frameon=False, fontsize=9)
+    charts.draw_verdicts(bars, verdicts, [curve.method for curve in curves])
+    return figure
+
+
+def publish(workdir, out):
+    out.mkdir(parents=True, exist_ok=True)
+    names = [name for some in PARTS.values() for name in some if (workdir / name).is_dir()]
+    runs = {name: reported_runs(workdir / name) for name in names}
+    if pilot := runs.pop("pilot", None):
+        write_sheets(out / "pilot.md", [], [("Pilot", [pilot_sheet(pilot)])])
+    found = {name: findings_of(some, BASELINES.get(name)) for name, some in runs.items()}
+    pages = {name: one for name, one in found.items() if name not in PARTS["decoder"]}
+    drawn = {}
+    with canvas.styled():
+        if "main" in found:
+            together = runs["main"] + runs.get("exploratory", [])
+            pages["decoder"] = findings_of(together, BASELINES["decoder"])
+            plain = [row for row in found["main"].tables[ATTENTION.name] if not row["variant"]]
+            drawn["decoder"] = headline(found["main"])
+            drawn["attention"] = insides.mass([row | {"unequal": ""} for row in plain])
+            drawn["differences"] = charts.differences(pages["decoder"].comparisons[0])
+            write_sheets(out / "tuning.md", [], [("Tuning", [tuning_sheet(workdir / "main")])])
+        if "encoder_decoder" in found:
+            panels = [one.panel for one in found["encoder_decoder"].comparisons]
+            plain = [[c for c in panel.curves if not c.control] for panel in panels]
+            pairs = zip(panels, plain, strict=True)
+            drawn["encoder_decoder"] = figures.figure(
+                [dataclasses.replace(panel, curves=curves) for panel, curves in pairs]
+            )
+        for name, figure in drawn.items():
+            (out / f"{name}.png").write_bytes(canvas.content(figure, "png"))
+    for name, one in pages.items():
+        write_sheets(out / f"{name}.md", one.cautions, one.sections)
+        write_rows(out / f"{name}.csv", records.scores(one.comparisons))
+        write_rows(out / f"{name}_seeds.csv", one.rows)
+    if (sheet := claims(found)).rows:
+        write_sheets(out / "claims.md", [], [(sheet.title, [sheet])])
+
+
+if __name__ == "__main__":
+    publish(Path(sys.argv[1]), Path(sys.argv[2]) if sys.argv[2:] else HERE / "results")

@@ -1,0 +1,29 @@
+"""Runs one part of the study, or resumes it, then writes its tables.
+
+python experiments/study/run.py PART [FOLDER_OF_BOOKS] [--workdir D] [--out D] [--workers N]
+"""
+
+import argparse
+import subprocess
+import sys
+from pathlib import Path
+
+from publish import HERE, PARTS, publish
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("part", choices=PARTS)
+parser.add_argument("books", nargs="?", help="nine or more; the tasks need none")
+parser.add_argument("--workdir", type=Path, default=Path("runs/study"))
+parser.add_argument("--out", type=Path, default=HERE / "results")
+parser.add_argument("--workers", type=int, help="processes at once; they may share a GPU")
+arguments = parser.parse_args()
+if (arguments.part == "tasks") == bool(arguments.books):
+    parser.error("give a folder of books for every part but the tasks")
+for name in PARTS[arguments.part]:
+    words = ["--config", f"{HERE / 'sweeps.py'}:{name}", "--workdir", arguments.workdir / name]
+    words += [f"--config.data.source={arguments.books}"] * bool(arguments.books)
+    words += [f"--config.sweep.workers={arguments.workers}"] * (arguments.workers is not None)
+    status = subprocess.call([sys.executable, "-m", "posemb", "sweep", *words])
+    if status not in (0, 1):  # 1 is a run that failed or diverged, which the tables show
+        sys.exit(status)
+publish(arguments.workdir, arguments.out)

@@ -1,0 +1,47 @@
+"""Run folders that hold results and nothing else, drawn from a model with known differences."""
+
+import json
+
+import numpy as np
+
+from posemb.runs.provenance import FIELDS
+from posemb.runs.results import DOCUMENTS, RESULTS
+
+LENGTHS, DIFFICULTY = (8, 16, 32), np.array([0.3, -0.2, 0.1, 0.0, -0.3, 0.2])
+
+
+def write_run(root, method, seed, effect=lambda length, condition: 0.0, parameters=1000, **changes):
+    """Documents differ widely, seeds a little. `changes` are cells of results.csv, or `steps`."""
+    folder, steps = root / f"{len(list(root.iterdir()))}", changes.pop("steps", 10)
+    random = np.random.default_rng([seed, *method.encode()])
+    own = 3 + DIFFICULTY + random.normal(0, 0.004) + random.normal(0, 0.004, 6)
+    who = {"run": folder.name, "label": f"{method} #{steps}", "method": method, "seed": seed}
+    who |= {"protocol": "fixed_targets", "targets": "abc", "train_length": 8, "status": "ok"}
+    results, documents = [], []
+    for length in LENGTHS:
+        row = RESULTS.blank() | who | {"length": length, "start_token": "none"} | changes
+        for condition in ("plain", "windowed", "swapped")[: 3 if length > 8 else 1]:
+            losses = own + effect(length, condition) + random.normal(0, 0.001, 6)
+            if row["status"] == "ok":
+                place = DOCUMENTS.blank() | {c: row[c] for c in row if c in DOCUMENTS.columns}
+                place |= {"condition": condition, "tokens": 100, "bytes": 300, "examples": 10}
+                documents += [place | {"unit": n, "nats": 100 * v} for n, v in enumerate(losses)]
+                if condition == "plain":
+                    row |= {"tokens": 600, "loss": losses.mean()}
+                    row |= {"bits_per_byte": losses.mean() / 3 / np.log(2)}
+        results.append(row)
+    RESULTS.write(folder, results)
+    DOCUMENTS.write(folder, documents)
+    provenance = dict.fromkeys(FIELDS) | {"label": who["label"], "parameters": parameters}
+    provenance |= {"recipe": {"train.steps": steps}, "corpus_fingerprint": "books"}
+    provenance |= {"launches": [{"devices": ["abacus"]}]}
+    (folder / "provenance.json").write_text(json.dumps(provenance))
+    (folder / "config.json").write_text("{}")
+    lines = [{"step": 2, "tokens": 200, "tokens_per_second": 1234.0}]
+    lines += [{"step": 3, "status": "non_finite"}] * (changes.get("status") == "non_finite")
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return folder
+
+
+def write_seeds(root, method, *effect, **changes):
+    return [write_run(root, method, seed, *effect, **changes) for seed in range(3)]
