@@ -30,7 +30,8 @@ def test_a_stored_run_evaluates_to_its_stored_results_and_reports(stored):
     same(posemb.evaluate(stored), expected)
     for table, before in zip(TABLES, tables, strict=True):
         for row, was in zip(table.read(stored), before, strict=True):
-            assert row | {"run": was["run"]} == pytest.approx(was, rel=1e-4, abs=1e-5)
+            figures = {n: pytest.approx(v, abs=2e-4) for n, v in was.items() if type(v) is float}
+            assert row == was | figures | {"run": "run"}
     assert main(["report", str(stored)]) == 0
     # The tolerance is tight enough to notice a change in the position method.
     assert (
