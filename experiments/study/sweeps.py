@@ -133,7 +133,7 @@ def task(name):
     config.model.dtype = "bfloat16"
     config.train.length = 20
     config.train.batch_size = 64
-    config.train.steps = 2000
+    config.train.steps = 3000
     config.train.learning_rate = 2e-3
     config.train.validation_targets = 2048
     config.eval.lengths = (20, 40, 160) if name == "passkey" else (20, 25, 40)
