@@ -55,7 +55,7 @@ def _of_one(comparison: Comparison) -> Iterator[str]:
         yield f"Unequal {term}, against the baseline {baseline.curve.title}: {names}."
     if alone := [entry for entry in entries if len(entry.runs) == 1]:
         names = "every model" if len(alone) == len(entries) else _named(alone)
-        yield f"One seed, so exploratory: {names}. Its own intervals leave out seed noise."
+        yield f"One seed, so exploratory: {names}. Their own intervals leave out seed noise."
     if comparison.of_passages:
         yield (
             f"Intervals resample {comparison.units}, so they speak of that text alone. "

@@ -40,6 +40,10 @@ def _signed_scale(axes: Axes, axis: str, values: Sequence[float], linear: float)
     own = getattr(axes, f"{axis}axis")
     if max((abs(v) for v in values if math.isfinite(v)), default=0) > 5 * linear:
         getattr(axes, f"set_{axis}scale")("symlog", linthresh=linear, linscale=0.8)
+        finite = [0, *filter(math.isfinite, values)]
+        getattr(axes, f"set_{axis}lim")(
+            1.6 * min(finite) - linear / 4, 1.6 * max(finite) + linear / 4
+        )
     else:
         own.set_major_locator(ticker.MaxNLocator(3))
     plain_numbers(own)

@@ -74,7 +74,7 @@ def _legend(looks: Looks) -> tuple[list[Line2D], list[str]]:
 def figure(found: list[Panel]) -> Figure:
     plots, shared = [tier for panel in found for tier in _tiers(panel)], looks_of(found)
     apart = len(shared) > MOST_CURVES  # each plot then has its own legend
-    columns = 1 if apart and len(plots) < 4 else min(len(plots), COLUMNS)
+    columns = min(len(plots), COLUMNS)
     rows = math.ceil(len(plots) / columns)
     legend_width = 1 + 0.075 * min(max(map(len, [*shared, "training length"])), LEGEND_WIDTH)
     width = 5.2 * columns + legend_width * (0.8 * columns if apart else 1)

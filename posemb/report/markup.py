@@ -1,5 +1,6 @@
 """Sheets as Markdown and as LaTeX. Names stay text in both."""
 
+import dataclasses
 import re
 from collections.abc import Sequence
 
@@ -19,6 +20,7 @@ LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "*": "{*}",
 }
 PAGE_CHARACTERS = 80  # a wider table is scaled to the page
+PAGE_ROWS = 40  # a longer one is split
 
 
 def _one_line(text: str) -> str:
@@ -67,5 +69,10 @@ def _latex_table(title: str, sheet: Sheet) -> str:
 
 def latex(cautions: Sequence[str], sections: Sequence[tuple[str, Sequence[Sheet]]]) -> str:
     notes = ["Needs the packages booktabs and graphicx.", *cautions]
-    tables = [_latex_table(title, sheet) for title, sheets in sections for sheet in sheets]
+    tables = [
+        _latex_table(title, dataclasses.replace(sheet, rows=sheet.rows[first : first + PAGE_ROWS]))
+        for title, sheets in sections
+        for sheet in sheets
+        for first in range(0, len(sheet.rows), PAGE_ROWS)
+    ]
     return "\n".join(["".join(f"% {_one_line(note)}\n" for note in notes), *tables])

@@ -80,7 +80,7 @@ def _scores(comparison: Comparison) -> Sheet:
     return Sheet(
         f"{METRICS[panel.metric].capitalize()} by length",
         f"With 95% intervals over {comparison.units} and seeds, best first by the longest length. "
-        "Much of their width is common to all models, so compare by the paired differences.",
+        "All models share much of that width, so compare by the paired differences.",
         ["model", "seeds", *_lengths(panel, panel.axis)],
         [
             [e.curve.title, str(len(e.runs)), *(cell(e, n) for n in panel.axis)]
@@ -125,8 +125,9 @@ def _verdicts(comparison: Comparison, tolerance: float) -> Sheet:
         "the training length. "
     )
     note += controlled * (
-        f"Uses context to: the longest length that saves over {LEAST_GAIN} nats against all of "
-        "the training length, a window of that length, and an older half from another document. "
+        f"Uses context to: the longest length that saves over {LEAST_GAIN} nats against each of "
+        "three: the training length, a window of that length, and an older half from another "
+        "document. "
     )
     rows = []
     for one in verdicts:

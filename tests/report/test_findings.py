@@ -35,7 +35,7 @@ def test_a_gap_far_below_the_spread_of_documents_is_found_and_no_gap_is_called_n
     assert not found["good"].differences[32].excludes(-0.08)
     assert not found["good"].scores[32].excludes(found["rope"].scores[32].value)
     assert findings.cautions == [
-        "One seed, so exploratory: lone. Its own intervals leave out seed noise."
+        "One seed, so exploratory: lone. Their own intervals leave out seed noise."
     ]
     assert findings_of(runs, "good").comparisons[0].baseline.curve.title == "good"
     with pytest.raises(UsageError, match="Did you mean 'good'"):
