@@ -85,11 +85,11 @@ def headline(main):
     whole, close, bars = figure.subplots(1, 3, width_ratios=(1, 1, 1.1))
     panel = dataclasses.replace(comparison.panel, curves=curves)
     looks = {name: look | {"linestyle": "-"} for name, look in figures.looks_of([panel]).items()}
-    for axes, title in ((whole, "The same targets, under growing context"), (close, "Enlarged")):
-        figures.draw_panel(axes, panel, looks)
-        axes.set_title(title, fontsize=10)
     best = min(panel.shown(min(v)) for curve in curves for v in curve.by_seed.values())
-    close.set(yscale="linear", ylim=(best / 1.01, best * 1.25), ylabel="")
+    figures.draw_panel(whole, panel, looks)
+    figures.draw_panel(close, panel, looks, ceiling=1.25 * best)
+    whole.set_title("The same targets, under growing context", fontsize=10)
+    close.set_title("Enlarged", fontsize=10)
     shown = [line for line in whole.lines if line.get_linestyle() == "-"]
     whole.legend(shown, [curve.method for curve in curves], frameon=False, fontsize=9)
     charts.draw_verdicts(bars, verdicts, [curve.method for curve in curves])

@@ -55,7 +55,8 @@ class Comparison:
             return NO_DIFFERENCE
         word = "better" if (found.value > 0) == (self.panel.metric in RATES) else "worse"
         alone = min(len(entry.runs), len(self.baseline.runs)) == 1
-        return word + ", on one seed" * alone
+        same_weights = entry.curve.rows[0]["label"] == self.baseline.curve.rows[0]["label"]
+        return word + ", on one seed" * (alone and not same_weights)
 
 
 def choose_baseline(panel: Panel, name: str | None) -> Curve | None:
@@ -63,9 +64,9 @@ def choose_baseline(panel: Panel, name: str | None) -> Curve | None:
     if name is None:  # never by its result, which would bias every difference
         return min(
             curves,
-            key=lambda c: (-len(c.seeds), bool(c.rows[0]["variant"]), c.method != DEFAULT_BASELINE),
+            key=lambda c: (-len(c.seeds), " → " in c.title, c.method != DEFAULT_BASELINE),
         )
-    plain = [curve for curve in curves if not curve.rows[0]["variant"]] or curves
+    plain = [curve for curve in curves if " → " not in curve.title] or curves
     found = (
         [curve for curve in curves if name == curve.title]
         or [c for c in plain if name == c.rows[0]["label"].rpartition(" #")[0] == c.method]

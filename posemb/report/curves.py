@@ -101,6 +101,7 @@ def grouped(rows: Iterable[Row], *columns: str) -> list[list[Row]]:
 
 def panels(rows: list[Row], protocol: str | None = None) -> list[Panel]:
     """Rows of results.csv, or bins of the table that `protocol` names."""
+    rows = _without_shared_text(rows)
     labels, by_distance = {row["label"] for row in rows}, protocol == "by_distance"
     axis, found = "last" if protocol else "length", []
     alike = ("protocol", "targets", "start_token", "length" * by_distance)
@@ -120,6 +121,16 @@ def panels(rows: list[Row], protocol: str | None = None) -> list[Panel]:
             name, text = group[0]["protocol"], group[0]["text"]
             found.append(_panel(_latest(group), name, "bits_per_byte", text, axis, labels))
     return found
+
+
+def _without_shared_text(rows: list[Row]) -> list[Row]:
+    """Text that every row was evaluated on tells no curve from another, so names leave it out."""
+    parts = [row["variant"].partition("eval_source=") for row in rows]
+    if len({marker + text for _, marker, text in parts}) > 1:
+        return rows
+    return [
+        row | {"shown_variant": own.strip()} for row, (own, _, _) in zip(rows, parts, strict=True)
+    ]
 
 
 def _latest(rows: list[Row]) -> list[Row]:
@@ -155,7 +166,7 @@ def title_of(row: Row, labels: set[str]) -> str:
     alone = sum(other.rpartition(" #")[0] == short for other in labels) == 1
     name = short if alone else row["label"]
     name += f" [{row['unequal']}]" if row.get("unequal") else ""
-    name += f" → {row['variant']}" if row["variant"] else ""
+    name += f" → {variant}" if (variant := row.get("shown_variant", row["variant"])) else ""
     return name + (", shuffled source" if row.get("control") else "")
 
 

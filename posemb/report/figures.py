@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 import textwrap
-from typing import Any
+from typing import Any, NamedTuple
 
 from matplotlib import ticker
 from matplotlib.axes import Axes
@@ -30,6 +30,8 @@ TITLES = {
 }
 COLUMNS = 2
 MOST_CURVES = 8  # in one plot; more are shared out by rank, each plot with a scale of its own
+# A collapse flattens the curves near the best one, which then get a second plot.
+NEAR, COLLAPSE = 2, 4  # times the best perplexity
 LEGEND_WIDTH = 44  # characters
 GAP_ROW = 0.09  # of a panel's height, for each curve that has points with no number
 
@@ -53,16 +55,28 @@ def looks_of(found: list[Panel]) -> Looks:
     return looks
 
 
-def _tiers(panel: Panel) -> list[tuple[Panel, str]]:
-    """The panel in parts that can be read, and the words that say which part each is."""
+class Plot(NamedTuple):
+    panel: Panel
+    part: str = ""  # words for its title
+    ceiling: float = math.inf  # higher values run off the top
+
+
+def _plots(panel: Panel) -> list[Plot]:
+    """The panel in parts that can be read."""
     order, parts = panel.in_order(), math.ceil(len(panel.curves) / MOST_CURVES)
-    if parts == 1:
-        return [(panel, "")]
-    edges = [len(order) * n // parts for n in range(parts + 1)]
-    return [
-        (dataclasses.replace(panel, curves=order[a:b]), f"; {a + 1} to {b} of {len(order)}")
-        for a, b in itertools.pairwise(edges)
-    ]
+    if parts > 1:
+        edges = [len(order) * n // parts for n in range(parts + 1)]
+        return [
+            Plot(dataclasses.replace(panel, curves=order[a:b]), f"; {a + 1} to {b} of {len(order)}")
+            for a, b in itertools.pairwise(edges)
+        ]
+    values = [[panel.shown(max(v)) for v in curve.by_seed.values()] for curve in order]
+    worst = [max(some) for some in values if some]
+    best = min((min(some) for some in values if some), default=0)
+    near = [value for value in worst if value < NEAR * best]
+    if panel.metric == "loss" and len(near) > 1 and max(worst) > COLLAPSE * best:
+        return [Plot(panel), Plot(panel, "; enlarged", max(near))]
+    return [Plot(panel)]
 
 
 def _legend(looks: Looks) -> tuple[list[Line2D], list[str]]:
@@ -72,19 +86,17 @@ def _legend(looks: Looks) -> tuple[list[Line2D], list[str]]:
 
 
 def figure(found: list[Panel]) -> Figure:
-    plots, shared = [tier for panel in found for tier in _tiers(panel)], looks_of(found)
+    plots, shared = [plot for panel in found for plot in _plots(panel)], looks_of(found)
     apart = len(shared) > MOST_CURVES  # each plot then has its own legend
     columns = min(len(plots), COLUMNS)
     rows = math.ceil(len(plots) / columns)
     legend_width = 1 + 0.075 * min(max(map(len, [*shared, "training length"])), LEGEND_WIDTH)
     width = 5.2 * columns + legend_width * (0.8 * columns if apart else 1)
     canvas = Figure(figsize=(width, 4.4 * rows), layout="constrained")
-    for number, (panel, part) in enumerate(plots, 1):
-        axes, looks = (
-            canvas.add_subplot(rows, columns, number),
-            looks_of([panel]) if apart else shared,
-        )
-        draw_panel(axes, panel, looks)
+    for number, (panel, part, ceiling) in enumerate(plots, 1):
+        axes = canvas.add_subplot(rows, columns, number)
+        looks = looks_of([panel]) if apart else shared
+        draw_panel(axes, panel, looks, ceiling)
         axes.set_title(axes.get_title() + part, fontsize=10)
         if apart:
             place: Any = {"loc": "center left", "bbox_to_anchor": (1, 0.5)}
@@ -94,7 +106,7 @@ def figure(found: list[Panel]) -> Figure:
     return canvas
 
 
-def draw_panel(axes: Axes, panel: Panel, looks: Looks) -> None:
+def draw_panel(axes: Axes, panel: Panel, looks: Looks, ceiling: float = math.inf) -> None:
     seen = []
     for curve in panel.curves:
         values = [math.nan if isinstance(v, str) else panel.shown(v) for v in curve.points.values()]
@@ -112,7 +124,9 @@ def draw_panel(axes: Axes, panel: Panel, looks: Looks) -> None:
         _draw_gap(axes, curve, 1 - spacing * (row + 0.9), looks[curve.name]["color"])
     stretch = 1 / (1 - spacing * (len(gaps) + 0.3)) if gaps else 1  # leaves room for those rows
     if panel.metric not in RATES:
-        low, high = min(seen, default=1) / 1.03, min(max(seen, default=10) * 1.03, 1e100)
+        low, high = min(seen, default=1), min(max(seen, default=10), ceiling, 1e100)
+        room = max((high / low) ** 0.04, 1.005)
+        low, high = low / room, high * room
         axes.set(
             yscale="log", ylim=(low, low * (high / low) ** stretch), ylabel=METRICS[panel.metric]
         )
