@@ -1,5 +1,7 @@
 """The published claims, tested as RULES.md says."""
 
+from sweeps import SEEDS
+
 from posemb.report.intervals import difference
 from posemb.report.samples import Samples
 from posemb.report.sheets import Sheet, signed, with_interval
@@ -9,16 +11,24 @@ MARGIN, POINTS = 0.01, 0.05
 PASSES, FAILS, OPEN = "passes", "fails", "open"
 
 
+def latest(findings):
+    """The first protocol's comparison, on the targets that were evaluated last."""
+    first = findings.comparisons[0].panel
+    kind = first.protocol, first.metric
+    return [c for c in findings.comparisons if (c.panel.protocol, c.panel.metric) == kind][-1]
+
+
 class Evidence:
-    """One sweep's curves, by method and by whether they have the blockwise mask."""
+    """One sweep's curves, as trained or under the blockwise mask, if they have every seed."""
 
     def __init__(self, findings):
-        self.samples, first = Samples(findings.tables[DOCUMENTS.name]), findings.comparisons[0]
-        self.metric = first.panel.metric
-        self.entries = {
-            f"{'masked ' * bool(entry.curve.rows[0]['mask'])}{entry.curve.method}": entry
-            for entry in first.entries
-        }
+        self.samples, comparison = Samples(findings.tables[DOCUMENTS.name]), latest(findings)
+        self.metric, self.entries = comparison.panel.metric, {}
+        for entry in comparison.entries:
+            curve = entry.curve
+            prefixes = {"": "", f"block: mask_block={curve.train_length // 2}": "masked "}
+            if curve.rows[0]["variant"] in prefixes and curve.seeds == SEEDS:
+                self.entries[prefixes[curve.rows[0]["variant"]] + curve.method] = entry
 
     def sample(self, name, multiple):
         if name not in self.entries:
@@ -29,7 +39,7 @@ class Evidence:
     def test(self, words, a, b, sign, share=0.0, offset=0.0):
         """Whether `a` minus `b` lies on that side of a share of `b`, plus an offset."""
         if a is None or b is None:
-            return OPEN, f"{words}: no number"
+            return OPEN, f"{words}: no number for some seed"
         found, bound = difference(a, b), share * b.value + offset
         outcome = OPEN
         if found.excludes(bound):
@@ -83,6 +93,8 @@ def _of_axial(axial):
     for other, words in (("learned_absolute", "a learned table"), ("rope", "RoPE")):
         yield f"Axial has lower perplexity than {words}", [axial.between("axial", other, 1, -1)]
     sizes = {name: entry.runs[0].parameters for name, entry in axial.entries.items()}
+    if len(sizes) < 3:
+        return
     own, table = (sizes[name] - sizes["rope"] for name in ("axial", "learned_absolute"))
     words = f"{own:,} against {table:,} parameters saves {1 - own / table:.2%}"
     words += f" of the table, and {(table - own) / sizes['learned_absolute']:.1%} of the model"

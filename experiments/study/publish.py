@@ -7,7 +7,7 @@ import dataclasses
 import sys
 from pathlib import Path
 
-from claims import claims
+from claims import claims, latest
 from matplotlib.figure import Figure
 
 from posemb.report import canvas, charts, figures, insides, markup, records
@@ -18,6 +18,9 @@ from posemb.report.verdicts import LEAST_GAIN
 from posemb.runs import storage
 from posemb.runs.metrics import Metrics
 from posemb.runs.results import ATTENTION, RESULTS, Table
+from posemb.sweeps.run import stored_sweep
+from posemb.sweeps.spec import parse
+from posemb.sweeps.tasks import Board
 
 HERE = Path(__file__).parent
 PARTS = {
@@ -30,11 +33,13 @@ PARTS = {
 BASELINES = {"decoder": "alibi", "axial": "learned_absolute"}
 
 
-def reported_runs(folder):
-    """Those in the sweep's own report, which leaves out an earlier tuning's winners."""
-    runs = find_runs([folder])
-    named = {row["run"] for row in RESULTS.read(storage.locate(folder))}
-    return [run for run in runs if run.name in named or not named]
+def runs_of(folder):
+    """The sweep's runs that have results, and the names of those that have none."""
+    root = storage.locate(folder)
+    board = Board(parse(stored_sweep(root)), root)
+    found = {task.name: board.folder(task) for task in board.tasks if task.kind == "run"}
+    missing = [name for name, run in found.items() if not (run / RESULTS.name).exists()]
+    return [run for name, run in found.items() if name not in missing], missing
 
 
 def write_rows(path, rows):
@@ -53,12 +58,13 @@ def pilot_sheet(runs):
     rows = []
     for run in runs:
         config = storage.read_json(run / "config.json")
-        (verdict,) = findings_of([run]).comparisons[0].verdicts
-        (gains,), model = verdict.gains.values(), config["model"]
-        passes = gains.over_window is not None and gains.over_window.low > LEAST_GAIN
+        verdict, model = latest(findings_of([run])).baseline.verdict, config["model"]
+        gains = verdict and verdict.gains.get(4 * config["train"]["length"])
+        gain = gains.over_window if gains else None
+        passes = gain is not None and gain.low > LEAST_GAIN
         setting = [f"{model['layers']} x {model['width']}", config["data"]["tokenizer"]]
-        setting += [str(config["train"]["length"]), verdict.curve.method]
-        rows.append([*setting, with_interval(gains.over_window), "yes" if passes else "no"])
+        setting += [str(config["train"]["length"]), model["position_embedding_type"]]
+        rows.append([*setting, with_interval(gain) or "none", "yes" if passes else "no"])
     header = ["layers x width", "tokens", "training length", "method", "saved at 4x", "passes"]
     note = "Nats per target saved against the same model under a training-length window."
     return Sheet("Pilot", note, header, sorted(rows), words=(0, 1, 3, 5))
@@ -67,7 +73,7 @@ def pilot_sheet(runs):
 def tuning_sheet(folder):
     losses = {}
     for run in find_runs([folder / "tuning"]):
-        config, last = storage.read_json(run / "config.json"), Metrics(run).read()[-1]
+        config, last = storage.read_json(run / "config.json"), [{}, *Metrics(run).read()][-1]
         loss = f"{last['validation_loss']:.4f}" if "validation_loss" in last else "none"
         method = config["model"]["position_embedding_type"]
         losses.setdefault(method, {})[config["train"]["learning_rate"]] = loss
@@ -78,7 +84,7 @@ def tuning_sheet(folder):
 
 def headline(main):
     """The main methods as trained, under their own names."""
-    comparison = main.comparisons[0]
+    comparison = latest(main)
     verdicts = [one for one in comparison.verdicts if not one.curve.rows[0]["variant"]]
     curves = [dataclasses.replace(one.curve, title=one.curve.method) for one in verdicts]
     figure = Figure(figsize=(13, 4.4), layout="constrained")
@@ -99,20 +105,30 @@ def headline(main):
 def publish(workdir, out):
     out.mkdir(parents=True, exist_ok=True)
     names = [name for some in PARTS.values() for name in some if (workdir / name).is_dir()]
-    runs = {name: reported_runs(workdir / name) for name in names}
+    runs, missing = {}, {}
+    for name in names:
+        runs[name], missing[name] = runs_of(workdir / name)
     if pilot := runs.pop("pilot", None):
-        write_sheets(out / "pilot.md", [], [("Pilot", [pilot_sheet(pilot)])])
-    found = {name: findings_of(some, BASELINES.get(name)) for name, some in runs.items()}
+        cautions = [f"{name} has no results." for name in missing["pilot"]]
+        write_sheets(out / "pilot.md", cautions, [("Pilot", [pilot_sheet(pilot)])])
+
+    def findings(part, names):
+        some = [run for name in names for run in runs.get(name, [])]
+        absent = [run for name in names for run in missing.get(name, [])]
+        wanted = BASELINES.get(part)
+        has_baseline = any(RESULTS.read(run)[0]["method"] == wanted for run in some)
+        return findings_of(some, wanted if has_baseline else None, missing=absent)
+
+    found = {name: findings(name, [name]) for name in runs if runs[name]}
     pages = {name: one for name, one in found.items() if name not in PARTS["decoder"]}
     drawn = {}
     with canvas.styled():
         if "main" in found:
-            together = runs["main"] + runs.get("exploratory", [])
-            pages["decoder"] = findings_of(together, BASELINES["decoder"])
+            pages["decoder"] = findings("decoder", PARTS["decoder"])
             plain = [row for row in found["main"].tables[ATTENTION.name] if not row["variant"]]
             drawn["decoder"] = headline(found["main"])
             drawn["attention"] = insides.mass([row | {"unequal": ""} for row in plain])
-            drawn["differences"] = charts.differences(pages["decoder"].comparisons[0])
+            drawn["differences"] = charts.differences(latest(pages["decoder"]))
             write_sheets(out / "tuning.md", [], [("Tuning", [tuning_sheet(workdir / "main")])])
         if "encoder_decoder" in found:
             panels = [one.panel for one in found["encoder_decoder"].comparisons]
@@ -122,7 +138,8 @@ def publish(workdir, out):
                 [dataclasses.replace(panel, curves=curves) for panel, curves in pairs]
             )
         for name, figure in drawn.items():
-            (out / f"{name}.png").write_bytes(canvas.content(figure, "png"))
+            if figure is not None:
+                (out / f"{name}.png").write_bytes(canvas.content(figure, "png"))
     for name, one in pages.items():
         write_sheets(out / f"{name}.md", one.cautions, one.sections)
         write_rows(out / f"{name}.csv", records.scores(one.comparisons))

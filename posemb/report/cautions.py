@@ -49,8 +49,12 @@ def _of_one(comparison: Comparison) -> Iterator[str]:
                 f"{entry.curve.title}: {diverged} of {len(entry.runs)} seeds diverged in "
                 "training, so it has no score."
             )
+        if entry.absent:
+            yield (
+                f"{entry.curve.title}: {entry.absent} more seed(s) were not evaluated on "
+                f"{comparison.panel.caption}. Evaluate them all alike."
+            )
     for term in dict.fromkeys(term for entry in entries for term in entry.unequal):
-        assert baseline is not None
         names = _named(entry for entry in entries if term in entry.unequal)
         yield f"Unequal {term}, against the baseline {baseline.curve.title}: {names}."
     if alone := [entry for entry in entries if len(entry.runs) == 1]:

@@ -56,7 +56,7 @@ def _ends(found: Estimate, scale: float = 1) -> list[float]:
 def differences(comparison: Comparison) -> Figure | None:
     panel, baseline, rivals = comparison.panel, comparison.baseline, comparison.rivals
     lengths = [n for n in panel.axis if any(n in entry.differences for entry in rivals)]
-    if baseline is None or not lengths:
+    if not lengths:
         return None
     scale, names = 100 if panel.metric in RATES else 1, [entry.curve.title for entry in rivals]
     columns = math.ceil(len(lengths) / (rows := math.ceil(len(lengths) / MOST_LENGTHS)))

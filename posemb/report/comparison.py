@@ -1,6 +1,9 @@
 """Compares the curves of one panel: intervals, differences from a baseline, and unequal terms."""
 
 import dataclasses
+import math
+import re
+import statistics
 from collections.abc import Mapping
 
 from posemb.errors import require
@@ -21,36 +24,43 @@ FactsOfRuns = Mapping[tuple[str, int], Facts]  # by label and seed
 class Entry:
     curve: Curve
     runs: list[Facts]  # one for each seed
+    absent: int  # seeds of this model that were not evaluated in this way
     scores: dict[int, Estimate]
     differences: dict[int, Estimate]  # this curve minus the baseline
     unequal: list[str]  # the terms on which it differs from the baseline
     source_gains: dict[int, Estimate]  # a shuffled source's loss, minus this curve's
     verdict: Verdict | None
 
+    @property
+    def tokens_per_second(self) -> float | None:
+        speeds = [run.tokens_per_second for run in self.runs if run.tokens_per_second]
+        return statistics.median(speeds) if speeds else None
+
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
     panel: Panel
-    baseline: Entry | None  # None if the chosen one was not scored on these targets
+    baseline: Entry
     entries: list[Entry]  # best first
     units: str  # what was resampled, in words
     of_passages: bool  # whether documents were so few that they were cut
 
     @property
     def rivals(self) -> list[Entry]:
-        return [e for e in self.entries if e is not self.baseline] if self.baseline else []
+        return [e for e in self.entries if e is not self.baseline]
 
     @property
     def verdicts(self) -> list[Verdict]:
         return [entry.verdict for entry in self.entries if entry.verdict]
 
     def reading(self, entry: Entry, length: int) -> str:
-        assert self.baseline is not None
         found = entry.differences.get(length)
         if found is None:
             lacking = [e for e in (entry, self.baseline) if length not in e.curve.by_seed]
             whose = "" if not lacking or lacking[0] is entry else "baseline: "
             return whose + (lacking[0].curve.why_not(length) if lacking else "no documents.csv")
+        if math.isinf(found.high):
+            return "no interval"
         if not found.excludes(0):
             return NO_DIFFERENCE
         word = "better" if (found.value > 0) == (self.panel.metric in RATES) else "worse"
@@ -84,13 +94,17 @@ def choose_baseline(panel: Panel, name: str | None) -> Curve | None:
 def compare(
     panel: Panel, samples: Samples, facts: FactsOfRuns, baseline: str | None, tolerance: float
 ) -> Comparison:
-    base = choose_baseline(panel, baseline)
+    """Where the named baseline was not scored, the default one stands in."""
+    base = choose_baseline(panel, baseline) or choose_baseline(panel, None)
+    assert base is not None
 
     def runs(curve: Curve) -> list[Facts]:
-        return [facts[curve.rows[0]["label"], seed] for seed in curve.seeds]
+        found = [facts[curve.rows[0]["label"], seed] for seed in curve.seeds]
+        unfinished = re.search(r"(?:^| )step=(\d+)", curve.rows[0]["variant"])
+        return [run.at_step(int(unfinished[1])) for run in found] if unfinished else found
 
-    def minus(a: Curve | None, b: Curve | None, metric: str) -> dict[int, Estimate]:
-        if a is None or b is None or a is b:
+    def minus(a: Curve | None, b: Curve, metric: str) -> dict[int, Estimate]:
+        if a is None or a is b:
             return {}
         pairs = {n: (samples.of(a, n, metric), samples.of(b, n, metric)) for n in a.points}
         return {n: difference(x, y) for n, (x, y) in pairs.items() if x and y}
@@ -103,9 +117,10 @@ def compare(
         return Entry(
             curve,
             runs(curve),
+            absent=sum(label == curve.rows[0]["label"] for label, _ in facts) - len(curve.seeds),
             scores={n: estimate(sample) for n, sample in own.items() if sample},
             differences=minus(curve, base, panel.metric),
-            unequal=_unequal(curve, runs(curve), base, runs(base)) if base else [],
+            unequal=_unequal(curve, runs(curve), base, runs(base)),
             source_gains={} if panel.metric == "accuracy" else minus(shuffled, curve, "loss"),
             verdict=verdict(curve, samples, tolerance)
             if judged and max(curve.points) > curve.train_length
@@ -113,7 +128,7 @@ def compare(
         )
 
     entries = [entry(curve) for curve in panel.in_order() if not curve.control]
-    chosen = next((one for one in entries if one.curve is base), None)
+    chosen = next(one for one in entries if one.curve is base)
     return Comparison(panel, chosen, entries, *_units(panel, samples))
 
 

@@ -14,10 +14,15 @@ from posemb.runs.provenance import read_provenance
 class Facts:
     parameters: int
     tokens: int | None  # the training budget, which a published model does not state
+    steps: int
     tokens_per_second: float | None
     hardware: str
     corpus: str
     diverged: bool
+
+    def at_step(self, step: int) -> "Facts":
+        tokens = self.tokens and self.tokens // self.steps * step
+        return dataclasses.replace(self, tokens=tokens, steps=step)
 
 
 def facts_of(run: Path) -> Facts:
@@ -28,6 +33,7 @@ def facts_of(run: Path) -> Facts:
     return Facts(
         parameters=provenance["parameters"],
         tokens=logged[0]["tokens"] // logged[0]["step"] * steps if logged else None,
+        steps=steps,
         tokens_per_second=statistics.median(r["tokens_per_second"] for r in logged)
         if logged
         else None,

@@ -8,13 +8,22 @@ from etils.epath import Path
 
 from posemb.errors import require, suggest
 from posemb.report.cautions import cautions
-from posemb.report.comparison import Comparison, compare
+from posemb.report.comparison import Comparison, choose_baseline, compare
 from posemb.report.curves import METRICS, grouped, panels
 from posemb.report.facts import facts_of, unequal_settings
 from posemb.report.samples import Samples
 from posemb.report.sheets import Sheet, models_sheet, sheets_of
 from posemb.report.verdicts import TOLERANCE
-from posemb.runs.results import DOCUMENTS, RESULTS, TABLES, Row
+from posemb.runs.results import (
+    DISTANCES,
+    DOCUMENTS,
+    FIGURES,
+    POSITIONS,
+    RESULTS,
+    TABLES,
+    Row,
+    Table,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +48,18 @@ class Findings:
             for one in self.comparisons
         ]
         return [*found, ("Models", [models_sheet(self.comparisons)])]
+
+
+def _rows_for_diverged(table: Table, rows: list[Row], diverged: list[Row]) -> list[Row]:
+    """A diverged seed cannot be evaluated again, and must count wherever its siblings were."""
+    added = []
+    for same in grouped(rows, "label", "last", *table.key):
+        for run in diverged:
+            if run["label"] == same[0]["label"] and all(r["seed"] != run["seed"] for r in same):
+                blank = dict.fromkeys(FIGURES.intersection(table.columns) - {"stride"})
+                who = {name: run[name] for name in ("run", "seed", "unequal")}
+                added.append(same[0] | blank | who | {"tokens": 0, "status": "non_finite"})
+    return added
 
 
 def findings_of(
@@ -73,6 +94,13 @@ def findings_of(
     facts = {
         (rows[0]["label"], rows[0]["seed"]): facts_of(run) for run, rows in results.items() if rows
     }
+    diverged = [
+        rows[0] | {"run": run.name, "unequal": unequal[run]}
+        for run, rows in results.items()
+        if rows and facts[rows[0]["label"], rows[0]["seed"]].diverged
+    ]
+    for table in (RESULTS, POSITIONS, DISTANCES):
+        tables[table.name] += _rows_for_diverged(table, tables[table.name], diverged)
     samples = Samples(tables[DOCUMENTS.name])
     comparisons = [
         compare(panel, samples, facts, baseline, tolerance)
@@ -80,7 +108,7 @@ def findings_of(
     ]
     names = sorted({entry.curve.title for one in comparisons for entry in one.entries})
     require(
-        any(one.baseline for one in comparisons),
+        any(choose_baseline(one.panel, baseline) for one in comparisons),
         f"No model here is called {baseline!r}. {suggest(baseline or '', names)}",
     )
     absent = [*missing, *(run.name for run, rows in results.items() if not rows)]

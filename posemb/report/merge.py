@@ -53,7 +53,7 @@ def check_destination(out: Path) -> None:
     """A report may replace an earlier report, and nothing else."""
     free = not report_files(out)
     with contextlib.suppress(UsageError):
-        free = free or bool(RESULTS.read(out))
+        free = free or any("unequal" in row for row in RESULTS.read(out))  # only a report has it
     require(
         free and not _is_run(out) and not out.is_file(),
         f"The report would overwrite files at {out}. Choose another folder for it.",

@@ -22,7 +22,7 @@ def _who(comparison: Comparison, entry: Entry) -> Row:
         {"model": entry.curve.title}
         | {name: first[name] for name in ("label", "method", "variant", "mask", "train_length")}
         | {"seeds": len(entry.runs), "diverged": sum(run.diverged for run in entry.runs)}
-        | {"parameters": entry.runs[0].parameters}
+        | {"parameters": entry.runs[0].parameters, "tokens_per_second": entry.tokens_per_second}
         | {"protocol": panel.protocol, "targets": panel.targets}
     )
 
@@ -38,9 +38,9 @@ def scores(comparisons: Sequence[Comparison]) -> Iterator[Row]:
                 row |= {"status": point if isinstance(point, str) else "ok"}
                 row |= _columns("score", entry.scores.get(length))
                 row |= {"score": None if isinstance(point, str) else point}
-                row |= {"baseline": baseline.curve.title if baseline else ""}
+                row |= {"baseline": baseline.curve.title}
                 row |= _columns("difference", entry.differences.get(length))
-                compared = baseline is not None and entry is not baseline
+                compared = entry is not baseline
                 row |= {"reading": comparison.reading(entry, length) if compared else ""}
                 row |= {"unequal": ", ".join(entry.unequal)}
                 for name in (*GAINS, "repeat_loss"):

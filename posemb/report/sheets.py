@@ -2,8 +2,9 @@
 
 import dataclasses
 import math
-import statistics
 from collections.abc import Callable, Sequence
+
+from matplotlib.ticker import EngFormatter
 
 from posemb.report.comparison import Comparison, Entry
 from posemb.report.curves import METRICS, RATES, Panel
@@ -67,6 +68,10 @@ def _lengths(panel: Panel, lengths: Sequence[int]) -> list[str]:
     return [f"{n:,}{' (trained)' * (n in panel.train_lengths)}" for n in lengths]
 
 
+def _rounded(count: float | None) -> str:
+    return EngFormatter(sep="")(float(f"{count:.3g}")) if count else ""
+
+
 def _scores(comparison: Comparison) -> Sheet:
     panel = comparison.panel
 
@@ -81,9 +86,14 @@ def _scores(comparison: Comparison) -> Sheet:
         f"{METRICS[panel.metric].capitalize()} by length",
         f"With 95% intervals over {comparison.units} and seeds, best first by the longest length. "
         "All models share much of that width, so compare by the paired differences.",
-        ["model", "seeds", *_lengths(panel, panel.axis)],
+        ["model", "seeds", "parameters", "tokens/s", *_lengths(panel, panel.axis)],
         [
-            [e.curve.title, str(len(e.runs)), *(cell(e, n) for n in panel.axis)]
+            [
+                e.curve.title,
+                str(len(e.runs)),
+                *map(_rounded, (e.runs[0].parameters, e.tokens_per_second)),
+                *(cell(e, n) for n in panel.axis),
+            ]
             for e in comparison.entries
         ],
     )
@@ -91,8 +101,6 @@ def _scores(comparison: Comparison) -> Sheet:
 
 def _differences(comparison: Comparison) -> Sheet:
     panel, baseline = comparison.panel, comparison.baseline
-    if baseline is None:
-        return Sheet("", "", [], [])
     within = [n for n in panel.axis if n <= baseline.curve.train_length]
     lengths = sorted({*within[-1:], panel.axis[-1]})
     text = (lambda v: signed(100 * v, 1)) if panel.metric in RATES else signed
@@ -186,7 +194,6 @@ def models_sheet(comparisons: Sequence[Comparison]) -> Sheet:
     rows: dict[str, list[str]] = {}
     for entry in (entry for one in comparisons for entry in one.entries):
         runs, curve = entry.runs, entry.curve
-        speeds = [run.tokens_per_second for run in runs if run.tokens_per_second]
         rows[curve.title] = rows.get(curve.title) or [
             curve.title,
             str(len(runs)),
@@ -194,7 +201,7 @@ def models_sheet(comparisons: Sequence[Comparison]) -> Sheet:
             f"{runs[0].parameters:,}",
             f"{curve.train_length:,}",
             next((f"{run.tokens:,}" for run in runs if run.tokens), ""),
-            f"{statistics.median(speeds):,.0f}" if speeds else "",
+            f"{entry.tokens_per_second:,.0f}" if entry.tokens_per_second else "",
             ", ".join(dict.fromkeys(filter(None, (run.hardware for run in runs)))),
             curve.rows[0]["mask"] or "none",
         ]

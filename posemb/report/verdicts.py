@@ -72,7 +72,7 @@ def verdict(curve: Curve, samples: Samples, tolerance: float) -> Verdict:
 
     stable_to = Reach(stable(lambda e: e.low, False), stable(lambda e: e.high, True))
     tested = {n: found.tests for n, found in gains.items() if found.tests}
-    if not tested and set(gains) - failed:
+    if not tested and (set(gains) - failed or curve.rows[0]["protocol"] != SAME_TARGETS[0]):
         return Verdict(curve, gains, stable_to, "no controls")
     shown = [n for n, tests in tested.items() if all(e.low > LEAST_GAIN for e in tests)]
     possible = [n for n, tests in tested.items() if all(e.high > LEAST_GAIN for e in tests)]

@@ -56,6 +56,14 @@ def test_a_diverged_seed_is_counted_and_leaves_its_method_without_a_score(tmp_pa
     assert said(findings, "crashed has no results")
 
 
+def test_evaluating_only_the_survivors_again_does_not_lose_a_seed(tmp_path):
+    runs = [write_run(tmp_path, "bold", seed, targets="again") for seed in (0, 1)]
+    findings = findings_of([*runs, write_run(tmp_path, "bold", 2, status="non_finite")])
+    assert [entry.scores for one in findings.comparisons for entry in one.entries] == [{}, {}]
+    assert entries(findings)["bold"].curve.why_not(8) == "non finite in 1 of 3 seeds"
+    assert said(findings_of([*runs, write_run(tmp_path, "bold", 2)]), "1 more seed(s)")
+
+
 @pytest.mark.parametrize(
     "other", [{"targets": "xyz"}, {"protocol": "sliding"}, {"start_token": "every_window"}], ids=str
 )
@@ -84,6 +92,7 @@ def test_tokenizers_are_ranked_by_bits_per_byte_on_the_same_bytes_alone(tmp_path
         ({"mask": "window=8"}, "mask"),
         ({"train_length": 16}, "training length"),
         ({"steps": 20}, "token budget"),
+        ({"variant": "step=4"}, "token budget"),
         ({"parameters": 1100}, "model size"),
     ],
 )

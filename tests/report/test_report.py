@@ -93,8 +93,10 @@ def test_a_report_neither_counts_a_run_twice_nor_overwrites_one(run, tmp_path):
     (tmp_path / "results.csv").write_text("my,own\n1,2\n")
     with pytest.raises(UsageError, match="would overwrite"):
         merge.report([run], tmp_path)
-    with pytest.raises(UsageError, match="would overwrite"):
-        merge.report([run], run)
+    shutil.copy(run / "results.csv", tmp_path)
+    for taken in (run, tmp_path):
+        with pytest.raises(UsageError, match="would overwrite"):
+            merge.report([run], taken)
     shutil.copytree(run, tmp_path / "copy")
     with pytest.raises(UsageError, match="count twice"):
         merge.report(merge.find_runs([tmp_path]), tmp_path / "out")
