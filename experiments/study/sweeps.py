@@ -12,10 +12,10 @@ EXPLORATORY = (
 )
 BIDIRECTIONAL = ("learned_absolute", "sinusoidal", "rope", "alibi", "kerple", "relative")
 TASKS = ("copy", "reverse", "passkey")
-SEEDS, RATES = (0, 1, 2), (1e-3, 2e-3, 4e-3)
-STEPS, TOKENS_PER_STEP = 2000, 8192
-SIZES = {"small": (128, 2), "large": (256, 4)}  # width and layers
-SIZE, TOKENIZER, LENGTH = "large", "bpe", 128  # as the pilot chose
+SEEDS, RATES = (0, 1, 2), (2e-3, 4e-3, 8e-3)
+STEPS, TOKENS_PER_STEP = 800, 2048
+SIZES = {"small": (64, 2), "large": (128, 2)}  # width and layers
+SIZE, TOKENIZER, LENGTH = "large", "bpe", 64  # as the pilot chose
 
 
 def _quiet():
@@ -30,9 +30,8 @@ def _on_books():
     config = _quiet()
     config.data.test_documents = 6
     config.data.validation_documents = 2
-    config.model.dtype = "bfloat16"
     config.train.steps = STEPS
-    config.train.validation_targets = 131_072
+    config.train.validation_targets = 65_536
     return config
 
 
@@ -42,6 +41,7 @@ def _sized(size=SIZE, tokenizer=TOKENIZER, length=LENGTH):
         "model.width": width,
         "model.layers": layers,
         "data.tokenizer": tokenizer,
+        "data.vocabulary_size": 2048 if tokenizer == "bpe" else None,
         "train.length": length,
         "train.batch_size": TOKENS_PER_STEP // length,
     }
@@ -61,10 +61,10 @@ def pilot():
     config.eval.position_windows = 0
     config.sweep.points = [
         _sized(size, tokenizer, length)
-        | {METHOD: method, "eval.lengths": (length, 4 * length), "eval.targets": 256 * length}
+        | {METHOD: "alibi", "eval.lengths": (length, 4 * length), "eval.targets": 128 * length}
         for size in SIZES
         for tokenizer in ("bytes", "bpe")
-        for length, method in ((64, "alibi"), (128, "alibi"), (128, "kerple"))
+        for length in (32, 64)
     ]
     return config
 
@@ -72,8 +72,9 @@ def pilot():
 def _decoder():
     config = _set(_on_books(), _sized())
     config.eval.lengths = tuple(LENGTH * 2**n for n in range(6))
-    config.eval.targets = 768 * LENGTH // 4
-    config.eval.diagnostic_windows = 24
+    config.eval.targets = 384 * LENGTH // 4
+    config.eval.diagnostic_windows = 12
+    config.eval.position_windows = 24
     return config
 
 
@@ -103,7 +104,7 @@ def axial():
     config.train.learning_rate = RATES[1]
     config.eval.lengths = (1024,)
     config.eval.protocols = ("nonoverlapping",)
-    config.eval.targets = 0
+    config.eval.targets = 262_144
     config.eval.position_windows = 0
     config.sweep.points = [
         {METHOD: "learned_absolute"},
@@ -115,12 +116,12 @@ def axial():
 
 
 def encoder_decoder():
-    config = _set(_on_books(), _sized(length=32) | {"model.layers": 2, "train.batch_size": 128})
+    config = _set(_on_books(), {"model.width": 96, "train.length": 16, "train.batch_size": 32})
     config.model.architecture = "encoder_decoder"
-    config.train.learning_rate = RATES[1]
-    config.train.validation_targets = 8192
-    config.eval.lengths = (32, 64, 256, 1024)
-    config.eval.targets = 8192
+    config.train.steps = 2000
+    config.train.validation_targets = 4096
+    config.eval.lengths = (16, 32, 128, 512)
+    config.eval.targets = 4096
     config.sweep.grid = {METHOD: BIDIRECTIONAL}
     config.sweep.seeds = SEEDS
     return config
@@ -130,13 +131,12 @@ def task(name):
     config = _quiet()
     config.data.source = f"task:{name}"
     config.model.layers = 3
-    config.model.dtype = "bfloat16"
-    config.train.length = 20
-    config.train.batch_size = 64
-    config.train.steps = 3000
-    config.train.learning_rate = 2e-3
+    config.model.width = 64
+    config.train.length = 16
+    config.train.batch_size = 32
+    config.train.steps = 2000
     config.train.validation_targets = 2048
-    config.eval.lengths = (20, 40, 160) if name == "passkey" else (20, 25, 40)
+    config.eval.lengths = (16, 32, 128) if name == "passkey" else (16, 20, 32)
     config.sweep.grid = {METHOD: MAIN}
     config.sweep.seeds = SEEDS
     return config
