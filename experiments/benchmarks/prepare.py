@@ -19,7 +19,7 @@ import common
 from posemb.text import read_text
 
 MEGABYTE = 10**6
-TIMED_STEPS = 100
+TIMED_STEPS = 30
 
 
 def write_corpus(words: list[str], megabytes: int, folder: Path, one_line: bool) -> None:
@@ -47,34 +47,28 @@ def timed_prepare(config: dict[str, str]) -> tuple[float, float]:
 
 
 def input_share(config: dict[str, str]) -> float:
-    """The share of the time that training's own loop spends waiting for its next batches."""
+    """The time to make batches over the time to train on them: the wait with no prefetching."""
     import jax
 
-    from posemb import mesh
     from posemb.config.experiment import resolve
     from posemb.data.batches import TrainingBatches
-    from posemb.models.parameters import parameters
+    from posemb.models.parameters import parameters, rebuilder
     from posemb.runs.corpus import prepare_corpus
-    from posemb.training.feed import Feed
-    from posemb.training.parallel import stepper
 
     experiment = resolve(config)
     corpus = prepare_corpus(experiment.settings)
     experiment = experiment.with_tokenizer(corpus.tokenizer)
-    train, model = experiment.settings.train, experiment.build()
-    steps = stepper(model, train, 0, experiment.objective.widths)
-    batches = TrainingBatches(corpus, experiment.objective, train.batch_size, 0)
-    feed = Feed(batches, steps.steps_per_call, steps.place)
-    steps.compile(feed.stacked(range(1))[1])
-    state = steps.start(mesh.place_weights(parameters(model), split=False))
-    began = asked = time.perf_counter()
-    waited = 0.0
-    for numbers, group in feed.ahead(0, TIMED_STEPS, ()):
-        waited += time.perf_counter() - asked
-        # Training does not wait for the device here, so this overstates its waits.
-        state, _ = jax.block_until_ready(steps(state, group, len(numbers)))
-        asked = time.perf_counter()
-    return waited / (time.perf_counter() - began)
+    batches = TrainingBatches(corpus, experiment.objective, experiment.settings.train.batch_size, 0)
+    model = experiment.build()
+    rebuild, values = rebuilder(model), parameters(model)
+    gradient = jax.jit(jax.grad(lambda v, batch: rebuild(v).score(**batch.inputs).nats.mean()))
+    jax.block_until_ready(gradient(values, batches(0)))
+    began = time.perf_counter()
+    made = [batches(step) for step in range(1, TIMED_STEPS + 1)]
+    making = time.perf_counter() - began
+    for batch in made:
+        jax.block_until_ready(gradient(values, batch))
+    return making / (time.perf_counter() - began - making)
 
 
 def main() -> None:
