@@ -100,6 +100,7 @@ def test_accuracy_counts_tokens_and_exact_match_counts_examples():
 def quick(tiny):
     return tiny | {
         "eval.position_windows": None,
+        "eval.controls": None,
         "train.checkpoint_every": 12,
         "train.validate_every": 12,
     }

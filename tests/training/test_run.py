@@ -27,7 +27,14 @@ def weights(workdir):
 
 def test_a_run_leaves_its_record(run):
     names = {"config.json", "provenance.json", "tokenizer", "checkpoints", "metrics.jsonl"}
-    names |= {"results.csv", "curves.png", "positions.csv", "positions.png", "corpus"}
+    names |= {
+        "results.csv",
+        "curves.png",
+        "positions.csv",
+        "positions.png",
+        "corpus",
+        "documents.csv",
+    }
     assert {path.name for path in children(run)} == names
     assert [record["step"] for record in history(run)] == [2, 4, 6, 8, 10, 12]
     assert [record["step"] for record in history(run) if "validation_loss" in record] == [6, 12]
