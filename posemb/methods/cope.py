@@ -12,7 +12,6 @@ Checked against: x-transformers; NoPE while e is 0
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array
 
 from posemb.errors import require
 from posemb.methods._pairs import sum_after
@@ -37,8 +36,9 @@ class CoPE(Position):
         place = jnp.minimum(gates + sum_after(strip, gates), self.last)
         below = jnp.clip(place.astype(jnp.int32), 0, self.last - 1)
         per_row = jnp.einsum("bqhd,pd->bhqp", strip.q, self.table[strip.q_at.layer])
-
-        def at_below(x: Array) -> Scores:
-            return jnp.take_along_axis(x, below, axis=3, mode="promise_in_bounds")
-
-        return logits + at_below(per_row) + (place - below) * at_below(jnp.diff(per_row))
+        # One flat index, since a lookup along an axis builds one for every other axis too.
+        flat = below + jnp.arange(0, per_row.size, self.last + 1).reshape(*per_row.shape[:3], 1)
+        lower, upper = (
+            per_row.ravel()[shift:].at[flat].get(mode="promise_in_bounds") for shift in (0, 1)
+        )
+        return logits + lower + (place - below) * (upper - lower)
