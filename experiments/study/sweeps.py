@@ -15,7 +15,7 @@ TASKS = ("copy", "reverse", "passkey")
 SEEDS, RATES = (0, 1, 2), (2e-3, 4e-3, 8e-3)
 STEPS, TOKENS_PER_STEP = 800, 2048
 SIZES = {"small": (64, 2), "large": (128, 2)}  # width and layers
-SIZE, TOKENIZER, LENGTH = "large", "bpe", 64  # as the pilot chose
+SIZE, TOKENIZER, LENGTH = "large", "bpe", 64  # by the pilot's rule
 
 
 def _quiet():

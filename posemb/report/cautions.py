@@ -60,6 +60,11 @@ def _of_one(comparison: Comparison) -> Iterator[str]:
     if alone := [entry for entry in entries if len(entry.runs) == 1]:
         names = "every model" if len(alone) == len(entries) else _named(alone)
         yield f"One seed, so exploratory: {names}. Their own intervals leave out seed noise."
+    if any(len(entry.runs) == 2 for entry in entries):
+        yield (
+            "Two seeds say so little of seed noise that even a large gap may go undetected. "
+            "A third narrows that margin about fourfold."
+        )
     if comparison.of_passages:
         yield (
             f"Intervals resample {comparison.units}, so they speak of that text alone. "

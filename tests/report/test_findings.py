@@ -61,7 +61,9 @@ def test_evaluating_only_the_survivors_again_does_not_lose_a_seed(tmp_path):
     findings = findings_of([*runs, write_run(tmp_path, "bold", 2, status="non_finite")])
     assert [entry.scores for one in findings.comparisons for entry in one.entries] == [{}, {}]
     assert entries(findings)["bold"].curve.why_not(8) == "non finite in 1 of 3 seeds"
-    assert said(findings_of([*runs, write_run(tmp_path, "bold", 2)]), "1 more seed(s)")
+    healthy = findings_of([*runs, write_run(tmp_path, "bold", 2)])
+    assert said(healthy, "1 more seed(s)")
+    assert said(healthy, "Two seeds")
 
 
 @pytest.mark.parametrize(

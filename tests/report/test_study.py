@@ -1,0 +1,33 @@
+"""The study's claims, on simulated runs whose answer is known."""
+
+import importlib
+import math
+
+import pytest
+
+from posemb.report import canvas
+from posemb.report.findings import findings_of
+from tests.helpers import ROOT
+from tests.report import simulated
+
+# How much each method's loss rises with every doubling of length.
+RISES = {"alibi": 0, "kerple": 0.03, "relative": 0.1, "rope": 0.5, "sinusoidal": 0.6, "xpos": 0.5}
+
+
+@pytest.mark.slow
+def test_claims_are_held_refuted_or_left_open_by_their_rules(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "experiments" / "study")
+    monkeypatch.setattr(simulated, "LENGTHS", (8, 32, 256))
+    publish, runs = importlib.import_module("publish"), []
+    for method, rise in RISES.items():
+        runs += simulated.write_seeds(tmp_path, method, lambda n, _, r=rise: r * math.log2(n / 8))
+    mask = {"variant": "block: mask_block=4", "mask": "mask_block=4"}
+    runs += simulated.write_seeds(tmp_path, "xpos", lambda *_: -0.1, **mask)
+
+    def outcomes(some):
+        return [row[1] for row in publish.claims({"main": findings_of(some)}).rows if row[0]]
+
+    # Flat ALiBi, KERPLE, T5 between; then xPos masked alone, with rivals not run, and unmasked.
+    assert outcomes(runs) == ["held", "not held", "held", "held", "undecided", "not held"]
+    assert set(outcomes(runs[1:])) == {"undecided"}  # every claim needs all of ALiBi's seeds
+    assert canvas.content(publish.headline(findings_of(runs)), "png").startswith(b"\x89PNG")
