@@ -102,7 +102,7 @@ def test_a_resumed_run_keeps_its_id_and_uploads_as_one_history(tiny, tmp_path, m
     (page,) = files.glob("media/html/*.html")
     assert "Verdicts" in page.read_text()
     (verdicts,) = files.glob("media/table/tables/1_verdicts*")
-    assert json.loads(verdicts.read_text())["data"][0][0] == "rope"
+    assert json.loads(verdicts.read_text())["data"][0][0] == "rope extended"
 
 
 @pytest.mark.slow

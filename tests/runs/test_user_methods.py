@@ -53,7 +53,7 @@ def test_the_guide_runs_as_written(tiny, tmp_path, monkeypatch):
     assert len(commands) == 3
     for command in commands:
         words = command.split()
-        assert main(words + flags(tiny) * (words[0] == "train")) == 0
+        assert main(words + flags(tiny) * (words[0] == "sweep")) == 0
     assert "LogDistance" in (tmp_path / "runs" / "report" / "results.csv").read_text()
 
 
