@@ -41,6 +41,10 @@ def join(
             f"Could not join the other hosts ({error}). Outside a TPU slice, Slurm or MPI, give "
             "--coordinator, --num-processes and --process-id."
         ) from error
+    if jax.process_count() > 1 and jax.default_backend() == "cpu":
+        # Only the first host fills the cache. Under JAX 0.12, a program that it loads from there
+        # deadlocks in its first sum with the same program that the others have just compiled.
+        jax.config.update("jax_enable_compilation_cache", False)
 
 
 def _gpus_of_a_lone_task() -> list[int] | None:

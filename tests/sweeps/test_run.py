@@ -107,9 +107,12 @@ def test_an_evaluation_only_sweep_adds_variants_to_the_runs(run, tmp_path, in_pr
 @pytest.mark.slow
 def test_two_hosts_take_each_point_together(tiny, tmp_path):
     config = tiny | BRIEF | {"sweep.seeds": "0,1"}
-    for process in launch_pair("sweep", "--workdir", tmp_path, *flags(config)):
+    root, cache = tmp_path / "sweep", tmp_path / "compiled"
+    env = {"JAX_COMPILATION_CACHE_DIR": str(cache)}
+    for process in launch_pair("sweep", "--workdir", root, *flags(config), env=env):
         finish(process)
-    assert [row["seed"] for row in RESULTS.read(tmp_path)] == [0, 1]
+    assert [row["seed"] for row in RESULTS.read(root)] == [0, 1]
+    assert not list(cache.glob("*")), "a cached step deadlocks CPU hosts under JAX 0.12"
 
 
 @pytest.fixture
