@@ -1,6 +1,7 @@
 """One process per task, so that no crash or leak in one reaches the rest."""
 
 import contextlib
+import itertools
 import json
 import os
 import queue
@@ -27,6 +28,7 @@ def start(
     gpu: str | None = None,
     log: IO[Any] | None = None,
     sharers: int = 1,
+    cores: Sequence[int] = (),
 ) -> subprocess.Popen[bytes]:
     """Closing the process's input makes it save and exit, so it cannot outlive its parent."""
     share = {}
@@ -43,6 +45,8 @@ def start(
         start_new_session=True,  # Ctrl-C reaches it once, through its parent
     )
     assert process.stdin is not None
+    if cores:  # it imports JAX only once it has its task
+        os.sched_setaffinity(process.pid, cores)
     with contextlib.suppress(BrokenPipeError):
         process.stdin.write(json.dumps([flat, root, number]).encode() + b"\n")
         process.stdin.flush()
@@ -83,23 +87,32 @@ def slots(workers: int | None) -> list[str | None]:
     return [",".join(gpus[i : i + each]) for i in range(0, len(gpus), each)]
 
 
+def own_cores(workers: int) -> list[list[int]]:
+    """XLA splits each operation over all the cores it sees, so CPU workers get separate ones."""
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    if not 1 < workers <= len(cores):
+        return [[]] * workers
+    edges = [len(cores) * n // workers for n in range(workers + 1)]
+    return [cores[a:b] for a, b in itertools.pairwise(edges)]
+
+
 def run_all(board: Board, flat: Flat, numbers: Sequence[int], places: list[str | None]) -> None:
-    free: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-    for place in places:
-        free.put(place)
+    free: queue.SimpleQueue[tuple[str | None, list[int]]] = queue.SimpleQueue()
+    for gpu, cores in zip(places, own_cores(len(places)), strict=True):
+        free.put((gpu, [] if gpu else cores))
     running, stopping = [], False
 
     def run(number: int) -> None:
-        task, place = board.tasks[number], free.get()
+        task, (gpu, cores) = board.tasks[number], free.get()
         with contextlib.ExitStack() as stack:
-            stack.callback(free.put, place)
+            stack.callback(free.put, (gpu, cores))
             log = None
             if len(places) > 1 and not storage.is_remote(board.root):
                 path = board.root / "logs" / f"{task.name}.log"
                 path.parent.mkdir(parents=True, exist_ok=True)
                 log = stack.enter_context(path.open("a"))
             console.note(f"[{number}] {task.name}" + (f", logging to {path}" if log else ""))
-            process = start(flat, os.fspath(board.root), number, place, log, places.count(place))
+            process = start(flat, os.fspath(board.root), number, gpu, log, places.count(gpu), cores)
             running.append(process)
             if stopping:
                 ask_to_stop(process)

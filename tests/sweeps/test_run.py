@@ -77,6 +77,20 @@ def test_one_crash_does_not_stop_the_rest_and_sets_the_exit_code(tiny, tmp_path)
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not processes.own_cores(2)[0], reason="needs Linux and two cores")
+def test_two_cpu_workers_run_on_separate_cores(tiny, tmp_path):
+    (tmp_path / "m.py").write_text(
+        "import os, posemb\nclass Tell(posemb.Position):\n    def embed(self, x, at):\n"
+        "        print(sorted(os.sched_getaffinity(0)), flush=True)\n        os._exit(9)\n"
+    )
+    config = tiny | {METHODS: f"{tmp_path}/m.py:Tell", "sweep.seeds": "0,1", "sweep.workers": 2}
+    words = ("sweep", "--workdir", tmp_path / "sweep", *flags(config))
+    finish(launch(*words), 1)
+    told = [log.read_text().splitlines()[-1] for log in tmp_path.glob("sweep/logs/*")]
+    assert sorted(map(json.loads, told)) == processes.own_cores(2)
+
+
+@pytest.mark.slow
 def test_tuning_picks_by_validation_loss_and_flags_the_edge(tiny, tmp_path, in_process, capsys):
     config = tiny | BRIEF | {METHODS: "alibi", RATES: "1e-5,0.02"}
     assert sweep(tmp_path, config, "--index", 2) == 1

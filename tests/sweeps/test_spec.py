@@ -75,6 +75,12 @@ def test_each_worker_gets_its_own_gpus(monkeypatch):
         processes.slots(3)
 
 
+def test_cpu_workers_share_out_the_cores_if_there_are_enough(monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: {9, 2, 3, 4, 8}, raising=False)
+    assert processes.own_cores(2) == [[2, 3], [4, 8, 9]]
+    assert (processes.own_cores(1), processes.own_cores(6)) == ([[]], [[]] * 6)
+
+
 @pytest.mark.parametrize(
     "path", sorted((ROOT / "configs").glob("sweeps/*.py")), ids=lambda p: p.stem
 )
