@@ -7,7 +7,7 @@ from posemb.report.samples import Samples
 from posemb.report.sheets import Sheet, signed, with_interval
 from posemb.runs.results import DOCUMENTS
 
-MARGIN, POINTS = 0.01, 0.05
+MARGIN, POINTS, LEARNED = 0.01, 0.05, 0.8
 PASSES, FAILS, OPEN = "passes", "fails", "open"
 
 
@@ -85,7 +85,11 @@ def _of_tasks(tasks):
     for task, evidence in tasks.items():
         for other in ("sinusoidal", "rope", "alibi", "relative"):
             offset = -POINTS * (other == "relative")
-            tests.append(evidence.between("nope", other, 1.25, 1, f"{task}, ", offset=offset))
+            result, words = evidence.between("nope", other, 1.25, 1, f"{task}, ", offset=offset)
+            for name in ("nope", other):
+                if (trained := evidence.sample(name, 1)) and trained.value < LEARNED:
+                    result, words = OPEN, f"{words}; {name} has {trained.value:.0%} at 1x"
+            tests.append((result, words))
     yield "NoPE generalises best on algorithmic tasks", tests
 
 

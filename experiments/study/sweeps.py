@@ -132,11 +132,10 @@ def task(name):
     config.data.source = f"task:{name}"
     config.model.layers = 3
     config.model.width = 64
-    config.train.length = 16
     config.train.batch_size = 32
-    config.train.steps = 2000
     config.train.validation_targets = 2048
-    config.eval.lengths = (16, 32, 128) if name == "passkey" else (16, 20, 32)
+    config.train.length, config.train.steps = (16, 2000) if name == "passkey" else (8, 3000)
+    config.eval.lengths = (16, 32, 128) if name == "passkey" else (8, 10, 16)
     config.sweep.grid = {METHOD: MAIN}
     config.sweep.seeds = SEEDS
     return config
