@@ -57,6 +57,11 @@ class Evidence:
         return self.test(f"{name}, 32x - 1x", *pair, sign, share=MARGIN)
 
 
+def _between_the_groups(evidence):
+    sides = {"alibi": 1, "kerple": 1, "sinusoidal": -1, "rope": -1}
+    return [evidence.between("relative", other, 32, sign) for other, sign in sides.items()]
+
+
 def _of_decoders(main):
     yield (
         "ALiBi is flat while sinusoids and RoPE fail",
@@ -66,11 +71,7 @@ def _of_decoders(main):
         "KERPLE-log is at least as good as ALiBi",
         [main.between("kerple", "alibi", 32, -1, share=MARGIN)],
     )
-    sides = {"alibi": 1, "kerple": 1, "sinusoidal": -1, "rope": -1}
-    yield (
-        "T5's bias lies between the two groups",
-        [main.between("relative", other, 32, sign) for other, sign in sides.items()],
-    )
+    yield "T5's bias lies between the two groups", _between_the_groups(main)
     for words, own, others in (
         ("it alone has the blockwise mask", "masked ", ""),
         ("all have the mask", "masked ", "masked "),
@@ -117,6 +118,9 @@ def claims(findings):
     """From the findings of whichever sweeps have run, by name."""
     evidence = {name: Evidence(found) for name, found in findings.items()}
     found = [*_of_decoders(evidence["main"])] if "main" in evidence else []
+    if "rescaled" in evidence:
+        claim = "T5's bias, rescaled afterwards, lies between the two groups"
+        found.append((claim, _between_the_groups(evidence["rescaled"])))
     if {"copy", "reverse"} <= set(evidence):
         found += _of_tasks({name: evidence[name] for name in ("copy", "reverse")})
     if "axial" in evidence:

@@ -25,11 +25,13 @@ from posemb.sweeps.tasks import Board
 HERE = Path(__file__).parent
 PARTS = {
     "pilot": ("pilot",),
-    "decoder": ("main", "exploratory"),
+    "decoder": ("main", "rescaled"),
+    "exploratory": ("exploratory",),
     "axial": ("axial",),
     "encoder_decoder": ("encoder_decoder",),
     "tasks": ("copy", "reverse", "passkey"),
 }
+DECODERS = (*PARTS["decoder"], *PARTS["exploratory"])  # they share their targets, and one page
 BASELINES = {"decoder": "alibi", "axial": "learned_absolute"}
 
 
@@ -120,11 +122,15 @@ def publish(workdir, out):
         return findings_of(some, wanted if has_baseline else None, missing=absent)
 
     found = {name: findings(name, [name]) for name in runs if runs[name]}
-    pages = {name: one for name, one in found.items() if name not in PARTS["decoder"]}
+    pages = {name: one for name, one in found.items() if name not in DECODERS}
+    if any(name in found for name in DECODERS):
+        pages["decoder"] = findings("decoder", DECODERS)
+    if "rescaled" in found:  # it takes the place of the main sweep's `relative`
+        others = [r for r in runs.get("main", []) if RESULTS.read(r)[0]["method"] != "relative"]
+        found["rescaled"] = findings_of(others + runs["rescaled"])
     drawn = {}
     with canvas.styled():
         if "main" in found:
-            pages["decoder"] = findings("decoder", PARTS["decoder"])
             plain = [row for row in found["main"].tables[ATTENTION.name] if not row["variant"]]
             drawn["decoder"] = headline(found["main"])
             drawn["attention"] = insides.mass([row | {"unequal": ""} for row in plain])

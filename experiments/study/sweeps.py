@@ -87,6 +87,16 @@ def main():
     return config
 
 
+def rescaled():
+    """T5's bias with no bucket that training never reaches, and the gain of KERPLE's baseline."""
+    config = _decoder()
+    config.train.learning_rate = RATES[1]
+    options = {OPTION + "max_distance": LENGTH // 2, OPTION + "gain": 5.66}  # sqrt(head width)
+    config.sweep.points = [{METHOD: "relative"} | options]
+    config.sweep.seeds = SEEDS
+    return config
+
+
 def exploratory():
     config = _decoder()
     config.train.learning_rate = RATES[1]
@@ -122,7 +132,8 @@ def encoder_decoder():
     config.train.validation_targets = 4096
     config.eval.lengths = (16, 32, 128, 512)
     config.eval.targets = 4096
-    config.sweep.grid = {METHOD: BIDIRECTIONAL}
+    options = {"relative": {OPTION + "num_buckets": 16, OPTION + "max_distance": 12}}
+    config.sweep.points = [{METHOD: name} | options.get(name, {}) for name in BIDIRECTIONAL]
     config.sweep.seeds = SEEDS
     return config
 
@@ -144,4 +155,5 @@ def task(name):
 def get_config(name):
     if name in TASKS:
         return task(name)
-    return {f.__name__: f for f in (pilot, main, exploratory, axial, encoder_decoder)}[name]()
+    sweeps = (pilot, main, rescaled, exploratory, axial, encoder_decoder)
+    return {sweep.__name__: sweep for sweep in sweeps}[name]()
