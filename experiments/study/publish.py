@@ -31,8 +31,7 @@ PARTS = {
     "encoder_decoder": ("encoder_decoder",),
     "tasks": ("copy", "reverse", "passkey"),
 }
-DECODERS = (*PARTS["decoder"], *PARTS["exploratory"])  # they share their targets, and one page
-BASELINES = {"decoder": "alibi", "axial": "learned_absolute"}
+BASELINES = dict.fromkeys(("main", "exploratory"), "alibi") | {"axial": "learned_absolute"}
 
 
 def runs_of(folder):
@@ -42,6 +41,10 @@ def runs_of(folder):
     found = {task.name: board.folder(task) for task in board.tasks if task.kind == "run"}
     missing = [name for name, run in found.items() if not (run / RESULTS.name).exists()]
     return [run for name, run in found.items() if name not in missing], missing
+
+
+def method_of(run):
+    return RESULTS.read(run)[0]["method"]
 
 
 def write_rows(path, rows):
@@ -84,23 +87,26 @@ def tuning_sheet(folder):
     return Sheet("Tuning", "Validation loss, by learning rate.", ["method", *map(str, rates)], rows)
 
 
-def headline(main):
+def headline(decoders):
     """The main methods as trained, under their own names."""
-    comparison = latest(main)
+    comparison = latest(decoders)
     verdicts = [one for one in comparison.verdicts if not one.curve.rows[0]["variant"]]
-    curves = [dataclasses.replace(one.curve, title=one.curve.method) for one in verdicts]
+    names = [v.curve.method + ", rescaled" * ("max_distance" in v.curve.title) for v in verdicts]
+    curves = [dataclasses.replace(v.curve, title=n) for v, n in zip(verdicts, names, strict=True)]
     figure = Figure(figsize=(13, 4.4), layout="constrained")
     whole, close, bars = figure.subplots(1, 3, width_ratios=(1, 1, 1.1))
     panel = dataclasses.replace(comparison.panel, curves=curves)
-    looks = {name: look | {"linestyle": "-"} for name, look in figures.looks_of([panel]).items()}
+    looks = figures.looks_of([panel])
+    for curve in curves:
+        looks[curve.name]["linestyle"] = "-" if curve.title == curve.method else "--"
     best = min(panel.shown(min(v)) for curve in curves for v in curve.by_seed.values())
     figures.draw_panel(whole, panel, looks)
     figures.draw_panel(close, panel, looks, ceiling=1.25 * best)
     whole.set_title("The same targets, under growing context", fontsize=10)
     close.set_title("Enlarged", fontsize=10)
-    shown = [line for line in whole.lines if line.get_linestyle() == "-"]
-    whole.legend(shown, [curve.method for curve in curves], frameon=False, fontsize=9)
-    charts.draw_verdicts(bars, verdicts, [curve.method for curve in curves])
+    shown = [line for line in whole.lines if line.get_linestyle() in ("-", "--")]
+    whole.legend(shown, names, frameon=False, fontsize=9)
+    charts.draw_verdicts(bars, verdicts, names)
     return figure
 
 
@@ -114,28 +120,34 @@ def publish(workdir, out):
         cautions = [f"{name} has no results." for name in missing["pilot"]]
         write_sheets(out / "pilot.md", cautions, [("Pilot", [pilot_sheet(pilot)])])
 
-    def findings(part, names):
-        some = [run for name in names for run in runs.get(name, [])]
-        absent = [run for name in names for run in missing.get(name, [])]
-        wanted = BASELINES.get(part)
-        has_baseline = any(RESULTS.read(run)[0]["method"] == wanted for run in some)
-        return findings_of(some, wanted if has_baseline else None, missing=absent)
+    def findings(name, *others):
+        """Of this sweep's runs, and some others."""
+        some, wanted = [*runs[name], *others], BASELINES.get(name)
+        has_baseline = wanted in map(method_of, some)
+        return findings_of(some, wanted if has_baseline else None, missing=missing[name])
 
-    found = {name: findings(name, [name]) for name in runs if runs[name]}
-    pages = {name: one for name, one in found.items() if name not in DECODERS}
-    if any(name in found for name in DECODERS):
-        pages["decoder"] = findings("decoder", DECODERS)
+    found = {name: findings(name) for name in runs if runs[name]}
+    pages = {name: one for name, one in found.items() if name not in PARTS["decoder"]}
+    main = runs.get("main", [])
+    if main:
+        missing["main"] += missing.get("rescaled", [])
+        pages["decoder"] = findings("main", *runs.get("rescaled", []))
     if "rescaled" in found:  # it takes the place of the main sweep's `relative`
-        others = [r for r in runs.get("main", []) if RESULTS.read(r)[0]["method"] != "relative"]
-        found["rescaled"] = findings_of(others + runs["rescaled"])
+        found["rescaled"] = findings("rescaled", *(r for r in main if method_of(r) != "relative"))
+    if "exploratory" in found:
+        pages["exploratory"] = findings(
+            "exploratory", *(r for r in main if method_of(r) == "alibi")
+        )
     drawn = {}
     with canvas.styled():
         if "main" in found:
             plain = [row for row in found["main"].tables[ATTENTION.name] if not row["variant"]]
-            drawn["decoder"] = headline(found["main"])
+            drawn["decoder"] = headline(pages["decoder"])
             drawn["attention"] = insides.mass([row | {"unequal": ""} for row in plain])
             drawn["differences"] = charts.differences(latest(pages["decoder"]))
             write_sheets(out / "tuning.md", [], [("Tuning", [tuning_sheet(workdir / "main")])])
+        if "exploratory" in pages:
+            drawn["exploratory"] = figures.figure([latest(pages["exploratory"]).panel])
         if "encoder_decoder" in found:
             panels = [one.panel for one in found["encoder_decoder"].comparisons]
             plain = [[c for c in panel.curves if not c.control] for panel in panels]
@@ -150,8 +162,9 @@ def publish(workdir, out):
         write_sheets(out / f"{name}.md", one.cautions, one.sections)
         write_rows(out / f"{name}.csv", records.scores(one.comparisons))
         write_rows(out / f"{name}_seeds.csv", one.rows)
-    if (sheet := claims(found)).rows:
-        write_sheets(out / "claims.md", [], [(sheet.title, [sheet])])
+    for part, some in PARTS.items():
+        if (sheet := claims({name: found[name] for name in some if name in found})).rows:
+            write_sheets(out / f"claims_{part}.md", [], [(sheet.title, [sheet])])
 
 
 if __name__ == "__main__":
