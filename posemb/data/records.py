@@ -106,7 +106,9 @@ def _parquet(file: File, fields: Fields, on_read: OnRead) -> Iterator[Record]:
 
     try:
         with epath.Path(file.path).open("rb") as stored:
-            table = parquet.ParquetFile(stored, buffer_size=1 << 20, pre_buffer=False)
+            table = parquet.ParquetFile(
+                stored, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+            )
             names, meta = table.schema_arrow.names, table.metadata
             wanted = [key if key in names else key.partition(".")[0] for key in fields.keys]
             # With a key missing, every column is read, so that the error can list them.

@@ -39,11 +39,11 @@ def save(path, content):
     return path
 
 
-def parquet_of(rows):
+def parquet_of(rows, **options):
     import pyarrow.parquet
 
     file = io.BytesIO()
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file, row_group_size=2)
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file, row_group_size=2, **options)
     return file.getvalue()
 
 

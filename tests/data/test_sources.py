@@ -96,6 +96,11 @@ def test_what_is_left_out_is_said(tmp_path, capsys):
         ("a.jsonl", '{"text": 1}', "line 1, has no text"),
         ("a.parquet", parquet_of([{"body": "a"}]), r"row 1, has no text.*\['body'\]"),
         ("a.parquet", parquet_of(ROWS)[:-5], "not a readable Parquet"),
+        (
+            "damaged.parquet",
+            parquet_of(ROWS, write_page_checksum=True).replace(b"short", b"shirt"),
+            "not a readable Parquet.*checksum",
+        ),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
 )
