@@ -1,6 +1,7 @@
 import os
 import shutil
 import tempfile
+from importlib.metadata import version
 
 # Before anything imports these libraries: nothing in the tests may call out.
 os.environ.update(
@@ -16,7 +17,10 @@ for name in ("JAX_COMPILATION_CACHE_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR",
 os.environ["POSEMB_CACHE_DIR"] = os.path.join(SCRATCH.name, "data")
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 # The tests compile hundreds of tiny programs, and optimising them takes longer than running them.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+QUICK_COMPILATION = "--xla_backend_optimization_level=0"
+if version("jaxlib").startswith("0.10."):  # it halves compile times; later versions refuse the flag
+    QUICK_COMPILATION += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", QUICK_COMPILATION)
 
 import jaxtyping  # noqa: E402
 import pytest  # noqa: E402
