@@ -73,6 +73,7 @@ def test_methods_lists_each_with_its_paper_and_options(capsys):
     assert "scale_base=512" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_demo_compares_six_methods_on_the_same_targets(tiny, tmp_path, capsys):
     quick = {
         "train.checkpoint_every": 12,

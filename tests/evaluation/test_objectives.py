@@ -106,6 +106,7 @@ def quick(tiny):
     }
 
 
+@pytest.mark.slow
 def test_an_encoder_decoder_gets_two_curves_a_control_and_a_table_limit(quick, tmp_path, capsys):
     config = quick | SEQ2SEQ | {"model.encoder.position_embedding_type": "learned_absolute"}
     assert main(["train", "--workdir", str(tmp_path), *flags(config)]) == 0
@@ -216,6 +217,7 @@ def test_an_encoder_classifies_a_task(quick, tmp_path):
     assert posemb.load(tmp_path)[0](np.array([[1, 2]])).shape == (1, 2, 8)
 
 
+@pytest.mark.slow
 def test_passkey_is_also_reported_by_distance(quick, tmp_path):
     task = {
         "data.source": "task:passkey",

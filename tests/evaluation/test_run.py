@@ -39,6 +39,7 @@ def test_loss_by_position_adds_up_to_the_same_windows_scored_whole(run):
     assert sum(b["loss"] * b["tokens"] for b in bins) / row["tokens"] == pytest.approx(row["loss"])
 
 
+@pytest.mark.slow
 def test_a_later_evaluation_replaces_only_rows_of_the_same_settings(run, capsys):
     before = RESULTS.read(run)
     assert posemb.evaluate(run) == before == RESULTS.read(run)

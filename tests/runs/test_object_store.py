@@ -59,6 +59,7 @@ def bucket(tmp_path, monkeypatch):
     return epath.Path("az://bucket")
 
 
+@pytest.mark.slow
 def test_a_run_resumes_evaluates_and_reports_there(bucket, run, tiny, monkeypatch):
     workdir, save = bucket / "run", Loop._save
 

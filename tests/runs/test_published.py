@@ -41,6 +41,7 @@ def loss_of(model, inputs):
     return -np.log(chances[np.arange(len(inputs)), list(TEXT.encode())[1:]]).mean()
 
 
+@pytest.mark.slow
 def test_eval_makes_a_folder_that_later_commands_open(llama, on_text, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert main(["eval", "--model", str(llama), *flags(on_text)]) == 0

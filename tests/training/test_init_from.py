@@ -18,6 +18,7 @@ def child(run, tiny):
     return own | {"train.init_from": str(run), "train.length": 32, "train.steps": 2}
 
 
+@pytest.mark.slow
 def test_a_child_starts_from_its_parent_records_it_and_outlives_it(run, child, tmp_path):
     workdir, before = tmp_path / "child", snapshot(run)
     config = child | {METHOD: "yarn", OPTION + "factor": 4, "train.learning_rate": 1e-7}
