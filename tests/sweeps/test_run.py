@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import shlex
@@ -203,5 +204,8 @@ def test_a_job_out_of_time_saves_before_it_is_requeued(tiny, tmp_path, cluster):
         wait_until(lambda: launches(run) == 2, job._process)
         resumed_at = json.loads((run / "provenance.json").read_text())["launches"][1]["step"]
         assert Checkpoints(run).steps() == [resumed_at]
-    finally:
-        job.cancel()
+    finally:  # `job.cancel()` leaves the requeued job's processes behind
+        controller = psutil.Process(int(job.job_id))
+        for process in [controller, *controller.children(recursive=True)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
