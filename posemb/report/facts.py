@@ -2,7 +2,8 @@
 
 import dataclasses
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from etils.epath import Path
 
@@ -25,10 +26,15 @@ class Facts:
         return dataclasses.replace(self, tokens=tokens, steps=step)
 
 
+def _hardware(launch: Mapping[str, Any]) -> str:
+    kind, count = launch["devices"][0], len(launch["devices"])
+    name = launch.get("processor", kind) if kind == "cpu" else kind
+    return f"{count} x {name}" if count > 1 else name
+
+
 def facts_of(run: Path) -> Facts:
     provenance, records = read_provenance(run), Metrics(run).read()
     logged = [record for record in records if "tokens" in record]
-    devices = provenance["launches"][-1]["devices"] if provenance["launches"] else []
     steps = provenance["recipe"]["train.steps"]
     return Facts(
         parameters=provenance["parameters"],
@@ -37,7 +43,7 @@ def facts_of(run: Path) -> Facts:
         tokens_per_second=statistics.median(r["tokens_per_second"] for r in logged)
         if logged
         else None,
-        hardware=f"{len(devices)} x {devices[0]}" if len(devices) > 1 else "".join(devices),
+        hardware=_hardware(provenance["launches"][-1]) if provenance["launches"] else "",
         corpus=provenance["corpus_fingerprint"][:8],
         diverged=any("status" in record for record in records),
     )

@@ -4,7 +4,9 @@ import contextlib
 import datetime
 import importlib.metadata
 import json
+import os
 import platform
+import re
 import subprocess
 from pathlib import Path
 from typing import Any
@@ -49,7 +51,18 @@ def environment() -> dict[str, Any]:
         "versions": versions,
         "commit": _commit(),
         "devices": [device.device_kind for device in jax.devices()],
+        "processor": _processor(),
     }
+
+
+def _processor() -> str:
+    """JAX calls every CPU "cpu", however fast it is."""
+    name = platform.processor() or platform.machine()
+    with contextlib.suppress(OSError):
+        model = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+        name = model[1] if model else name
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return f"{name}, {cores} core{'s' * (cores != 1)}" if cores else name
 
 
 def _commit() -> str | None:
