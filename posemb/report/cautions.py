@@ -57,6 +57,9 @@ def _of_one(comparison: Comparison) -> Iterator[str]:
     for term in dict.fromkeys(term for entry in entries for term in entry.unequal):
         names = _named(entry for entry in entries if term in entry.unequal)
         yield f"Unequal {term}, against the baseline {baseline.curve.title}: {names}."
+    timed = {run.hardware for entry in entries for run in entry.runs if run.tokens_per_second}
+    if len(timed) > 1:
+        yield "Tokens/s cannot be compared: the runs trained on different hardware."
     if alone := [entry for entry in entries if len(entry.runs) == 1]:
         names = "every model" if len(alone) == len(entries) else _named(alone)
         yield f"One seed, so exploratory: {names}. Their own intervals leave out seed noise."

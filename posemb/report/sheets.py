@@ -202,7 +202,7 @@ def models_sheet(comparisons: Sequence[Comparison]) -> Sheet:
             f"{curve.train_length:,}",
             next((f"{run.tokens:,}" for run in runs if run.tokens), ""),
             f"{entry.tokens_per_second:,.0f}" if entry.tokens_per_second else "",
-            ", ".join(dict.fromkeys(filter(None, (run.hardware for run in runs)))),
+            "; ".join(dict.fromkeys(filter(None, (run.hardware for run in runs)))),
             curve.rows[0]["mask"] or "none",
         ]
     header = ["model", "seeds", "diverged", "parameters", "training length", "tokens trained"]

@@ -11,8 +11,9 @@ LENGTHS, DIFFICULTY = (8, 16, 32), np.array([0.3, -0.2, 0.1, 0.0, -0.3, 0.2])
 
 
 def write_run(root, method, seed, effect=lambda length, condition: 0.0, parameters=1000, **changes):
-    """Documents differ widely, seeds a little. `changes` are cells of results.csv, or `steps`."""
+    """Documents differ widely, seeds a little. `changes` are result cells, `steps` or `launch`."""
     folder, steps = root / f"{len(list(root.iterdir()))}", changes.pop("steps", 10)
+    launch = changes.pop("launch", {"devices": ["abacus"]})
     random = np.random.default_rng([seed, *method.encode()])
     own = 3 + DIFFICULTY + random.normal(0, 0.004) + random.normal(0, 0.004, 6)
     who = {"run": folder.name, "label": f"{method} #{steps}", "method": method, "seed": seed}
@@ -34,7 +35,7 @@ def write_run(root, method, seed, effect=lambda length, condition: 0.0, paramete
     DOCUMENTS.write(folder, documents)
     provenance = dict.fromkeys(FIELDS) | {"label": who["label"], "parameters": parameters}
     provenance |= {"recipe": {"train.steps": steps}, "corpus_fingerprint": "books"}
-    provenance |= {"launches": [{"devices": ["abacus"]}]}
+    provenance |= {"launches": [launch]}
     (folder / "provenance.json").write_text(json.dumps(provenance))
     (folder / "config.json").write_text("{}")
     lines = [{"step": 2, "tokens": 200, "tokens_per_second": 1234.0}]

@@ -105,6 +105,24 @@ def test_unequal_terms_are_flagged(tmp_path, changes, term):
 
 
 @pytest.mark.parametrize(
+    ("devices", "hardware"),
+    [
+        (["cpu"], ["slow", "fast"]),
+        (["cpu", "cpu"], ["2 x slow", "2 x fast"]),
+        (["H100"], ["H100", "H100"]),
+    ],
+)
+def test_speeds_from_different_hardware_are_flagged(tmp_path, devices, hardware):
+    runs = [
+        write_run(tmp_path, method, 0, launch={"devices": devices, "processor": processor})
+        for method, processor in (("rope", "slow"), ("b", "fast"))
+    ]
+    findings = findings_of(runs)
+    assert [entries(findings)[name].runs[0].hardware for name in ("rope", "b")] == hardware
+    assert bool(said(findings, "Tokens/s cannot")) == (devices != ["H100"])
+
+
+@pytest.mark.parametrize(
     ("plain", "controls", "stable", "uses"),
     [
         ({16: -0.1, 32: -0.2}, (0, 0), (32, 32), (32, 32)),
