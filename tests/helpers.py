@@ -21,6 +21,10 @@ QUICK_METHODS = {"learned_absolute", "rope", "kerple"}
 EACH_METHOD = [
     pytest.param(m, marks=[pytest.mark.slow] * (m not in QUICK_METHODS)) for m in METHODS
 ]
+# Compiler options that undo conftest's, for a program that runs far longer than it compiles.
+OPTIMISED = {"xla_backend_optimization_level": 3}
+if jax.__version__.startswith("0.10."):
+    OPTIMISED["xla_cpu_use_fusion_emitters"] = True
 METHOD, OPTION = "model.position_embedding_type", "model.position_options."
 SMALL = {"model.width": 16, "model.layers": 1, "model.heads": 2, "train.length": 8}
 TINY = SMALL | {

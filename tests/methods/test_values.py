@@ -16,7 +16,7 @@ from posemb.attention.masks import Mask
 from posemb.attention.paths import self_attention
 from posemb.methods.alibi import slopes
 from posemb.methods.relative import bucket_starts
-from tests.helpers import close, make, normal, softmax
+from tests.helpers import OPTIMISED, close, make, normal, softmax
 
 
 def encoded(method, vector, positions, dtype=jnp.float32):
@@ -130,8 +130,13 @@ def xpos_in_float64(q, k, v, query, scale_base):
 def test_xpos_stays_finite_and_right_where_its_factors_would_overflow(length, scale_base):
     method = make("xpos", 1, 4, scale_base=scale_base)
     q, k, v = 2 * normal(3, 1, length, 1, 4)
-    out, pull_back = jax.vjp(jax.jit(lambda *qkv: posemb.attend(method, *qkv)), q, k, v)
-    assert all(np.isfinite(x).all() for x in (out, *pull_back(out)))
+
+    def with_gradients(*qkv):
+        out, pull_back = jax.vjp(lambda *qkv: posemb.attend(method, *qkv), *qkv)
+        return out, pull_back(out)
+
+    out, gradients = jax.jit(with_gradients, compiler_options=OPTIMISED)(q, k, v)
+    assert all(np.isfinite(x).all() for x in (out, *gradients))
     for query in (5, length // 2, length - 1):
         expected = xpos_in_float64(q[0, :, 0], k[0, :, 0], v[0, :, 0], query, scale_base)
         close(out[0, query, 0], expected, 1e-4)
