@@ -8,11 +8,14 @@ from posemb.report.comparison import Comparison, Entry
 MOST_NAMED = 4
 
 
-def cautions(comparisons: Sequence[Comparison], missing: Sequence[str]) -> list[str]:
+def cautions(
+    comparisons: Sequence[Comparison], missing: Sequence[str], tolerance: float
+) -> list[str]:
     found = [f"{name} has no results, and is missing from this report." for name in missing]
     found += _refusals(comparisons)
     for comparison in comparisons:
         found += _of_one(comparison)
+        found += _of_sources(comparison, tolerance)
     return list(dict.fromkeys(found))
 
 
@@ -39,6 +42,23 @@ def _refusals(comparisons: Sequence[Comparison]) -> Iterator[str]:
                 "eval.protocols=nonoverlapping and eval.targets=0 on the same documents."
             )
             met |= {*apart, *((b, a) for a, b in apart)}
+
+
+def _of_sources(comparison: Comparison, tolerance: float) -> Iterator[str]:
+    """A model that ignores its source is stable at any source length."""
+
+    def is_weak(entry: Entry) -> bool:
+        trained = entry.curve.train_length
+        gain, loss = entry.source_gains.get(trained), entry.scores.get(trained)
+        return loss is not None and (gain is None or gain.low <= tolerance * loss.value)
+
+    weak = [entry for entry in comparison.entries if entry.verdict and is_weak(entry)]
+    if weak and comparison.panel.protocol == "source_length":
+        yield (
+            f"A flat curve over source length is weak evidence for: {_named(weak)}. At the "
+            f"training length, shuffled_source does not show the true source to save over "
+            f"{100 * tolerance:g}% of the loss, so even a wrong source might count as stable."
+        )
 
 
 def _of_one(comparison: Comparison) -> Iterator[str]:

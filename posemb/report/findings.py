@@ -112,4 +112,4 @@ def findings_of(
         f"No model here is called {baseline!r}. {suggest(baseline or '', names)}",
     )
     absent = [*missing, *(run.name for run, rows in results.items() if not rows)]
-    return Findings(tables, comparisons, cautions(comparisons, absent), tolerance)
+    return Findings(tables, comparisons, cautions(comparisons, absent, tolerance), tolerance)

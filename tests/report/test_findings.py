@@ -11,7 +11,7 @@ from posemb.report.comparison import NO_DIFFERENCE
 from posemb.report.findings import findings_of
 from posemb.report.sheets import Sheet
 from posemb.report.verdicts import Reach
-from posemb.runs.results import DOCUMENTS
+from posemb.runs.results import DOCUMENTS, RESULTS
 from tests.report.simulated import write_run, write_seeds
 
 
@@ -102,6 +102,19 @@ def test_unequal_terms_are_flagged(tmp_path, changes, term):
     findings = findings_of(write_seeds(tmp_path, "rope") + write_seeds(tmp_path, "b", **changes))
     assert findings.comparisons[0].rivals[0].unequal == [term]
     assert said(findings, f"Unequal {term}")
+
+
+@pytest.mark.parametrize(("gain", "weak"), [(None, True), (0.02, True), (0.2, False)])
+def test_stability_is_called_weak_unless_the_source_matters(tmp_path, gain, weak):
+    runs = write_seeds(tmp_path, "rope", protocol="source_length")
+    if gain:  # the tolerance is about 0.03 nats
+        controls = write_seeds(tmp_path, "rope", lambda *_: gain, protocol="shuffled_source")
+        for run, control in zip(runs, controls, strict=True):
+            for table in (RESULTS, DOCUMENTS):
+                table.add(run, table.read(control))
+    findings = findings_of(runs)
+    assert entries(findings)["rope"].verdict.stable == Reach(32, 32)
+    assert bool(said(findings, "weak evidence for: rope")) == weak
 
 
 @pytest.mark.parametrize(
