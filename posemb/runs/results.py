@@ -1,4 +1,4 @@
-"""The tidy tables of a run. docs/evaluation.md describes their columns."""
+"""The tidy tables of a run. docs/runs.md describes their columns."""
 
 import csv
 import dataclasses
