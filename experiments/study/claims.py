@@ -87,6 +87,9 @@ def _of_tasks(tasks):
         for other in ("sinusoidal", "rope", "alibi", "relative"):
             offset = -POINTS * (other == "relative")
             result, words = evidence.between("nope", other, 1.25, 1, f"{task}, ", offset=offset)
+            rates = [evidence.sample(name, 1.25) for name in ("nope", other)]
+            if all(rates):
+                words += f"; {rates[0].value:.1%} against {rates[1].value:.1%}"
             for name in ("nope", other):
                 if (trained := evidence.sample(name, 1)) and trained.value < LEARNED:
                     result, words = OPEN, f"{words}; {name} has {trained.value:.0%} at 1x"

@@ -3,21 +3,21 @@
 python experiments/study/publish.py runs/study [OUT]
 """
 
-import dataclasses
 import sys
 from pathlib import Path
 
 from claims import claims, latest
-from matplotlib.figure import Figure
+from drawings import both_axes, exact_matches, headline
 
 from posemb.report import canvas, charts, figures, insides, markup, records
+from posemb.report.curves import panels
 from posemb.report.findings import findings_of
 from posemb.report.merge import find_runs
 from posemb.report.sheets import Sheet, with_interval
 from posemb.report.verdicts import LEAST_GAIN
 from posemb.runs import storage
 from posemb.runs.metrics import Metrics
-from posemb.runs.results import ATTENTION, RESULTS, Table
+from posemb.runs.results import ATTENTION, DISTANCES, RESULTS, Table
 from posemb.sweeps.run import stored_sweep
 from posemb.sweeps.spec import parse
 from posemb.sweeps.tasks import Board
@@ -87,29 +87,6 @@ def tuning_sheet(folder):
     return Sheet("Tuning", "Validation loss, by learning rate.", ["method", *map(str, rates)], rows)
 
 
-def headline(decoders):
-    """The main methods as trained, under their own names."""
-    comparison = latest(decoders)
-    verdicts = [one for one in comparison.verdicts if not one.curve.rows[0]["variant"]]
-    names = [v.curve.method + ", rescaled" * ("max_distance" in v.curve.title) for v in verdicts]
-    curves = [dataclasses.replace(v.curve, title=n) for v, n in zip(verdicts, names, strict=True)]
-    figure = Figure(figsize=(13, 4.4), layout="constrained")
-    whole, close, bars = figure.subplots(1, 3, width_ratios=(1, 1, 1.1))
-    panel = dataclasses.replace(comparison.panel, curves=curves)
-    looks = figures.looks_of([panel])
-    for curve in curves:
-        looks[curve.name]["linestyle"] = "-" if curve.title == curve.method else "--"
-    best = min(panel.shown(min(v)) for curve in curves for v in curve.by_seed.values())
-    figures.draw_panel(whole, panel, looks)
-    figures.draw_panel(close, panel, looks, ceiling=1.25 * best)
-    whole.set_title("The same targets, under growing context", fontsize=10)
-    close.set_title("Enlarged", fontsize=10)
-    shown = [line for line in whole.lines if line.get_linestyle() in ("-", "--")]
-    whole.legend(shown, names, frameon=False, fontsize=9)
-    charts.draw_verdicts(bars, verdicts, names)
-    return figure
-
-
 def publish(workdir, out):
     out.mkdir(parents=True, exist_ok=True)
     names = [name for some in PARTS.values() for name in some if (workdir / name).is_dir()]
@@ -149,12 +126,13 @@ def publish(workdir, out):
         if "exploratory" in pages:
             drawn["exploratory"] = figures.figure([latest(pages["exploratory"]).panel])
         if "encoder_decoder" in found:
-            panels = [one.panel for one in found["encoder_decoder"].comparisons]
-            plain = [[c for c in panel.curves if not c.control] for panel in panels]
-            pairs = zip(panels, plain, strict=True)
-            drawn["encoder_decoder"] = figures.figure(
-                [dataclasses.replace(panel, curves=curves) for panel, curves in pairs]
-            )
+            drawn["encoder_decoder"] = both_axes(found["encoder_decoder"])
+        if tasks := {name: found[name] for name in PARTS["tasks"] if name in found}:
+            drawn["tasks"] = exact_matches(tasks)
+        if "passkey" in found:
+            distances = found["passkey"].tables[DISTANCES.name]
+            drawn["passkey_distances"] = figures.figure(panels(distances, "by_distance"))
+            write_rows(out / "passkey_distances.csv", distances)
         for name, figure in drawn.items():
             if figure is not None:
                 (out / f"{name}.png").write_bytes(canvas.content(figure, "png"))

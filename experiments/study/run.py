@@ -19,7 +19,8 @@ parser.add_argument("--workers", type=int, help="processes at once; they may sha
 arguments = parser.parse_args()
 if (arguments.part == "tasks") == bool(arguments.books):
     parser.error("give a folder of books for every part but the tasks")
-for name in PARTS[arguments.part]:
+baseline = ("main",) * (arguments.part == "exploratory")  # which is compared with its `alibi`
+for name in (*baseline, *PARTS[arguments.part]):
     words = ["--config", f"{HERE / 'sweeps.py'}:{name}", "--workdir", arguments.workdir / name]
     words += [f"--config.data.source={arguments.books}"] * bool(arguments.books)
     words += [f"--config.sweep.workers={arguments.workers}"] * (arguments.workers is not None)

@@ -1,0 +1,73 @@
+"""The study's own figures."""
+
+import dataclasses
+
+from claims import latest
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from posemb.report import charts, figures
+
+
+def headline(decoders):
+    """The main methods as trained, under their own names."""
+    comparison = latest(decoders)
+    verdicts = [one for one in comparison.verdicts if not one.curve.rows[0]["variant"]]
+    names = [v.curve.method + ", rescaled" * ("max_distance" in v.curve.title) for v in verdicts]
+    curves = [dataclasses.replace(v.curve, title=n) for v, n in zip(verdicts, names, strict=True)]
+    figure = Figure(figsize=(13, 4.4), layout="constrained")
+    whole, close, bars = figure.subplots(1, 3, width_ratios=(1, 1, 1.1))
+    panel = dataclasses.replace(comparison.panel, curves=curves)
+    looks = figures.looks_of([panel])
+    for curve in curves:
+        looks[curve.name]["linestyle"] = "-" if curve.title == curve.method else "--"
+    best = min(panel.shown(min(v)) for curve in curves for v in curve.by_seed.values())
+    figures.draw_panel(whole, panel, looks)
+    figures.draw_panel(close, panel, looks, ceiling=1.25 * best)
+    whole.set_title("The same targets, under growing context", fontsize=10)
+    close.set_title("Enlarged", fontsize=10)
+    shown = [line for line in whole.lines if line.get_linestyle() in ("-", "--")]
+    whole.legend(shown, names, frameon=False, fontsize=9)
+    charts.draw_verdicts(bars, verdicts, names)
+    return figure
+
+
+def both_axes(findings):
+    """An encoder-decoder's two curves, and what its true source saves."""
+    by_protocol = {one.panel.protocol: one for one in findings.comparisons}
+    figure = Figure(figsize=(14, 4.4), layout="constrained")
+    *plots, saved = figure.subplots(1, 3)
+    entries = by_protocol["source_length"].entries
+    looks = figures.looks_of([by_protocol["target_length"].panel])
+    for axes, protocol in zip(plots, ("source_length", "target_length"), strict=True):
+        panel = by_protocol[protocol].panel
+        curves = [curve for curve in panel.curves if not curve.control]
+        figures.draw_panel(axes, dataclasses.replace(panel, curves=curves), looks)
+    for entry in entries:
+        lengths, gains = list(entry.source_gains), entry.source_gains.values()
+        look = looks[entry.curve.name]
+        saved.plot(lengths, [gain.value for gain in gains], label=entry.curve.method, **look)
+        saved.vlines(lengths, [g.low for g in gains], [g.high for g in gains], look["color"], lw=1)
+    axis = by_protocol["source_length"].panel.axis
+    saved.axhline(0, color="black", linewidth=0.8)
+    saved.set_xscale("log", base=2)
+    saved.set_xticks(axis, map(str, axis))
+    saved.set(xlabel="source length, in tokens", ylabel="nats per target")
+    saved.set_title("What the true source saves over a shuffled one\n95% intervals", fontsize=10)
+    saved.grid(alpha=0.25)
+    figure.legend(loc="outside right center", frameon=False)
+    return figure
+
+
+def exact_matches(tasks):
+    figure = Figure(figsize=(4.2 * len(tasks) + 1.4, 4.2), layout="constrained")
+    panels = {name: latest(findings).panel for name, findings in tasks.items()}
+    looks = figures.looks_of(list(panels.values()))
+    plots = figure.subplots(1, len(tasks), squeeze=False)[0]
+    for axes, (name, panel) in zip(plots, panels.items(), strict=True):
+        figures.draw_panel(axes, panel, looks)
+        axes.set_title(name, fontsize=10)
+    shown = {curve.name: curve.method for panel in panels.values() for curve in panel.curves}
+    keys = [Line2D([], [], **looks[name]) for name in shown]
+    figure.legend(keys, shown.values(), loc="outside right center", frameon=False)
+    return figure
