@@ -100,7 +100,7 @@ def figure(found: list[Panel]) -> Figure:
         axes.set_title(axes.get_title() + part, fontsize=10)
         if apart:
             place: Any = {"loc": "center left", "bbox_to_anchor": (1, 0.5)}
-            axes.legend(*_legend(looks), frameon=False, fontsize=8, **place)
+            axes.legend(*_legend(looks), frameon=False, fontsize=8, handlelength=3.5, **place)
     if not apart:
         canvas.legend(*_legend(shared), loc="outside right center", frameon=False)
     return canvas
