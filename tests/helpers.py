@@ -1,5 +1,6 @@
 """Small models, corpora and independent references that many tests share."""
 
+import os
 import random
 from pathlib import Path
 
@@ -23,7 +24,7 @@ EACH_METHOD = [
 ]
 # Compiler options that undo conftest's, for a program that runs far longer than it compiles.
 OPTIMISED = {"xla_backend_optimization_level": 3}
-if jax.__version__.startswith("0.10."):
+if "xla_cpu_use_fusion_emitters" in os.environ.get("XLA_FLAGS", ""):
     OPTIMISED["xla_cpu_use_fusion_emitters"] = True
 METHOD, OPTION = "model.position_embedding_type", "model.position_options."
 SMALL = {"model.width": 16, "model.layers": 1, "model.heads": 2, "train.length": 8}
