@@ -43,17 +43,20 @@ def both_axes(findings):
         panel = by_protocol[protocol].panel
         curves = [curve for curve in panel.curves if not curve.control]
         figures.draw_panel(axes, dataclasses.replace(panel, curves=curves), looks)
-    for entry in entries:
-        lengths, gains = list(entry.source_gains), entry.source_gains.values()
-        look = looks[entry.curve.name]
-        saved.plot(lengths, [gain.value for gain in gains], label=entry.curve.method, **look)
-        saved.vlines(lengths, [g.low for g in gains], [g.high for g in gains], look["color"], lw=1)
+    for number, entry in enumerate(entries):
+        curve, look = entry.curve, looks[entry.curve.name]
+        aside = 2 ** (0.1 * (number - (len(entries) - 1) / 2))  # so that no method hides another
+        means = {aside * length: gain.value for length, gain in entry.source_gains.items()}
+        saved.plot(list(means), list(means.values()), label=curve.method, **look)
+        rows = [r for r in findings.rows if r["method"] == curve.method and r["gain"] is not None]
+        seeds = [aside * row["length"] for row in rows], [row["gain"] for row in rows]
+        saved.scatter(*seeds, s=9, color=look["color"])
     axis = by_protocol["source_length"].panel.axis
     saved.axhline(0, color="black", linewidth=0.8)
     saved.set_xscale("log", base=2)
     saved.set_xticks(axis, map(str, axis))
     saved.set(xlabel="source length, in tokens", ylabel="nats per target")
-    saved.set_title("What the true source saves over a shuffled one\n95% intervals", fontsize=10)
+    saved.set_title("What the true source saves over a shuffled one\nDots are seeds", fontsize=10)
     saved.grid(alpha=0.25)
     figure.legend(loc="outside right center", frameon=False)
     return figure
