@@ -31,15 +31,36 @@ def write_run(root, method, seed, effect=lambda length, condition: 0.0, paramete
                     row |= {"tokens": 600, "loss": losses.mean()}
                     row |= {"bits_per_byte": losses.mean() / 3 / np.log(2)}
         results.append(row)
+    return _store(folder, who["label"], results, documents, parameters, steps, launch)
+
+
+def write_task_run(root, method, seed, solved):
+    """`solved` is how many of 100 problems it gets right, by length."""
+    folder, results, documents = root / f"{len(list(root.iterdir()))}", [], []
+    who = {"run": folder.name, "label": f"{method} #10", "method": method, "seed": seed}
+    who |= {"protocol": "by_length", "targets": "abc", "status": "ok"}
+    for length, count in solved.items():
+        place = who | {"length": length}
+        scores = {"loss": 1.0, "accuracy": count / 100, "exact_match": count / 100}
+        sizes = {"train_length": 8, "tokens": 100, "examples": 100}
+        results.append(RESULTS.blank() | place | scores | sizes)
+        place |= {"condition": "plain", "tokens": 1, "bytes": 0, "examples": 1, "nats": 1.0}
+        for unit in range(100):
+            right = dict.fromkeys(("correct", "exact"), int(unit < count))
+            documents.append(DOCUMENTS.blank() | place | right | {"unit": unit})
+    return _store(folder, who["label"], results, documents, 1000, 10, {"devices": ["abacus"]})
+
+
+def _store(folder, label, results, documents, parameters, steps, launch):
     RESULTS.write(folder, results)
     DOCUMENTS.write(folder, documents)
-    provenance = dict.fromkeys(FIELDS) | {"label": who["label"], "parameters": parameters}
+    provenance = dict.fromkeys(FIELDS) | {"label": label, "parameters": parameters}
     provenance |= {"recipe": {"train.steps": steps}, "corpus_fingerprint": "books"}
     provenance |= {"launches": [launch]}
     (folder / "provenance.json").write_text(json.dumps(provenance))
     (folder / "config.json").write_text("{}")
     lines = [{"step": 2, "tokens": 200, "tokens_per_second": 1234.0}]
-    lines += [{"step": 3, "status": "non_finite"}] * (changes.get("status") == "non_finite")
+    lines += [{"step": 3, "status": "non_finite"}] * (results[0]["status"] == "non_finite")
     (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     return folder
 

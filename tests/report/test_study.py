@@ -31,3 +31,27 @@ def test_claims_are_held_refuted_or_left_open_by_their_rules(tmp_path, monkeypat
     assert outcomes(runs) == ["held", "not held", "held", "held", "undecided", "not held"]
     assert set(outcomes(runs[1:])) == {"undecided"}  # every claim needs all of ALiBi's seeds
     assert canvas.content(publish.headline(findings_of(runs)), "png").startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("nope", "relative", "outcome"),
+    [
+        ({8: 100, 10: 80}, {8: 100, 10: 60}, "held"),
+        ({8: 100, 10: 50}, {8: 100, 10: 90}, "not held"),
+        ({8: 70, 10: 50}, {8: 100, 10: 90}, "undecided"),  # NoPE never learned the task
+        ({8: 100, 10: 80}, {8: 70, 10: 0}, "undecided"),  # or a rival did not
+    ],
+)
+def test_nopes_claim_needs_both_sides_to_have_learned_the_task(
+    tmp_path, monkeypatch, nope, relative, outcome
+):
+    monkeypatch.syspath_prepend(ROOT / "experiments" / "study")
+    solved = {name: {8: 100, 10: 10} for name in ("sinusoidal", "rope", "alibi")}
+    solved |= {"nope": nope, "relative": relative}
+    runs = [
+        simulated.write_task_run(tmp_path, method, seed, counts)
+        for method, counts in solved.items()
+        for seed in range(3)
+    ]
+    tasks = dict.fromkeys(("copy", "reverse"), findings_of(runs))
+    assert importlib.import_module("claims").claims(tasks).rows[0][1] == outcome
