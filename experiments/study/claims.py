@@ -4,7 +4,7 @@ from sweeps import SEEDS
 
 from posemb.report.intervals import difference
 from posemb.report.samples import Samples
-from posemb.report.sheets import Sheet, signed, with_interval
+from posemb.report.sheets import Sheet, score_text, signed, with_interval
 from posemb.runs.results import DOCUMENTS
 
 MARGIN, POINTS, LEARNED = 0.01, 0.05, 0.8
@@ -23,7 +23,7 @@ class Evidence:
 
     def __init__(self, findings):
         self.samples, comparison = Samples(findings.tables[DOCUMENTS.name]), latest(findings)
-        self.metric, self.entries = comparison.panel.metric, {}
+        self.panel, self.entries = comparison.panel, {}
         for entry in comparison.entries:
             curve = entry.curve
             prefixes = {"": "", f"block: mask_block={curve.train_length // 2}": "masked "}
@@ -34,7 +34,10 @@ class Evidence:
         if name not in self.entries:
             return None
         curve = self.entries[name].curve
-        return self.samples.of(curve, round(multiple * curve.train_length), self.metric)
+        return self.samples.of(curve, round(multiple * curve.train_length), self.panel.metric)
+
+    def text(self, sample):
+        return score_text(self.panel, sample.value)
 
     def test(self, words, a, b, sign, share=0.0, offset=0.0):
         """Whether `a` minus `b` lies on that side of a share of `b`, plus an offset."""
@@ -89,10 +92,10 @@ def _of_tasks(tasks):
             result, words = evidence.between("nope", other, 1.25, 1, f"{task}, ", offset=offset)
             rates = [evidence.sample(name, 1.25) for name in ("nope", other)]
             if all(rates):
-                words += f"; {rates[0].value:.1%} against {rates[1].value:.1%}"
+                words += f"; {evidence.text(rates[0])} against {evidence.text(rates[1])}"
             for name in ("nope", other):
                 if (trained := evidence.sample(name, 1)) and trained.value < LEARNED:
-                    result, words = OPEN, f"{words}; {name} has {trained.value:.0%} at 1x"
+                    result, words = OPEN, f"{words}; {name} has {evidence.text(trained)} at 1x"
             tests.append((result, words))
     yield "NoPE generalises best on algorithmic tasks", tests
 
