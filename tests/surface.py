@@ -1,0 +1,126 @@
+"""What users' programs and stored runs rely on, one fact per line.
+
+At a release, `python -m tests.surface` adds today's facts to fixtures/released.txt. No line is ever
+taken out of that file.
+"""
+
+import argparse
+import dataclasses
+import functools
+import inspect
+import pkgutil
+import typing
+
+import posemb
+from posemb.cli.main import parser
+from posemb.config import keys, lookup, presets
+from posemb.config.experiment import resolve
+from posemb.config.settings import Settings
+from posemb.data.corpus import Corpus
+from posemb.runs import folder
+from posemb.runs.results import TABLES
+from posemb.sweeps import spec
+from tests.helpers import FIXTURES, METHOD, METHODS
+
+RELEASED = FIXTURES / "released.txt"
+NEEDS = " needs "  # marks what a caller must give, which may only ever become less
+DOCUMENTED = (
+    "posemb.testing.check",
+    "posemb.methods.Wrapper",
+    "posemb.models.generation.generate",
+    "posemb.models.generation.stream",
+    "posemb.models.sampling.Sampling",
+    "posemb.models.transformer.Transformer.__call__",
+    "posemb.data.tokenizers.base.Tokenizer.encode",
+    "posemb.data.tokenizers.base.Tokenizer.decode",
+)
+
+
+def arguments(name, function):
+    yield name
+    for number, p in enumerate(inspect.signature(function).parameters.values()):
+        place = "keyword" if p.kind in (p.KEYWORD_ONLY, p.VAR_KEYWORD) else number
+        default = "" if p.default is p.empty else f"={p.default!r}"
+        yield f"{name} argument {place} {p.name}{default}"
+        if not default and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD):
+            yield f"{name}{NEEDS}{p.name}"
+
+
+def of_object(name):
+    value = pkgutil.resolve_name(name)
+    if not inspect.isclass(value):
+        yield from arguments(name, value) if callable(value) else [name]
+        return
+    if issubclass(value, Exception):
+        yield f"{name} is a {value.__base__.__name__}"
+        return
+    yield from arguments(name, value.__init__)
+    for member, held in vars(value).items() if value in (posemb.Position, posemb.Strip) else ():
+        if inspect.isfunction(held) and not member.startswith("_"):
+            yield from arguments(f"{name}.{member}", held)
+        elif not member.startswith("_"):
+            yield f"{name}.{member}" + ("" if isinstance(held, property) else f"={held!r}")
+
+
+def of_methods():
+    for name in METHODS:
+        cls = lookup.find_method(name).cls
+        yield from arguments(f"posemb.methods.{name}.{cls.__name__}", cls.__init__)
+        for option, parameter in lookup.options(cls).items():
+            yield from of_setting(f"option {name} {option}", parameter.annotation, parameter.default)
+        yield f"label {folder._label(resolve({METHOD: name}), Corpus('text'), None)}"
+
+
+def choices(kind):
+    if typing.get_origin(kind) is typing.Literal:
+        return typing.get_args(kind)
+    return [choice for part in typing.get_args(kind) for choice in choices(part)]
+
+
+def of_setting(name, kind, default):
+    yield f"{name}={default!r}"
+    yield from (f"{name} takes {choice}" for choice in choices(kind))
+
+
+def of_config():
+    for key, default in keys.flatten(Settings()).items():
+        yield from of_setting(f"key {key}", keys.TYPES[key], default)
+    yield from (f"key {alias} means {key}" for alias, key in keys.ALIASES.items())
+    yield from (f"key model.preset takes {name}" for name in presets.NAMES)
+    slurm = {f"slurm.{k}": v for k, v in dataclasses.asdict(spec.Slurm()).items()}
+    for key, kind in spec.TYPES.items():
+        yield from of_setting(f"key sweep.{key}", kind, slurm.get(key))
+
+
+def of_commands():
+    (commands,) = [a for a in parser()._actions if isinstance(a, argparse._SubParsersAction)]
+    for command, arguments in commands.choices.items():
+        name = f"command {command}"
+        yield name
+        if arguments.get_default("module").TAKES_OVERRIDES:
+            yield f"{name} --config.KEY"
+        for action in arguments._actions[1:]:
+            for flag in action.option_strings or [action.dest]:
+                yield f"{name} {flag}={action.default!r} nargs={action.nargs}"
+                yield from (f"{name} {flag} takes {choice}" for choice in action.choices or ())
+                if action.required:
+                    yield f"{name}{NEEDS}{flag}"
+
+
+@functools.cache
+def surface():
+    lines = {*of_methods(), *of_config(), *of_commands()}
+    for name in (*(f"posemb.{name}" for name in posemb.__all__), *DOCUMENTED):
+        lines |= {*of_object(name)}
+    for table in TABLES:
+        for number, (column, kind) in enumerate(table.columns.items()):
+            lines.add(f"column {table.name} {number:02} {column} {kind.__name__}")
+    return lines
+
+
+def released():
+    return set(RELEASED.read_text().splitlines())
+
+
+if __name__ == "__main__":
+    RELEASED.write_text("".join(f"{line}\n" for line in sorted(released() | surface())))
