@@ -7,7 +7,7 @@ import dataclasses
 import json
 from typing import Any
 
-from posemb import console, methods
+from posemb import console, methods, released
 from posemb.config import lookup
 from posemb.config.keys import METHOD, Flat, flatten
 from posemb.config.lookup import Method
@@ -66,11 +66,22 @@ def checked_options(name: str, cls: type[Position], given: Flat) -> Flat:
         require(
             options[option] is not parameter.empty, f"{name} needs the option {option}. Set it."
         )
+    for option in _added_later(cls) & options.keys():
+        if options[option] == known[option].default:
+            del options[option]
     if inner:
         if earlier_inner:
             for_inner[_EARLIER] = _Change(earlier_inner, options[INNER])
         options |= _dotted(checked_options(options[INNER], inner, for_inner))
     return options
+
+
+def _added_later(cls: type[Position]) -> set[str]:
+    """The options that this class, or the built-in one that it extends, gained after release."""
+    for base in cls.__mro__:
+        if base.__module__.startswith("posemb.") and base.__name__ in released.OPTIONS:
+            return lookup.options(base).keys() - released.OPTIONS[base.__name__].split()
+    return set()
 
 
 def _carried_over(

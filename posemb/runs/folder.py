@@ -8,7 +8,7 @@ from typing import Any
 
 from etils import epath
 
-from posemb import console, hosts
+from posemb import console, hosts, released
 from posemb.config import keys, lookup, stacks
 from posemb.config.data_keys import SOURCE_KEYS
 from posemb.config.experiment import Experiment, resolve
@@ -207,11 +207,13 @@ def _user_code(experiment: Experiment) -> dict[str, lookup.UserCode]:
 
 def _recipe(flat: keys.Flat) -> keys.Flat:
     """The keys that decide the weights. Files count by their content, so they may move."""
+    unchosen = keys.flatten(Settings())
     recipe = {
         key: value
         for key, value in flat.items()
         if shapes_training(key)
         and value is not None
+        and (key in released.KEYS or value != unchosen.get(key))
         and key not in (*SOURCE_KEYS, "train.init_from")
         and not stacks.is_method_key(key)
     }

@@ -2,11 +2,13 @@
 
 import csv
 import dataclasses
+import functools
 import io
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from posemb import released
 from posemb.errors import UsageError, require
 from posemb.runs.storage import write_bytes
 from posemb.text import read_text
@@ -34,6 +36,10 @@ class Table:
     def identity(self, row: Row) -> tuple[Any, ...]:
         return tuple(row[column] for column in self.key)
 
+    @functools.cached_property
+    def _required(self) -> list[str]:
+        return released.COLUMNS.get(self.name, "").split()
+
     def blank(self) -> Row:
         """The start of a row that has a status in place of its numbers."""
         return {name: None if name in FIGURES else kind() for name, kind in self.columns.items()}
@@ -46,12 +52,12 @@ class Table:
         remedy = "Restore it, or delete it and run `posemb eval` again."
         rows = []
         try:
-            missing = [name for name in self.columns if name not in (reader.fieldnames or [])]
+            missing = [name for name in self._required if name not in (reader.fieldnames or [])]
             require(not missing, f"it lacks the columns {', '.join(missing)}")
             for cells in reader:
                 require(None not in cells and None not in cells.values(), "wrong number of cells")
                 if any(cells.values()):
-                    rows.append(self._parse(cells))
+                    rows.append(self._parse(dict.fromkeys(self.columns, "") | cells))
         except (ValueError, csv.Error) as error:
             raise UsageError(f"{path}, line {reader.line_num}: {error}. {remedy}") from None
         return rows
@@ -60,9 +66,10 @@ class Table:
         row: Row = {}
         for name, cell in cells.items():
             kind = self.columns.get(name, str)
+            optional = name in FIGURES or name not in self._required
             if kind is str:
                 row[name] = cell.removeprefix("'")
-            elif cell == "" and name in FIGURES and (name != "loss" or cells["status"] != "ok"):
+            elif cell == "" and optional and (name != "loss" or cells["status"] != "ok"):
                 row[name] = None
             else:
                 row[name] = kind(cell)

@@ -9,6 +9,7 @@ import numpy as np
 from posemb.config import keys
 from posemb.config.experiment import Experiment, resolve
 from posemb.config.keys import Flat
+from posemb.config.settings import Settings
 from posemb.data.corpus import Corpus
 from posemb.data.tokenizers.base import Tokenizer
 from posemb.errors import require
@@ -117,7 +118,9 @@ def _resumed_parent(folder: RunFolder | None, name: str) -> Flat | None:
     if not (folder and folder.holds_run and Checkpoints(folder.path).steps()):
         return None
     parent = folder.provenance()["parent"]
-    return parent["config"] if parent and folder.config()[INIT_FROM] == name else None
+    if not parent or folder.config()[INIT_FROM] != name:
+        return None
+    return model_keys(keys.flatten(Settings())) | parent["config"]  # it lacks any later key
 
 
 def _refuse_other_model(parent: Flat, wanted: Flat, given: Flat) -> None:
