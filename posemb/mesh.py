@@ -1,16 +1,17 @@
 """All devices in one line. A batch is split along it by rows, and weights may be split too."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from posemb.errors import require
@@ -20,8 +21,49 @@ AXIS = "devices"
 WHOLE, BY_ROWS = PartitionSpec(), PartitionSpec(AXIS)
 
 
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """Devices that are not attached. Programs can be prepared for them, but not run."""
+
+    name: str
+    platform: str
+    mesh: Mesh | AbstractMesh  # a compiler needs the first kind
+    device_bytes: int | None = None
+
+
+_targets: list[Target] = []
+
+
+def target() -> Target | None:
+    return _targets[-1] if _targets else None
+
+
+@contextlib.contextmanager
+def targeting(devices: Target) -> Iterator[None]:
+    """Meanwhile, these take the place of the attached devices."""
+    _targets.append(devices)
+    try:
+        with jax.sharding.use_abstract_mesh(
+            devices.mesh.abstract_mesh
+        ):  # Pallas asks it for the GPU
+            yield
+    finally:
+        _targets.pop()
+
+
+def mesh() -> Any:
+    return _targets[-1].mesh if _targets else _attached()
+
+
+def describe() -> str:
+    if _targets:
+        return f"{mesh().size} x {_targets[-1].name}"
+    hosts = f" on {jax.process_count()} hosts" * (jax.process_count() > 1)
+    return f"{jax.device_count()} x {jax.devices()[0].device_kind}{hosts}"
+
+
 @functools.cache
-def mesh() -> Mesh:
+def _attached() -> Mesh:
     """Each host's devices are adjacent, so that its rows of a batch are too."""
     devices = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
     return Mesh(np.array(devices), (AXIS,), axis_types=(AxisType.Auto,))
@@ -78,20 +120,48 @@ def per_device(function: Callable[..., Any], inputs: Any, outputs: Any) -> Calla
 
 
 def gathered(values: Any, specs: Any) -> Any:
-    """Inside `per_device`: whole weights from their parts. Gradients come back summed, in parts."""
+    """Inside `per_device`: whole weights from their parts. Gradients come back summed, in parts.
 
-    def gather(x: Array, spec: PartitionSpec) -> Array:
-        if AXIS not in spec or mesh().size == 1:
+    The blocks' matrices stay in parts, for each block to make `whole` when its turn comes.
+    """
+
+    def gather(path: tuple[Any, ...], x: Array, spec: PartitionSpec) -> Array:
+        names = [part.key for part in path]
+        if AXIS not in spec or (names[1] == "blocks" and names[-1] == "kernel"):
             return x
         return jax.lax.all_gather(x, AXIS, axis=tuple(spec).index(AXIS), tiled=True)
 
-    return jax.tree.map(gather, values, specs)
+    return jax.tree.map_with_path(gather, values, specs)
 
 
-def device_bytes() -> int:
+def whole(part: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+    """A weight of this shape. If a device holds only a part, the rest is fetched as `dtype`."""
+    split = [axis for axis, size in enumerate(shape) if part.shape[axis] != size]
+    return _gather(part, split[0], dtype) if split else part
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
+def _gather(part: Array, axis: int, sent_as: Any) -> Array:
+    """Its automatic gradient would be summed over the devices in `sent_as` too."""
+    return jax.lax.all_gather(part.astype(sent_as), AXIS, axis=axis, tiled=True).astype(part.dtype)
+
+
+_gather.defvjp(
+    lambda *inputs: (_gather(*inputs), None),
+    lambda axis, _, __, d: (jax.lax.psum_scatter(d, AXIS, scatter_dimension=axis, tiled=True),),
+)
+
+
+def accelerator_bytes() -> int | None:
+    if _targets:
+        return _targets[-1].device_bytes
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+
+
+def device_bytes() -> float:
     """What one device may hold. Virtual CPU devices share the host's memory."""
-    if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
-        return limit
+    if (limit := accelerator_bytes()) or _targets:
+        return limit or math.inf
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
     for name in CGROUP_LIMITS:
         with contextlib.suppress(OSError, ValueError):

@@ -12,6 +12,8 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from posemb.errors import UsageError
 
 HOOKS = ("positions", "embed", "encode", "bias", "score", "weights", "mix", "constrain")
+# Each says, in a form that a kernel can take, what the hook that begins its name computes.
+FORMS = ("score_as_gates", "score_as_bias", "bias_as_slopes", "bias_as_product")
 DECLARATIONS = (
     "bidirectional",
     "causal_reason",
@@ -30,6 +32,8 @@ Hidden = Float[Array, "batch length width"]
 PerToken = Int[Array, "#batch length"]
 Distances = Int[Array, "*shape"]
 Bias = Float[Array, "heads *shape"]
+LogGates = Float[Array, "batch length heads"]
+Channels = Float[Array, "#batch length heads channels"]
 Extras = Any  # None, or a pytree of [batch, length, ...] arrays
 Encoded = tuple[  # q and k may have grown wider
     Float[Array, "batch queries heads encoded_width"],
@@ -117,6 +121,10 @@ class Position(nnx.Module):
         cls = type(self)
         return frozenset(h for h in HOOKS if getattr(cls, h) is not getattr(Position, h))
 
+    def kernel_forms(self, layer: int) -> frozenset[str]:
+        """Those of `FORMS` that hold at this layer."""
+        return own_forms(type(self), Position)
+
     def positions(self, index: PerToken, key: PRNGKeyArray | None) -> PerToken:
         """Choose integer positions, once per stack. Only a training step has a `key`."""
         return index
@@ -154,6 +162,35 @@ class Position(nnx.Module):
 
     def constrain(self) -> None:
         """Project parameters back into their range, after each optimiser step."""
+
+    def score_as_gates(self, extras: Extras, at: At) -> LogGates:
+        """If `score` adds to each pair the log gates after its key, up to its query's own."""
+        raise NotImplementedError
+
+    def score_as_bias(self, strip: Strip) -> Float[Array, "#batch heads queries keys"]:
+        """If `score` adds a term that reads only the positions and the mask."""
+        raise NotImplementedError
+
+    def bias_as_slopes(self, layer: int) -> Float[Array, " heads"]:
+        """If `bias` is -slope x distance for every distance from 0 up."""
+        raise NotImplementedError
+
+    def bias_as_product(self, at: At) -> tuple[Channels, Channels]:
+        """If `bias` is a constant plus the inner product of a query's and a key's channels."""
+        raise NotImplementedError
+
+
+def own_forms(cls: type, base: type) -> frozenset[str]:
+    """A form holds only beside its hook, and lapses once a subclass changes that hook."""
+
+    def depth(name: str) -> int:
+        return next(n for n, owner in enumerate(cls.__mro__) if name in vars(owner))
+
+    return frozenset(f for f in FORMS if depth(f) <= depth(hook_of(f)) < cls.__mro__.index(base))
+
+
+def hook_of(form: str) -> str:
+    return form.partition("_as_")[0]
 
 
 def per_query_head(

@@ -63,7 +63,8 @@ COLUMNS = {
     "distances.csv": """run label method variant seed protocol train_length length first last
         tokens loss status targets examples accuracy exact_match""",
     "documents.csv": """run label method variant seed protocol length condition unit document
-        passage examples tokens bytes correct exact repeat_tokens nats repeat_nats status targets""",
+        passage examples tokens bytes correct exact repeat_tokens nats repeat_nats status
+        targets""",
     "attention.csv": """run label method variant seed layer head train_length length first last
         mass entropy score bias status targets""",
     "receptive_field.csv": """run label method variant seed train_length length first last share

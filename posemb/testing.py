@@ -14,15 +14,18 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
+from posemb.attention.case import SUMMED
+from posemb.attention.device import true_precision
 from posemb.attention.layout import Layout, lay_out
 from posemb.attention.masks import Mask
-from posemb.attention.paths import can_tile, self_attention, true_precision
+from posemb.attention.operands import Operands, dense_reference, with_terms
+from posemb.attention.paths import can_tile, encoded_sides, self_attention
 from posemb.attention.strips import KeySide, QuerySide, one_strip, take
 from posemb.attention.walk import Tiling
 from posemb.config.lookup import find_method
 from posemb.config.options import checked_options, construct
 from posemb.models.parameters import Parameters, named, parameters, rebuilder
-from posemb.position import Dims, Hidden, Position
+from posemb.position import Dims, Hidden, Position, hook_of
 
 __all__ = ["check"]
 
@@ -119,21 +122,10 @@ class _Trial:
         q, k, v, x = self.project(method, x, layout, dtype)
         layers = []
         for layer in range(self.dims.layers):
-            force: Any = (
-                "dense" if isinstance(path, Tiling) and not can_tile(method, layer) else path
-            )
-            layers.append(
-                self_attention(
-                    method,
-                    q,
-                    k,
-                    v,
-                    x,
-                    layout.for_layer(layer),
-                    force=force,
-                    project=self.query_and_key,
-                )
-            )
+            refused = isinstance(path, Tiling) and not can_tile(method, layer, layout.mask)
+            backend: Any = "dense" if refused else path
+            at = layout.for_layer(layer)
+            layers.append(self_attention(method, q, k, v, x, at, None, backend, self.query_and_key))
         return jnp.stack(layers, 2).astype(jnp.float32)
 
     def evaluate(self, x: Hidden, **how: Any) -> np.ndarray:
@@ -143,6 +135,7 @@ class _Trial:
         plain = self.evaluate(self.x, shift=0)
         self.expect(np.isfinite(plain).all(), f"the output is not finite at length {self.length}")
         self.check_paths_and_gradients()
+        self.check_forms()
         self.check_leaks(plain)
         self.check_declarations(plain)
         half = self.evaluate(self.x, dtype=jnp.bfloat16)
@@ -151,7 +144,8 @@ class _Trial:
             self.expect_same(
                 jax.jit(self.decoded)(), plain, "cached decoding differs from one full pass"
             )
-            if not all(can_tile(self.method, layer) for layer in range(self.dims.layers)):
+            layers = range(self.dims.layers)
+            if not all(can_tile(self.method, layer, WITH_SINKS) for layer in layers):
                 dense, strips = (
                     self.evaluate(self.x, path=path, mask=WITH_SINKS)
                     for path in ("dense", self.length // 2)
@@ -180,8 +174,30 @@ class _Trial:
         for name, gradient in named(dense[1]).items():
             self.expect(np.abs(gradient).max() > 1e-5, f"the parameter {name} gets no gradient")
         self.expect_same(results(self.length // 2 + 1), dense, "strips differ from dense attention")
-        if any(can_tile(self.method, layer) for layer in range(self.dims.layers)):
+        mask = Mask(self.dims.causal)
+        if any(can_tile(self.method, layer, mask) for layer in range(self.dims.layers)):
             self.expect_same(results(Tiling(8)), dense, "tiles differ from dense attention")
+
+    def check_forms(self) -> None:
+        """Only an accelerator takes some of them, where a wrong one would go unnoticed."""
+
+        def both(layer: int, form: str, x: Hidden) -> tuple[Array, Array]:
+            layout = lay_out(self.method, Mask(self.dims.causal), x.shape).for_layer(layer)
+            q, k, v, x = self.project(self.method, x, layout, jnp.float32)
+            queries, keys = encoded_sides(self.method, q, k, v, x, layout)
+            bare = Operands(queries.q, keys.k, v, layout.visible, layout.mask, self.dims.scale)
+            terms = frozenset({form} | self.method.hooks(layer) & {"bias"} - {hook_of(form)})
+            formed = dense_reference(with_terms(bare, self.method, terms, queries, keys))
+            return formed, one_strip(self.method, queries, keys, self.query_and_key)
+
+        for layer in range(self.dims.layers):
+            hooks = self.method.hooks(layer)
+            for form in self.method.kernel_forms(layer):
+                alone = not hooks & {"score", "weights", "mix"} - {hook_of(form)}
+                holds = self.dims.causal or form not in SUMMED
+                if alone and holds and "positions" not in hooks:
+                    found, expected = jax.jit(both, static_argnums=(0, 1))(layer, form, self.x)
+                    self.expect_same(found, expected, f"`{form}` differs from `{hook_of(form)}`")
 
     def check_leaks(self, plain: np.ndarray) -> None:
         kept = self.segments == np.array([[2], [1]])

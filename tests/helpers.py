@@ -10,6 +10,10 @@ import pytest
 from flax import nnx
 
 import posemb
+from posemb.attention import backends
+from posemb.attention.layout import lay_out
+from posemb.attention.masks import Mask
+from posemb.attention.paths import self_attention
 from posemb.config.lookup import find_method
 from posemb.config.options import checked_options, construct
 from posemb.models.parameters import parameters, rebuilder
@@ -68,6 +72,22 @@ def make(
     )
     cls = find_method(name).cls if isinstance(name, str) else name
     return construct(cls, dims, nnx.Rngs(0), checked_options(cls.__name__, cls, options))
+
+
+def backend_of(method, length=4096, dtype="float32", layer=0, mask=None, packed=False, **how):
+    """The backend that attention takes. Nothing is computed."""
+    dims = method.dims
+
+    def attend(q, k, x, segments):
+        layout = lay_out(method, mask or Mask(dims.causal), q.shape, segments if packed else None)
+        return self_attention(method, q, k, k, x, layout.for_layer(layer), **how)
+
+    shapes = [(heads, dims.head_width) for heads in (dims.heads, dims.kv_heads)] + [(dims.width,)]
+    inputs = [jax.ShapeDtypeStruct((1, length, *shape), dtype) for shape in shapes]
+    with backends.recording() as used:
+        jax.eval_shape(attend, *inputs, jax.ShapeDtypeStruct((1, length), "int32"))
+    (backend,) = used.values()
+    return backend
 
 
 def normal(*shape, seed=0):

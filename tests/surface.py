@@ -67,7 +67,9 @@ def of_methods():
         cls = lookup.find_method(name).cls
         yield from arguments(f"posemb.methods.{name}.{cls.__name__}", cls.__init__)
         for option, parameter in lookup.options(cls).items():
-            yield from of_setting(f"option {name} {option}", parameter.annotation, parameter.default)
+            yield from of_setting(
+                f"option {name} {option}", parameter.annotation, parameter.default
+            )
         yield f"label {folder._label(resolve({METHOD: name}), Corpus('text'), None)}"
 
 

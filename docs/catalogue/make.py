@@ -140,7 +140,10 @@ def draw(entry):
 def usable(name):
     method = nnx.eval_shape(lambda: built(name, {}))
     places = "decoders, encoders and prefix LMs" if method.bidirectional else "causal decoders"
-    facts = [places, "runs in tiles" if can_tile(method, 0) else "runs in strips"]
+    facts = [
+        places,
+        "runs in tiles" if can_tile(method, 0, Mask(causal=True)) else "runs in strips",
+    ]
     facts.append("has parameters" if parameters(method) else "no parameters")
     if method.max_length:
         facts.append(f"defined up to {method.max_length // DIMS.train_length}x the training length")

@@ -1,12 +1,15 @@
-"""What suits a device: strip and tile sizes, and compiler options."""
+"""What suits a device: strip and tile sizes, the precision of products, and compiler options."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
+from posemb import mesh
 from posemb.attention.walk import Tiling
 
 
@@ -25,7 +28,23 @@ SMALLEST_STRIP, LARGEST_STRIP = 32, 256
 
 def platform() -> str:
     """One of cpu, gpu and tpu."""
-    return jax.default_backend()
+    target = mesh.target()
+    return target.platform if target else jax.default_backend()
+
+
+def interprets() -> bool:
+    """Whether Pallas kernels run as ordinary XLA code, which is slow but checks them."""
+    return platform() == "cpu"
+
+
+def precision(dtype: Any) -> str | None:
+    """JAX's setting. Without one, accelerators would multiply float32 matrices in fewer bits."""
+    chosen = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+    return chosen or ("highest" if jnp.dtype(dtype) == jnp.float32 else None)
+
+
+def true_precision(dtype: Any) -> contextlib.AbstractContextManager[Any]:
+    return jax.default_matmul_precision(precision(dtype))
 
 
 def budget() -> Budget:

@@ -1,12 +1,16 @@
 """Position methods inside a model of the user's own."""
 
+import typing
+
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from posemb.attention.case import Backend
+from posemb.attention.device import true_precision
 from posemb.attention.layout import lay_out
 from posemb.attention.masks import Mask
-from posemb.attention.paths import self_attention, true_precision
-from posemb.errors import require
+from posemb.attention.paths import self_attention
+from posemb.errors import require, require_choice
 from posemb.position import Hidden, Keys, Outputs, Position, Project, Queries, Values
 
 
@@ -25,12 +29,15 @@ def attend(
     layer: int = 0,
     segments: ArrayLike | None = None,
     project: Project | None = None,
+    *,
+    backend: Backend = "auto",
 ) -> Outputs:
     """Self-attention over [batch, length, heads, width] arrays, causal if `method.dims` is.
 
     Segment 0 is padding. Methods that act on embeddings need `posemb.embed` as well.
     `project(x) -> (q, k)` gives the layer's projections to the methods that reuse them.
     """
+    require_choice("backend", backend, typing.get_args(Backend))
     dims, tokens = method.dims, q.shape[:2]
     shapes = (q.shape, k.shape, v.shape[:-1])
     expected = (
@@ -51,5 +58,13 @@ def attend(
     layout = lay_out(method, Mask(dims.causal), q.shape, segments).for_layer(layer)
     with true_precision(q.dtype):
         return self_attention(
-            method, jnp.asarray(q), jnp.asarray(k), jnp.asarray(v), x, layout, project=project
+            method,
+            jnp.asarray(q),
+            jnp.asarray(k),
+            jnp.asarray(v),
+            x,
+            layout,
+            None,
+            backend,
+            project,
         )

@@ -88,6 +88,17 @@ class Weighed(NamedTuple):
     weights: Scores
 
 
+def as_strip(
+    queries: QuerySide, keys: KeySide, project: Project | None = None, slots: PerToken | None = None
+) -> Strip:
+    """`slots` says where the keys are, if they are not the row's first ones."""
+    slots = jnp.arange(keys.k.shape[1])[None] if slots is None else slots
+    mask = queries.visible.of(slots)[:, None]
+    return Strip(
+        queries.q, keys.k, keys.v, keys.extras, queries.extras, mask, queries.at, keys.at, project
+    )
+
+
 def weigh(
     method: Position,
     queries: QuerySide,
@@ -95,12 +106,7 @@ def weigh(
     project: Project | None = None,
     slots: PerToken | None = None,
 ) -> Weighed:
-    """`slots` says where the keys are, if they are not the row's first ones."""
-    slots = jnp.arange(keys.k.shape[1])[None] if slots is None else slots
-    mask = queries.visible.of(slots)[:, None]
-    strip = Strip(
-        queries.q, keys.k, keys.v, keys.extras, queries.extras, mask, queries.at, keys.at, project
-    )
+    strip = as_strip(queries, keys, project, slots)
     scores, bias = method.score(strip), None
     if "bias" in method.hooks(keys.at.layer):
         bias = checked_bias(method, strip.distance, keys.at.layer).swapaxes(0, 1)

@@ -4,46 +4,57 @@ Tiles on one diagonal cover the same distances, so a bias and its gradient are b
 diagonal, from one value per head and distance.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
-from posemb.attention.masks import Visible
+from posemb.attention import device
+from posemb.attention.operands import Operands, running_sum
 from posemb.attention.walk import Scalar, Step, Tiling, Walk, toeplitz
-from posemb.position import Keys, Outputs, Queries, Values
+from posemb.position import Outputs
 
 # A running maximum starts here and not at -inf, so that rows with no visible key stay finite.
 LOWEST = float(jnp.finfo(jnp.float32).min)
 
 
-def in_tiles(
-    q: Queries,
-    k: Keys,
-    v: Values,
-    biases: Float[Array, "heads distances"] | None,
-    visible: Visible,
-    scale: float,
-    tiling: Tiling,
-) -> Outputs:
-    """`biases` runs over query slot minus key slot, from -(keys - 1) to queries - 1."""
-    grouped = q.reshape(*q.shape[:2], k.shape[2], -1, q.shape[3])
-    if biases is not None:
-        # Give the key heads the same axis as in q, k and v.
-        biases = biases.reshape(1, 1, k.shape[2], -1, biases.shape[1])
-    out = _attend(tiling, scale, grouped, k, v, biases, visible)
-    return out.reshape(*q.shape[:3], v.shape[3])
+def in_tiles(x: Operands, tiling: Tiling | None = None) -> Outputs:
+    (batch, length, heads, width), key_heads = x.q.shape, x.k.shape[2]
+    q, biases, sums = x.q.reshape(batch, length, key_heads, -1, width), None, None
+    # Every array has its key heads on the same axis.
+    if x.table is not None:
+        biases = x.table.reshape(1, 1, key_heads, -1, x.table.shape[1])
+    if x.log_gates is not None:
+        sums = tuple(part.reshape(q.shape[:4]) for part in running_sum(x.log_gates))
+    plan = _Plan(tiling or _default_tiling(x), x.scale, device.precision(x.v.dtype))
+    return _attend(plan, q, x.k, x.v, biases, sums, x.visible).reshape(batch, length, heads, -1)
+
+
+class _Plan(NamedTuple):
+    tiling: Tiling
+    scale: float
+    precision: str | None  # the backward pass is traced outside the caller's setting
+
+
+def _default_tiling(x: Operands) -> Tiling:
+    (batch, queries, heads, _), (_, keys, key_heads, _) = x.q.shape, x.k.shape
+    reach = min(queries, keys, keys if x.mask.reach is None else x.mask.reach + 1)
+    tiling = device.tiling(batch, heads, key_heads, queries, reach)
+    if not x.mask.sinks:
+        return tiling
+    # Every diagonal has a tile of sinks, and pays for a whole run to reach it.
+    return dataclasses.replace(tiling, run=min(tiling.run, -(-reach // tiling.size)))
 
 
 def _product(spec: str, a: Array, b: Array) -> Array:
     """Matrix products over a step's tiles, accumulated in float32."""
-    precision = lax.Precision.HIGHEST if b.dtype == jnp.float32 else None
     a3, b3 = a.astype(b.dtype).reshape(-1, *a.shape[3:]), b.reshape(-1, *b.shape[3:])
-    out = jnp.einsum(spec, a3, b3, precision=precision, preferred_element_type=jnp.float32)
+    out = jnp.einsum(spec, a3, b3, preferred_element_type=jnp.float32)
     return out.reshape(*a.shape[:3], *out.shape[1:])
 
 
@@ -52,11 +63,22 @@ def _by_head(walk: Walk, x: Array) -> Array:
     return x.reshape(*x.shape[:3], -1, walk.tiling.size, walk.tiling.size)
 
 
-def _logits(walk: Walk, step: Step, q: Array, k: Array, bias: Array | None, scale: float) -> Array:
+def _cut_sums(walk: Walk, sums: Any) -> Any:
+    """The gates' running sums: the queries' coarse part, and both parts of the keys'."""
+    return sums and (walk.cut_queries(sums[0][..., None]), *(walk.cut_keys(x).mT for x in sums))
+
+
+def _logits(
+    walk: Walk, step: Step, q: Array, k: Array, bias: Array | None, sums: Any, scale: float
+) -> Array:
     products = _product("nqd,nkd->nqk", q, k)
     logits = _by_head(walk, products) * scale
     if bias is not None:
         logits += bias
+    if sums:  # the query's own remainder is the same for all its keys, so it cancels
+        coarse, fine = (walk.read(x, walk.key_corner(step))[..., None, :] for x in sums[1:])
+        own = walk.read(sums[0], walk.query_corner(step)).reshape(*logits.shape[:-1], 1)
+        logits += (own - coarse) - fine
     return jnp.where(walk.mask(step)[:, :, None, None], logits, -jnp.inf).reshape(products.shape)
 
 
@@ -64,8 +86,9 @@ def _diagonal_biases(walk: Walk, biases: Array, diagonal: Scalar) -> Array:
     return lax.dynamic_slice_in_dim(biases, walk.bias_start(diagonal), 2 * walk.tiling.size - 1, -1)
 
 
-def _forward(walk: Walk, scale: float, q: Array, k: Array, v: Array, biases: Array | None) -> Any:
-    q, k, v = walk.cut_queries(q), walk.cut_keys(k), walk.cut_keys(v)
+def _forward(walk: Walk, scale: float, *arrays: Any) -> Any:
+    q, k, v, biases, sums = arrays
+    q, k, v, sums = walk.cut_queries(q), walk.cut_keys(k), walk.cut_keys(v), _cut_sums(walk, sums)
     biases = None if biases is None else walk.pad_biases(biases)
 
     def visit_diagonal(diagonal: Scalar, carry: Any) -> Any:
@@ -74,7 +97,7 @@ def _forward(walk: Walk, scale: float, q: Array, k: Array, v: Array, biases: Arr
         def visit(step: Step, carry: Any) -> Any:
             here, there = walk.query_corner(step), walk.key_corner(step)
             out, peak, total = (walk.read(x, here) for x in carry)
-            logits = _logits(walk, step, walk.read(q, here), walk.read(k, there), bias, scale)
+            logits = _logits(walk, step, walk.read(q, here), walk.read(k, there), bias, sums, scale)
             new_peak = jnp.maximum(peak, logits.max(-1, keepdims=True))
             weights, fade = jnp.exp(logits - new_peak), jnp.exp(peak - new_peak)
             out = out * fade + _product("nqk,nkd->nqd", weights, walk.read(v, there))
@@ -94,10 +117,10 @@ def _forward(walk: Walk, scale: float, q: Array, k: Array, v: Array, biases: Arr
 
 
 def _backward(walk: Walk, scale: float, *arrays: Any) -> Any:
-    q, k, v, biases, out, log_total, d_out = arrays
+    q, k, v, biases, sums, out, log_total, d_out = arrays
     expected = (out.astype(jnp.float32) * d_out).sum(-1, keepdims=True)
     q, d_out, log_total, expected = map(walk.cut_queries, (q, d_out, log_total, expected))
-    k, v = walk.cut_keys(k), walk.cut_keys(v)
+    k, v, sums = walk.cut_keys(k), walk.cut_keys(v), _cut_sums(walk, sums)
     biases = None if biases is None else walk.pad_biases(biases)
     # Key gradients are gathered transposed, which spares transposing each tile of weights.
     q_t, d_out_t = q.mT, d_out.mT
@@ -110,20 +133,26 @@ def _backward(walk: Walk, scale: float, *arrays: Any) -> Any:
             d_bias = jnp.zeros_like(bias)
 
         def visit(step: Step, carry: Any) -> Any:
-            dq, dk_t, dv_t, d_bias = carry
+            dq, dk_t, dv_t, d_sums, d_bias = carry
             here, there = walk.query_corner(step), walk.key_corner(step)
             keys = walk.read(k, there)
-            logits = _logits(walk, step, walk.read(q, here), keys, bias, scale)
+            logits = _logits(walk, step, walk.read(q, here), keys, bias, sums, scale)
             weights = jnp.exp(logits - walk.read(log_total, here))
             d_weights = _product("nqd,nkd->nqk", walk.read(d_out, here), walk.read(v, there))
             d_logits = weights * (d_weights - walk.read(expected, here))
             if d_bias is not None:
                 d_bias += _by_head(walk, d_logits).sum((0, 1), keepdims=True)
+            if d_sums:
+                d_sums = (
+                    walk.add(d_sums[0], here, d_logits.sum(-1, keepdims=True)),
+                    walk.add(d_sums[1], there, _by_head(walk, d_logits).sum(-2)),
+                )
             weights, d_logits = weights.astype(v.dtype), d_logits.astype(k.dtype)
             return (
                 walk.add(dq, here, _product("nqk,nkd->nqd", d_logits, keys)),
                 walk.add(dk_t, there, _product("ndq,nqk->ndk", walk.read(q_t, here), d_logits)),
                 walk.add(dv_t, there, _product("ndq,nqk->ndk", walk.read(d_out_t, here), weights)),
+                d_sums,
                 d_bias,
             )
 
@@ -134,13 +163,18 @@ def _backward(walk: Walk, scale: float, *arrays: Any) -> Any:
             d_biases = lax.dynamic_update_slice_in_dim(d_biases, summed, start, -1)
         return (*grads, d_biases)
 
-    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), (q, k.mT, v.mT, biases))
-    dq, dk_t, dv_t, d_biases = walk.over_diagonals(visit_diagonal, zeros)
+    like = q, k.mT, v.mT, sums and sums[:2], biases
+    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), like)
+    dq, dk_t, dv_t, d_sums, d_biases = walk.over_diagonals(visit_diagonal, zeros)
+    if d_sums:  # the rows' sums are 0 in theory, and cancel the rounding of `out` in the columns'
+        d_fine = walk.join_queries(d_sums[0])[..., 0] - walk.join_keys(d_sums[1].mT)
+        d_sums = jnp.zeros_like(d_fine), d_fine
     return (
         walk.join_queries(dq * scale).astype(q.dtype),
         walk.join_keys(dk_t.mT * scale).astype(k.dtype),
         walk.join_keys(dv_t.mT).astype(v.dtype),
         None if biases is None else walk.unpad_biases(d_biases),
+        d_sums,
     )
 
 
@@ -161,27 +195,33 @@ def _over_key_heads(function: Callable[..., Any], groups: int, arrays: Any, resu
     return lax.fori_loop(0, key_heads // groups, visit, results)
 
 
-def _attend_and_save(tiling: Tiling, scale: float, *inputs: Any) -> tuple[Array, Any]:
-    q, k, v, biases, visible = inputs
-    forward = functools.partial(_forward, Walk(tiling, visible, *k.shape[:2]), scale)
+def _attend_and_save(plan: _Plan, *inputs: Any) -> tuple[Array, Any]:
+    *arrays, visible = inputs
+    q, k, v = arrays[:3]
+    forward = functools.partial(_forward, Walk(plan.tiling, visible, *k.shape[:2]), plan.scale)
     empty = jnp.zeros((*q.shape[:-1], v.shape[-1]), v.dtype), jnp.zeros((*q.shape[:-1], 1), "f")
-    out, log_total = _over_key_heads(forward, tiling.groups, (q, k, v, biases), empty)
+    with jax.default_matmul_precision(plan.precision):
+        out, log_total = _over_key_heads(forward, plan.tiling.groups, arrays, empty)
     return out, (inputs, out, log_total)
 
 
-def _gradients(tiling: Tiling, scale: float, saved: Any, d_out: Array) -> Any:
-    (q, k, v, biases, visible), out, log_total = saved
-    backward = functools.partial(_backward, Walk(tiling, visible, *k.shape[:2]), scale)
-    empty = jax.tree.map(jnp.zeros_like, (q, k, v, biases))
-    arrays = (q, k, v, biases, out, log_total, d_out)
-    return *_over_key_heads(backward, tiling.groups, arrays, empty), None
+def _gradients(plan: _Plan, saved: Any, d_out: Array) -> Any:
+    (*arrays, visible), out, log_total = saved
+    walk = Walk(plan.tiling, visible, *arrays[1].shape[:2])
+    backward = functools.partial(_backward, walk, plan.scale)
+    empty = jax.tree.map(jnp.zeros_like, tuple(arrays))
+    with jax.default_matmul_precision(plan.precision):
+        found = _over_key_heads(
+            backward, plan.tiling.groups, (*arrays, out, log_total, d_out), empty
+        )
+    return *found, None
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _attend(
-    tiling: Tiling, scale: float, q: Array, k: Array, v: Array, biases: Any, visible: Visible
+    plan: _Plan, q: Array, k: Array, v: Array, biases: Any, sums: Any, visible: Any
 ) -> Array:
-    return _attend_and_save(tiling, scale, q, k, v, biases, visible)[0]
+    return _attend_and_save(plan, q, k, v, biases, sums, visible)[0]
 
 
 _attend.defvjp(_attend_and_save, _gradients)

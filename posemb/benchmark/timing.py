@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 
 from posemb.attention import device
-from posemb.attention.paths import true_precision
 
 Name = TypeVar("Name")
 
@@ -32,6 +31,6 @@ def matmul_rate(dtype: str) -> float:
     shapes = [(8 * unit, unit, 4 * unit), (4 * unit, 4 * unit, 4 * unit)]
     product = device.jit(lambda a, b: a @ b)
     pairs = {(m, k, n): (jnp.ones((m, k), dtype), jnp.ones((k, n), dtype)) for m, k, n in shapes}
-    with true_precision(dtype):
+    with device.true_precision(dtype):
         seconds = median_seconds({s: functools.partial(product, *p) for s, p in pairs.items()}, 30)
     return max(2 * m * k * n / t for (m, k, n), t in seconds.items())

@@ -3,9 +3,18 @@
 import dataclasses
 from typing import Any, Literal
 
+from posemb.attention.case import Backend
 from posemb.data import objectives
 from posemb.errors import require, require_divides, require_positive
-from posemb.models.shape import Activation, Biases, NormKind, Placement, Shape, WindowLayers
+from posemb.models.shape import (
+    Activation,
+    Biases,
+    NormKind,
+    Placement,
+    Precision,
+    Shape,
+    WindowLayers,
+)
 
 POSITIVE = (
     *("vocabulary_size", "width", "layers", "heads", "kv_heads", "head_width"),
@@ -15,7 +24,7 @@ POSITIVE = (
 # These may change when a trained model is loaded, and then name a variant.
 VARIANT_KEYS = (
     *("model.window", "model.window_layers", "model.sinks", "model.mask_block"),
-    "model.dtype",
+    *("model.dtype", "model.matmul_precision"),
 )
 
 
@@ -53,6 +62,8 @@ class Model:
     active_experts: int | None = None
     balance_weight: float | None = None
     dtype: Literal["float32", "bfloat16"] = "float32"
+    matmul_precision: Precision | None = None
+    attention_backend: Backend = "auto"
     window: int | None = None
     window_layers: WindowLayers = "all"
     sinks: int | None = None

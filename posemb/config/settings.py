@@ -85,6 +85,7 @@ FREE_PREFIXES = ("eval.", "wandb.")
 FREE_KEYS = {
     *FREE_DATA_KEYS,
     "model.remat",
+    "model.attention_backend",
     "train.micro_batches",
     "train.log_every",
     "train.validate_every",

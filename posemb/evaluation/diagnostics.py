@@ -15,7 +15,6 @@ from jaxtyping import Array, Float, Int
 from posemb import hosts, mesh
 from posemb.attention import device
 from posemb.attention.layout import lay_out
-from posemb.attention.paths import true_precision
 from posemb.attention.strips import Weighed
 from posemb.evaluation.scoring import is_out_of_memory
 from posemb.evaluation.series import Examples
@@ -83,10 +82,10 @@ def examine(
     def log_probability(x: Array) -> Array:
         return jax.nn.log_softmax(model.logits(stack(x, layouts, last=1).states)[0, 0])[target]
 
-    with true_precision(model.shape.dtype):
+    with model.shape.precision():
         layers = list(stack.weighed(x, layouts, queries))
         gradient = jax.grad(log_probability)(x)
-    with true_precision(jnp.float32):
+    with jax.default_matmul_precision("highest"):
         looks = jax.tree.map(lambda *x: jnp.stack(x), *(_looks(w, edges) for w in layers))
     return looks, jnp.linalg.norm(gradient[0, ::-1], axis=-1)
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from flax import nnx
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from posemb.errors import require
 from posemb.methods._building import construct, inner_class
@@ -14,17 +14,22 @@ from posemb.position import (
     HOOKS,
     At,
     Bias,
+    Channels,
     Dims,
     Distances,
     Encoded,
+    Extras,
     Hidden,
     Keys,
+    LogGates,
     Outputs,
     PerToken,
     Position,
     Queries,
     Scores,
     Strip,
+    hook_of,
+    own_forms,
 )
 
 Inner = str | type[Position]
@@ -85,8 +90,14 @@ class Wrapper(Position):
         return self.inner
 
     def hooks(self, layer: int) -> frozenset[str]:
-        own = {h for h in HOOKS if getattr(type(self), h) is not getattr(Wrapper, h)}
-        return self.serving(layer).hooks(layer) | own
+        return self.serving(layer).hooks(layer) | self._own_hooks()
+
+    def kernel_forms(self, layer: int) -> frozenset[str]:
+        inner, own = self.serving(layer).kernel_forms(layer), self._own_hooks()
+        return own_forms(type(self), Wrapper) | {form for form in inner if hook_of(form) not in own}
+
+    def _own_hooks(self) -> set[str]:
+        return {h for h in HOOKS if getattr(type(self), h) is not getattr(Wrapper, h)}
 
     def positions(self, index: PerToken, key: PRNGKeyArray | None) -> PerToken:
         return self.inner.positions(index, key)
@@ -111,6 +122,18 @@ class Wrapper(Position):
 
     def constrain(self) -> None:
         self.inner.constrain()
+
+    def score_as_gates(self, extras: Extras, at: At) -> LogGates:
+        return self.serving(at.layer).score_as_gates(extras, at)
+
+    def score_as_bias(self, strip: Strip) -> Float[Array, "#batch heads queries keys"]:
+        return self.serving(strip.q_at.layer).score_as_bias(strip)
+
+    def bias_as_slopes(self, layer: int) -> Float[Array, " heads"]:
+        return self.serving(layer).bias_as_slopes(layer)
+
+    def bias_as_product(self, at: At) -> tuple[Channels, Channels]:
+        return self.serving(at.layer).bias_as_product(at)
 
 
 class Spreading(Wrapper):

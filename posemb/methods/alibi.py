@@ -35,3 +35,9 @@ class ALiBi(Position):
     def bias(self, distance: Distances, layer: int) -> Bias:
         n = jnp.abs(distance) - 0.5 * (distance > 0) if self.asymmetric else jnp.abs(distance)
         return -per_head(slopes(self.dims.heads), distance) * n
+
+    def bias_as_slopes(self, layer: int) -> Float[Array, " heads"]:
+        return slopes(self.dims.heads)
+
+    def kernel_forms(self, layer: int) -> frozenset[str]:
+        return frozenset() if self.asymmetric else super().kernel_forms(layer)

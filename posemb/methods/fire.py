@@ -16,7 +16,7 @@ Checked against: a float64 loop
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from posemb.errors import require_positive
 from posemb.methods._pairs import PairNetwork
@@ -36,6 +36,9 @@ class FIRE(Position):
         self.network = PairNetwork(dims.layers, 1, mlp_width, dims.heads, rngs)
 
     def score(self, strip: Strip) -> Scores:
+        return super().score(strip) + self.score_as_bias(strip)
+
+    def score_as_bias(self, strip: Strip) -> Float[Array, "#batch heads queries keys"]:
         layer, distance = strip.q_at.layer, strip.distance
 
         def psi_over_rate(x: Array) -> Array:
@@ -45,7 +48,7 @@ class FIRE(Position):
         multiplier = self.threshold_multiplier[layer] if self.dims.causal else 1.0
         span = jnp.maximum(span, jnp.abs(multiplier * self.threshold))
         share = psi_over_rate(distance) / psi_over_rate(jnp.maximum(span, 1))[..., None]
-        return super().score(strip) + self.network(share[:, None], layer, jax.nn.relu)
+        return self.network(share[:, None], layer, jax.nn.relu)
 
 
 def _log1p_over_x(x: Array) -> Array:

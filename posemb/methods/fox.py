@@ -16,7 +16,19 @@ from flax import nnx
 
 from posemb.errors import UsageError
 from posemb.methods._pairs import sum_after
-from posemb.position import At, Dims, Encoded, Hidden, Keys, Position, Queries, Scores, Strip
+from posemb.position import (
+    At,
+    Dims,
+    Encoded,
+    Extras,
+    Hidden,
+    Keys,
+    LogGates,
+    Position,
+    Queries,
+    Scores,
+    Strip,
+)
 
 
 class FoX(Position):
@@ -37,4 +49,8 @@ class FoX(Position):
         return q, k, jax.nn.log_sigmoid(x @ self.gate[at.layer] + self.offset[at.layer])
 
     def score(self, strip: Strip) -> Scores:
-        return super().score(strip) + sum_after(strip, strip.extras.mT[:, :, None])
+        gates = self.score_as_gates(strip.extras, strip.k_at)
+        return super().score(strip) + sum_after(strip, gates.mT[:, :, None])
+
+    def score_as_gates(self, extras: Extras, at: At) -> LogGates:
+        return extras

@@ -12,10 +12,11 @@ Checked against: NeMo
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jaxtyping import Array, Float
 
 from posemb import rotary
 from posemb.errors import require
-from posemb.position import Bias, Dims, Distances, Position, per_head
+from posemb.position import At, Bias, Channels, Dims, Distances, Position, per_head
 
 
 class Sandwich(Position):
@@ -34,8 +35,18 @@ class Sandwich(Position):
         self.first_frequency = first_frequency
 
     def bias(self, distance: Distances, layer: int) -> Bias:
+        angle = self._angles(jnp.abs(distance))
+        return (jnp.cos(angle) - 1).sum(-1) / per_head(self._compression(), distance)
+
+    def bias_as_product(self, at: At) -> tuple[Channels, Channels]:
+        angle = self._angles(at.position)
+        waves = jnp.concatenate([jnp.cos(angle), jnp.sin(angle)], -1)[:, :, None]
+        weighted = waves / self._compression()[:, None]
+        return weighted, jnp.broadcast_to(waves, weighted.shape)
+
+    def _angles(self, position: Distances) -> Float[Array, "*shape pairs"]:
         k = self.first_frequency + np.arange(self.width // 2)
-        angle = rotary.angles(jnp.abs(distance), 10000.0 ** (-2 * k / self.width))
-        heads = self.dims.heads
-        compression = 8 * jnp.arange(1, heads + 1) / heads
-        return (jnp.cos(angle) - 1).sum(-1) / per_head(compression, distance)
+        return rotary.angles(position, 10000.0 ** (-2 * k / self.width))
+
+    def _compression(self) -> Float[Array, " heads"]:
+        return 8 * jnp.arange(1, self.dims.heads + 1) / self.dims.heads

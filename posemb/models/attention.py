@@ -29,7 +29,7 @@ class Memory(NamedTuple):
 
 class Attention(nnx.Module):
     def __init__(self, shape: Shape, rngs: nnx.Rngs, inner_gain: float, outer_gain: float) -> None:
-        self.head_width = shape.head_width
+        self.head_width, self.backend = shape.head_width, shape.attention_backend
         wide, narrow = shape.heads * shape.head_width, shape.kv_heads * shape.head_width
         biased = shape.biases in ("qkv", "all")
         self.query = Linear(shape, shape.width, wide, rngs, biased=biased)
@@ -53,7 +53,9 @@ class Attention(nnx.Module):
         """The output, and what to remember: the cache with these keys added, or else the keys."""
         queries, keys = encoded_sides(method, self._queries(asking), *self.keys(x), x, layout)
         if cache is None:
-            out = attend_sides(method, queries, keys, layout, last, None, self._project, dropout)
+            out = attend_sides(
+                method, queries, keys, layout, last, self.backend, self._project, dropout
+            )
         else:
             out, cache = cached_attention(method, queries, keys, cache, self._project)
         return self._merge(out[:, -last:]), keys if cache is None else cache
@@ -69,7 +71,7 @@ class Attention(nnx.Module):
         visible = jax.tree.map(lambda edge: edge[:, -asking.shape[1] :], memory.visible)
         k, v = memory.projected[layer] if memory.projected else self.keys(memory.states)
         q = self._queries(asking)
-        return self._merge(cross_attention(dims, q, k, v, visible, dropout=dropout))
+        return self._merge(cross_attention(dims, q, k, v, visible, self.backend, dropout))
 
     def keys(self, x: Hidden) -> tuple[Keys, Values]:
         return self._heads(x, self.key, self.key_norm), self._heads(x, self.value)

@@ -8,7 +8,6 @@ from jaxtyping import Array, Float, Int
 
 from posemb.attention.cache import Cache, by_index, start_cache
 from posemb.attention.layout import Layout, lay_out
-from posemb.attention.paths import true_precision
 from posemb.attention.strips import take
 from posemb.errors import require
 from posemb.models.attention import Memory
@@ -43,7 +42,7 @@ def prefill(
         stack.position, stack.mask, segments.shape, segments, total, prefix=prompts.prefix
     )
     layouts = stack.layouts(whole)
-    with true_precision(model.shape.dtype):
+    with model.shape.precision():
         memory, _ = model.read(prompts.source, prompts.source_segments, whole, rows)
         if memory:
             projected = [block.cross_attention.keys(memory.states) for block in stack.blocks]
@@ -67,7 +66,7 @@ def advance(
     )
     parts = [layout.part(state.read, count) for layout in state.layouts]
     memory = _for_tokens(state.memory, state.read, count)
-    with true_precision(model.shape.dtype):
+    with model.shape.precision():
         out = model.stack(model.embed(tokens), parts, memory=memory, caches=state.caches)
         return model.logits(out.states), state._replace(caches=out.keys, read=state.read + count)
 

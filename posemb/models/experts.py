@@ -4,6 +4,7 @@ Tokens are sorted by expert into groups of one size, and each group is one matri
 `jax.lax.ragged_dot` would be shorter, but on a CPU it multiplies every token by every expert.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -12,7 +13,8 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from posemb.models.layers import INIT_DEVIATION, Linear, activate
+from posemb.attention import device
+from posemb.models.layers import INIT_DEVIATION, Linear, activate, with_whole
 from posemb.models.shape import Shape
 from posemb.position import Hidden
 
@@ -23,45 +25,55 @@ Owners = Int[Array, " groups"]
 Kernels = Float[Array, "experts inputs outputs"]
 
 
-def _product(spec: str, a: Array, b: Array, dtype: Any) -> Array:
-    precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
-    out = jnp.einsum(spec, a, b.astype(a.dtype), precision=precision)
-    return out.astype(dtype)
+def _product(spec: str, a: Array, b: Array, dtype: Any, precision: str | None) -> Array:
+    return jnp.einsum(spec, a, b.astype(a.dtype), precision=precision).astype(dtype)
 
 
-def _by_group(spec: str, x: Array, kernels: Kernels, owners: Owners) -> Array:
-    return lax.map(lambda group: _product(spec, group[0], kernels[group[1]], x.dtype), (x, owners))
+def _by_group(
+    spec: str, x: Array, kernels: Kernels, owners: Owners, precision: str | None
+) -> Array:
+    return lax.map(
+        lambda group: _product(spec, group[0], kernels[group[1]], x.dtype, precision), (x, owners)
+    )
 
 
-@jax.custom_vjp
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
 def grouped_product(
-    x: Float[Array, "groups size inputs"], kernels: Kernels, owners: Owners
+    x: Float[Array, "groups size inputs"], kernels: Kernels, owners: Owners, precision: str | None
 ) -> Float[Array, "groups size outputs"]:
     """Its automatic gradient would add a whole array of kernels for every group."""
-    return _by_group("ti,io->to", x, kernels, owners)
+    return _by_group("ti,io->to", x, kernels, owners, precision)
 
 
-def _gradients(saved: tuple[Array, Kernels, Owners], d_out: Array) -> tuple[Array, Kernels, None]:
+def _gradients(
+    precision: str | None, saved: tuple[Array, Kernels, Owners], d_out: Array
+) -> tuple[Array, Kernels, None]:
     x, kernels, owners = saved
 
     def add(total: Kernels, group: tuple[Array, Array, Array]) -> tuple[Kernels, None]:
         x, d_out, owner = group
-        summed = total[owner] + _product("ti,to->io", x, d_out, total.dtype)
+        summed = total[owner] + _product("ti,to->io", x, d_out, total.dtype, precision)
         return lax.dynamic_update_index_in_dim(total, summed, owner, 0), None
 
     d_kernels, _ = lax.scan(add, jnp.zeros_like(kernels), (x, d_out, owners))
-    return _by_group("to,io->ti", d_out, kernels, owners), d_kernels, None
+    return _by_group("to,io->ti", d_out, kernels, owners, precision), d_kernels, None
 
 
-grouped_product.defvjp(lambda *inputs: (grouped_product(*inputs), inputs), _gradients)
+grouped_product.defvjp(lambda *inputs: (grouped_product(*inputs), inputs[:3]), _gradients)
 
 
 class ExpertLinear(nnx.Module):
-    def __init__(self, sizes: tuple[int, int, int], rngs: nnx.Rngs, gain: float) -> None:
+    def __init__(
+        self, shape: Shape, sizes: tuple[int, int, int], rngs: nnx.Rngs, gain: float
+    ) -> None:
+        self.dtype, self.sizes, self.remat = shape.dtype, sizes, shape.remat
         self.kernel = nnx.Param(gain * INIT_DEVIATION * jax.random.normal(rngs.params(), sizes))
 
     def __call__(self, x: Float[Array, "groups size inputs"], owners: Owners) -> Array:
-        return grouped_product(x, self.kernel[...], owners)
+        precision = device.precision(x.dtype)
+        return with_whole(
+            self, lambda x, kernels: grouped_product(x, kernels, owners, precision), x
+        )
 
 
 def _seat(chosen: Int[Array, " choices"], experts: int) -> tuple[Array, Owners, int]:
@@ -83,9 +95,9 @@ class Experts(nnx.Module):
         self.router = Linear(shape, shape.width, shape.experts, rngs)
         self.router.dtype = "float32"  # rounded logits would tie, and favour the first experts
         sizes = (shape.experts, shape.width, shape.feed_forward_width)
-        self.up = ExpertLinear(sizes, rngs, inner_gain)
-        self.gate = ExpertLinear(sizes, rngs, inner_gain) if shape.gated else None
-        self.down = ExpertLinear((sizes[0], sizes[2], sizes[1]), rngs, outer_gain)
+        self.up = ExpertLinear(shape, sizes, rngs, inner_gain)
+        self.gate = ExpertLinear(shape, sizes, rngs, inner_gain) if shape.gated else None
+        self.down = ExpertLinear(shape, (sizes[0], sizes[2], sizes[1]), rngs, outer_gain)
 
     def __call__(
         self, x: Hidden, real: Bool[Array, "#batch length"]

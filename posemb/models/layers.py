@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from posemb import mesh
 from posemb.models.shape import Shape
 from posemb.position import Hidden
 
@@ -22,6 +23,16 @@ NONLINEARITIES: dict[str, Callable[[Array], Array]] = {
 }
 
 
+def with_whole(layer: Any, product: Callable[[Array, Array], Array], x: Array) -> Array:
+    """Under FSDP a layer's matrix is fetched for each pass, so that no device keeps them all."""
+
+    def apply(x: Array, part: Array) -> Array:
+        return product(x, mesh.whole(part, layer.sizes, layer.dtype))
+
+    refetch = layer.kernel.shape != layer.sizes and not layer.remat  # or its whole block does
+    return (jax.checkpoint(apply) if refetch else apply)(x, layer.kernel[...])
+
+
 class Linear(nnx.Module):
     def __init__(
         self,
@@ -32,7 +43,7 @@ class Linear(nnx.Module):
         gain: float = 1,
         biased: bool = False,
     ) -> None:
-        self.dtype = shape.dtype
+        self.dtype, self.sizes, self.remat = shape.dtype, (inputs, outputs), shape.remat
         draw = jax.random.normal(rngs.params(), (inputs, outputs))
         self.kernel = nnx.Param(gain * INIT_DEVIATION * draw)
         self.bias = nnx.Param(jnp.zeros(outputs)) if biased else None
@@ -40,7 +51,8 @@ class Linear(nnx.Module):
     def __call__(self, x: Float[Array, "*tokens inputs"]) -> Float[Array, "*tokens outputs"]:
         # With two token axes, XLA's CPU backend copies and transposes both operands of the weight
         # gradient, which costs more than the product.
-        flat = x.reshape(-1, x.shape[-1]).astype(self.dtype) @ self.kernel[...].astype(self.dtype)
+        flat = x.reshape(-1, x.shape[-1]).astype(self.dtype)
+        flat = with_whole(self, lambda x, kernel: x @ kernel.astype(self.dtype), flat)
         if self.bias is not None:
             flat += self.bias[...].astype(self.dtype)
         return flat.reshape(*x.shape[:-1], -1)

@@ -1,8 +1,12 @@
 """What fixes a model, apart from its position method and its seed."""
 
+import contextlib
 import dataclasses
-from typing import Literal
+from typing import Any, Literal
 
+import jax
+
+from posemb.attention.case import Backend
 from posemb.attention.masks import Mask
 from posemb.position import Dims
 
@@ -11,6 +15,7 @@ Placement = Literal["pre", "post", "sandwich", "deep"]
 Activation = Literal["gelu", "gelu_exact", "relu", "swiglu", "geglu"]
 Biases = Literal["none", "qkv", "not_qkv", "all"]
 WindowLayers = Literal["all", "even", "odd"]
+Precision = Literal["highest", "tensorfloat32", "bfloat16"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +51,8 @@ class Shape:
     experts: int | None = None
     active_experts: int = 2
     balance_weight: float = 0.01
+    attention_backend: Backend = "auto"
+    matmul_precision: Precision | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "head_width", self.head_width or self.width // self.heads)
@@ -57,6 +64,11 @@ class Shape:
     @property
     def norm_follows_sum(self) -> bool:
         return self.norm_placement in ("post", "deep")
+
+    def precision(self) -> contextlib.AbstractContextManager[Any]:
+        """Of float32 products. JAX's own setting is overruled, since no run would record it."""
+        default = "highest" if self.dtype == "float32" else None
+        return jax.default_matmul_precision(self.matmul_precision or default)
 
     def mask(self, causal: bool, layer: int) -> Mask:
         windowed = self.window_layers in ("all", ("even", "odd")[layer % 2])

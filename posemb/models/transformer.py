@@ -10,7 +10,6 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from posemb.attention.dropout import NO_DROPOUT, Dropout
 from posemb.attention.layout import Layout, lay_out
 from posemb.attention.masks import visible_across
-from posemb.attention.paths import true_precision
 from posemb.errors import require
 from posemb.models import loss
 from posemb.models.attention import Memory
@@ -76,7 +75,7 @@ class Transformer(nnx.Module):
         A classifier's answer is at each row's last token. In a prefix LM, each document's first
         `prefix` tokens see each other.
         """
-        with true_precision(self.shape.dtype):
+        with self.shape.precision():
             states, _ = self._states(tokens, source, segments, source_segments, length, prefix)
             return self.logits(states)
 
@@ -100,7 +99,7 @@ class Transformer(nnx.Module):
         dropout = self._dropout(key, np.arange(len(tokens)) if rows is None else rows)
         # The experts' load is that of whole rows, in the final layer too.
         last = None if self.shape.experts else targets.shape[1]
-        with true_precision(self.shape.dtype):
+        with self.shape.precision():
             states, imbalances = self._states(tokens, **inputs, key=key, last=last, dropout=dropout)
             states = self._head_input(states[:, -targets.shape[1] :])
             scored = loss.score(states, self._head_kernel(), jnp.asarray(targets))

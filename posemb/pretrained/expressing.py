@@ -15,7 +15,14 @@ CARRIED = (
     *("vocabulary", "width", "layers", "heads", "kv_heads", "head_width", "feed_forward_width"),
     *("norm", "norm_epsilon", "activation", "biases", "tie_embeddings"),
 )
-LEAVE_LOGITS_ALONE = ("dtype", "remat", "dropout", "attention_dropout")
+LEAVE_LOGITS_ALONE = (
+    "dtype",
+    "matmul_precision",
+    "attention_backend",
+    "remat",
+    "dropout",
+    "attention_dropout",
+)
 FOLLOW_OTHERS = ("active_experts", "balance_weight", "window_layers", "classes")
 ROPE_TYPES = {ours: theirs for theirs, ours in rope.METHODS.items()} | {"ntk": "default"}
 # The options that keep their names in transformers' scaling section.

@@ -21,7 +21,13 @@ from posemb.runs.corpus import require_same_tokenizer
 from posemb.runs.origin import Origin, Published, Stored, open_origin
 from posemb.runs.variants import Variant, variants_of, varies_the_model
 
-CHANGEABLE = (*FREE_DATA_KEYS, *FREE_PREFIXES, *SOURCE_KEYS, "train.fsdp")
+CHANGEABLE = (
+    *FREE_DATA_KEYS,
+    *FREE_PREFIXES,
+    *SOURCE_KEYS,
+    "train.fsdp",
+    "model.attention_backend",
+)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -72,7 +72,7 @@ def _listed(settings: Settings) -> dict[str, Flat]:
             require(
                 varies_the_model(key),
                 f"eval.variants.{name} cannot set {key}. Variants are scored on the same targets, "
-                "so they may change only the method, its options, the mask and model.dtype.",
+                "so they may change only the method, its options, the mask and the precision.",
             )
     return listed
 
@@ -119,7 +119,7 @@ def _changed(saved: Flat, now: Experiment, digests: dict[str, str]) -> list[str]
     alike = all(words == first for words in others)
     words = first if alike else [f"{stack}.{w}" for stack, ws in by_stack.items() for w in ws]
     return words + [
-        f"{k.removeprefix('model.')}={flat[k]}" for k in VARIANT_KEYS if flat[k] != saved[k]
+        f"{k.removeprefix('model.')}={flat[k]}" for k in VARIANT_KEYS if flat[k] != saved.get(k)
     ]
 
 

@@ -24,7 +24,14 @@ from posemb.runs.variants import varies_the_model
 INIT_FROM = "train.init_from"
 TOKENIZER_KEYS = ("data.tokenizer", "data.vocabulary_size")
 # Beside the method and the mask, these leave the meaning of the parent's weights as it is.
-RETUNABLE = ("dropout", "attention_dropout", "attention_scale", "balance_weight", "remat")
+RETUNABLE = (
+    "dropout",
+    "attention_dropout",
+    "attention_scale",
+    "balance_weight",
+    "remat",
+    "attention_backend",
+)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,6 @@
-"""What can be shown about GPUs and TPUs without one, and the real kernel where there is one."""
+"""What can be shown about GPUs and TPUs without one, and the real kernels where there is one."""
 
-import functools
+import dataclasses
 
 import jax
 import jax.numpy as jnp
@@ -8,135 +8,278 @@ import numpy as np
 import pytest
 
 import posemb
-from posemb import console
-from posemb.attention import device, fused
-from posemb.attention.masks import Mask
+from posemb import console, mesh
+from posemb.attention import backends, device, probe
+from posemb.attention.case import Case
+from posemb.attention.kernels import cudnn, ranges, splash
+from posemb.attention.layout import lay_out
+from posemb.attention.masks import Mask, Visible
+from posemb.attention.operands import dense_reference, running_sum
 from posemb.config.experiment import resolve
 from posemb.data.examples import Batch
+from posemb.methods.alibi import ALiBi
+from posemb.methods.fox import FoX
 from posemb.training.parallel import stepper
-from tests.attention.reference import allowed, dense, with_gradients
-from tests.helpers import METHOD, close, make, normal
+from tests.attention.reference import allowed, dense, random_segments, with_gradients
+from tests.helpers import METHOD, backend_of, close, make, normal
 
-interpreted_splash = functools.partial(fused.splash, interpret=True)
+GROUPED = ((4, 16), (2, 16), (2, 16))
+CAUSAL = Mask(True)
 
 
-@pytest.fixture
-def pretend(monkeypatch):
-    """Choose paths as if on another platform, with this kernel."""
-    console.note_once.cache_clear()
+def case(*hooks, mask=CAUSAL, length=200, dtype="float32", heads=GROUPED, **more):
+    return Case(mask, frozenset(hooks), length, length, heads, dtype, **more)
 
-    def on(platform, kernel=None):
-        monkeypatch.setattr(device, "platform", lambda: platform)
-        if kernel:
-            monkeypatch.setitem(fused.KERNELS, platform, ("test", kernel))
 
-    return on
+def absent(platform):
+    return mesh.targeting(
+        mesh.Target(platform, platform, jax.sharding.AbstractMesh((1,), (mesh.AXIS,)))
+    )
 
 
 @pytest.mark.parametrize(
-    ("mask", "segmented"),
-    [(Mask(True), False), (Mask(True, 40), True), (Mask(False, 40), False), (Mask(False), True)],
+    ("name", "how", "on_gpu", "on_tpu"),
+    [
+        ("rope", {}, "cudnn", "splash"),
+        ("rope", {"length": 128}, "cudnn", "splash"),
+        ("rope", {"length": 16}, "dense", "dense"),
+        ("rope", {"packed": True}, "pallas", "splash"),
+        ("rope", {"mask": Mask(True, block=8)}, "pallas", "tiles"),
+        ("rope", {"mask": Mask(True, 8, sinks=2)}, "tiles", "tiles"),
+        ("rope", {"dtype": "float32"}, "tiles", "splash"),
+        ("rope", {"dtype": "float32", "length": 512}, "dense", "dense"),
+        ("rope", {"last": 8}, "strips", "strips"),
+        ("alibi", {}, "pallas", "splash"),
+        ("alibi", {"mask": Mask(False)}, "pallas", "tiles"),
+        ("sandwich", {}, "pallas", "splash"),
+        ("kerple", {}, "pallas", "tiles"),
+        ("relative", {"length": 512}, "pallas", "dense"),
+        ("fox", {}, "pallas", "splash"),
+        ("fox", {"mask": Mask(True, 8, sinks=2)}, "strips", "strips"),
+        ("fire", {"length": 2048}, "cudnn", "strips"),
+        ("fire", {"length": 2047}, "strips", "strips"),
+        ("fire", {}, "strips", "strips"),
+        ("xpos", {}, "strips", "strips"),
+    ],
     ids=str,
 )
-def test_splash_matches_the_reference(mask, segmented):
-    segments = np.array(
-        [[0] * 9 + [1] * 60 + [2] * 131, [1] * 200] if segmented else [[1] * 200] * 2
-    )
-    inputs = normal(2, 200, 4, 32), *normal(2, 2, 200, 2, 32)
-    expected = with_gradients(lambda *qkv: dense(*qkv, allowed(segments, mask), 0.3), *inputs)
-    given = jnp.asarray(segments) if segmented else None
-    close(
-        with_gradients(lambda *qkv: interpreted_splash(*qkv, given, mask, 0.3), *inputs),
-        expected,
-        1e-4,
-    )
+def test_the_route(name, how, on_gpu, on_tpu):
+    for platform, expected in (("gpu", on_gpu), ("tpu", on_tpu)):
+        with absent(platform):
+            assert backend_of(make(name), **{"dtype": "bfloat16"} | how) == expected
 
 
-def right(q, k, v, segments, mask, scale):
-    return jax.nn.dot_product_attention(q, k, v, scale=scale, is_causal=True)
+def test_a_form_lapses_when_its_hook_is_changed():
+    class Steeper(ALiBi):
+        def bias(self, distance, layer):
+            return 2 * super().bias(distance, layer)
+
+    class Sharper(FoX):
+        def score(self, strip):
+            return 2 * super().score(strip)
+
+    class Unbacked(posemb.Position):
+        def score_as_gates(self, extras, at): ...
+
+    changed = [make(Steeper), make(Sharper), make(Unbacked), make("alibi", asymmetric=True)]
+    assert not any(method.kernel_forms(0) for method in (*changed, make("dape", inner="fox")))
+    assert make("logn", inner="fox").kernel_forms(0) == {"score_as_gates"}
 
 
-def ignores_the_scale(q, k, v, segments, mask, scale):
-    return jax.nn.dot_product_attention(q, k, v, is_causal=True)
+def test_the_public_check_finds_a_wrong_form():
+    class Shallow(ALiBi):
+        def bias_as_slopes(self, layer):
+            return super().bias_as_slopes(layer) / 2
+
+    with pytest.raises(AssertionError, match="`bias_as_slopes` differs from `bias`"):
+        posemb.testing.check(Shallow)
 
 
-def wrong_gradient(q, k, v, segments, mask, scale):
-    return right(q, jax.lax.stop_gradient(k), v, segments, mask, scale)
+@pytest.mark.parametrize(
+    ("backend", "name", "how", "reason"),
+    [
+        ("cudnn", "rope", {}, "does not run on a CPU"),
+        ("tiles", "xpos", {}, "cannot run the method's `score` hook"),
+        ("pallas", "rope", {"mask": Mask(True, 8, sinks=2)}, "no sinks"),
+        ("splash", "kerple", {}, "cannot run the method's `bias` hook"),
+        ("splash", "rope", {"mask": Mask(True, block=8)}, "no mask of blocks"),
+    ],
+)
+def test_a_named_backend_that_cannot_serve_says_why(backend, name, how, reason):
+    with absent("cpu"), pytest.raises(posemb.UsageError, match=f"{backend} backend.*{reason}"):
+        backend_of(make(name), backend=backend, **how)
+
+
+def right(x):
+    return jax.nn.dot_product_attention(x.q, x.k, x.v, scale=x.scale, is_causal=True)
+
+
+def ignores_the_scale(x):
+    return jax.nn.dot_product_attention(x.q, x.k, x.v, is_causal=True)
+
+
+def wrong_gradient(x):
+    return right(dataclasses.replace(x, k=jax.lax.stop_gradient(x.k)))
+
+
+def raises(x):
+    raises.count += 1
+    raise RuntimeError("no such instruction\nand a long trace")
 
 
 @pytest.mark.parametrize(
     ("kernel", "said"),
     [
         (right, ""),
-        (interpreted_splash, ""),
         (ignores_the_scale, "its output differs from the reference"),
-        (wrong_gradient, "its dk differs from the reference"),
-        (fused.cudnn, "it needs model.dtype=bfloat16"),
+        (wrong_gradient, "its gradient for k differs from the reference"),
+        (raises, "no such instruction."),
     ],
-    ids=["right", "splash", "wrong output", "wrong gradient", "unsupported"],
+    ids=["right", "wrong output", "wrong gradient", "raises"],
 )
-def test_a_kernel_is_used_only_if_it_matches(pretend, capsys, kernel, said):
-    pretend("gpu", kernel)
-    inputs, method = normal(3, 1, 600, 2, 16), make("nope", 2, 16)
+def test_a_kernel_is_used_only_if_it_matches(monkeypatch, capsys, kernel, said):
+    console.note_once.cache_clear()
+    monkeypatch.setattr(device, "platform", lambda: "tpu")
+    monkeypatch.setattr(backends, "kernel", lambda name: kernel)
+    raises.count, inputs, method = 0, normal(3, 1, 600, 2, 16), make("nope", 2, 16)
     expected = with_gradients(
         lambda *qkv: dense(*qkv, np.tri(600, dtype=bool)[None], 0.25), *inputs
     )
     close(with_gradients(lambda *qkv: posemb.attend(method, *qkv), *inputs), expected, 1e-4)
-    program = str(jax.make_jaxpr(lambda *qkv: posemb.attend(method, *qkv))(*inputs))
-    assert ("name=_attend" in program) == bool(said)
+    assert backend_of(method, 600) == ("tiles" if said else "splash")
     error = capsys.readouterr().err
     assert said in error
-    assert error.count("using tiles") == bool(said)
+    assert error.count("Not using splash") == bool(said)
+    if said:
+        with pytest.raises(posemb.UsageError, match=said):
+            backend_of(method, 600, backend="splash")
+    assert raises.count == (kernel is raises)
 
 
-def test_cudnn_is_asked_for_the_same_window(monkeypatch):
+def test_the_probe_starts_the_gates_sum_where_a_long_input_ends(monkeypatch):
+    def in_one_float(x):
+        return splash.attend(x)
+
+    long, form = case("score", length=1 << 23), frozenset({"score_as_gates"})
+    assert probe.probe(splash.attend, long, form, None) is None
+    monkeypatch.setattr(splash, "running_sum", lambda gates: (0 * gates, gates.cumsum(1)))
+    assert "differs" in probe.probe(in_one_float, long, form, None)
+
+
+@pytest.mark.parametrize(
+    "tried",
+    [case(mask=Mask(True, 3)), case("bias"), case("score_as_bias")],
+    ids=["window", "table", "pairs"],
+)
+def test_cudnn_is_asked_the_right_question(monkeypatch, tried):
     library = jax.nn.dot_product_attention
     monkeypatch.setattr(
         jax.nn, "dot_product_attention", lambda *a, implementation, **k: library(*a, **k)
     )
-    assert (
-        fused.probe(fused.cudnn, ((4, 16), (2, 16), (2, 16)), jnp.bfloat16, False, Mask(True, 3))
-        is None
-    )
-    fused.probe.cache_clear()
+    errors = probe.relative_errors(cudnn.attend, dense_reference, probe.sample(tried))
+    assert max(errors.values()) < 1e-5
 
 
+def test_the_gates_sum_keeps_near_differences_after_a_million_tokens():
+    gates = -np.logaddexp(0, normal(1, 1 << 20, 1))
+    coarse, fine = (np.asarray(part, float) for part in jax.jit(running_sum)(gates))
+    found, exact = np.diff((coarse + fine)[0, -2000:, 0]), gates[0, -1999:, 0]
+    assert np.abs(found - exact).max() < 1e-4
+
+
+@pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize(
-    ("platform", "target", "method", "marker"),
-    [
-        ("gpu", "cuda", "rope", "__cudnn$fmhaSoftmaxBackward"),
-        ("gpu", "cuda", "kerple", "stablehlo.while"),
-        ("gpu", "cuda", "xpos", "stablehlo.while"),
-        ("tpu", "tpu", "rope", "tpu_custom_call"),
-        ("tpu", "tpu", "relative", "stablehlo.while"),
-    ],
+    "mask",
+    [Mask(True), Mask(False), Mask(True, 30), Mask(False, 30), Mask(True, None, 16)],
+    ids=str,
 )
-def test_the_training_step_lowers(pretend, monkeypatch, platform, target, method, marker):
-    pretend(platform)
-    monkeypatch.setattr(fused, "probe", lambda *_: None)  # it would need the device
+def test_the_gpu_kernel_skips_hidden_tiles_and_masks_only_cut_ones(mask, packed):
+    segments = random_segments(np.random.default_rng(0), 2, 96) if packed else np.ones((2, 96), int)
+    sees = allowed(segments, mask)
+    visible = Visible(
+        *jax.jit(lambda: lay_out(make("alibi"), mask, (2, 96), segments).visible)()[:2]
+    )
+    some = sees.reshape(2, 12, 8, 24, 4).any((2, 4))
+    every = (sees | ~sees.any(2, keepdims=True)).reshape(2, 12, 8, 24, 4).all((2, 4))
+    both = jax.jit(lambda v: (ranges.by_query_tile(v, 8, 4), ranges.by_key_tile(v, 8, 4, 96)))
+    for ends, axes in zip(both(visible), ((0, 1, 2), (0, 2, 1)), strict=True):
+        needed, whole = some.transpose(axes), every.transpose(axes)
+        begin, unmasked, cut, end = np.moveaxis(ends, -1, 0)[..., None]
+        tile = np.arange(needed.shape[-1])
+        visited, bare = (begin <= tile) & (tile < end), (unmasked <= tile) & (tile < cut)
+        assert (visited >= needed).all()
+        assert (bare <= whole).all()
+        if not packed:
+            assert (visited == needed).all()
+            assert (bare == whole).all()
+
+
+def lowered_step(monkeypatch, platform, config):
+    monkeypatch.setattr(device, "platform", lambda: platform)
+    monkeypatch.setattr(backends, "probe", lambda *_: None)  # it would need the device
     monkeypatch.setattr(
         "jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91000
     )
-    sizes = {"model.width": 128, "model.heads": 2, "model.layers": 1, "train.length": 1024}
-    experiment = resolve(sizes | {METHOD: method, "model.dtype": "bfloat16"})
-    model, ids = experiment.build(), np.zeros((2, 1024), np.int32)
-    steps = stepper(model, experiment.settings.train, 0, experiment.objective.widths)
+    experiment = resolve({"model.width": 128, "model.heads": 2, "model.layers": 1} | config)
+    ids = np.zeros((2, experiment.settings.train.length), np.int32)
+    steps = stepper(experiment.outline(), experiment.settings.train, 0, experiment.objective.widths)
     traced = jax.jit(steps.step).trace(steps.like, Batch(ids, ids, ids == 0))
-    text = traced.lower(lowering_platforms=(target,)).as_text()
+    return traced.lower(lowering_platforms=({"gpu": "cuda"}.get(platform, platform),)).as_text()
+
+
+@pytest.mark.parametrize(
+    ("platform", "method", "length", "marker"),
+    [
+        ("gpu", "rope", 512, "__cudnn$fmhaSoftmaxBackward"),
+        ("gpu", "fire", 512, "__cudnn$fmhaScaleBiasSoftmaxBackward"),
+        ("gpu", "xpos", 1024, "stablehlo.while"),
+        ("tpu", "rope", 512, "tpu_custom_call"),
+        ("tpu", "alibi", 512, "tpu_custom_call"),
+        ("tpu", "sandwich", 512, "tpu_custom_call"),
+        ("tpu", "fox", 512, "tpu_custom_call"),
+        ("tpu", "relative", 1024, "stablehlo.while"),
+    ],
+)
+def test_the_training_step_lowers(monkeypatch, platform, method, length, marker):
+    config = {METHOD: method, "train.length": length, "model.dtype": "bfloat16"}
+    config["model.feed_forward_width"] = 64
+    text = lowered_step(monkeypatch, platform, config)
     assert marker in text
-    assert "1024x1024x" not in text
+    assert (f"{length}x{length}x" in text) <= (method == "fire")
+
+
+@pytest.mark.parametrize(("key", "name"), [(None, "HIGHEST"), ("tensorfloat32", "HIGH")])
+def test_every_product_has_the_precision_of_the_key(monkeypatch, key, name):
+    config = {"train.length": 1024, "model.experts": 2, "model.matmul_precision": key}
+    with jax.default_matmul_precision("bfloat16"):  # no run would record it
+        text = lowered_step(monkeypatch, "gpu", config)
+    products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
+    assert len(products) > 20
+    assert all(f"precision = [{name}, {name}]" in line for line in products)
+
+
+def test_attend_keeps_the_precision_that_its_caller_set():
+    method, x = make("rope"), normal(1, 4, 4, 8)
+    for given, name in ((None, "HIGHEST"), ("tensorfloat32", "HIGH")):
+        with jax.default_matmul_precision(given):
+            text = jax.jit(lambda x: posemb.attend(method, x, x, x)).lower(x).as_text()
+        assert text.count(f"precision = [{name}, {name}]") == 2
+
+
+def test_splash_lowers_for_arrays_that_lie_on_several_chips():
+    """As in generation, which runs under a plain jit."""
+    chips = jax.sharding.AbstractMesh((2,), (mesh.AXIS,))
+    method = make("alibi", 2, 64)
+    with mesh.targeting(mesh.Target("TPU", "tpu", chips)):
+        x = jax.ShapeDtypeStruct((1, 513, 2, 64), jnp.bfloat16, sharding=mesh.on_mesh(mesh.WHOLE))
+        traced = jax.jit(lambda x: posemb.attend(method, x, x, x)).trace(x)
+        assert "tpu_custom_call" in traced.lower(lowering_platforms=("tpu",)).as_text()
 
 
 @pytest.mark.skipif(jax.default_backend() == "cpu", reason="needs a GPU or TPU")
 @pytest.mark.parametrize("mask", [Mask(True), Mask(True, 48), Mask(False)], ids=str)
-def test_this_devices_kernel_matches_the_reference(mask):
-    _, kernel = fused.KERNELS[device.platform()]
-    assert fused.probe(kernel, ((4, 64), (2, 64), (2, 64)), jnp.bfloat16, False, mask) is None
-
-
-@pytest.mark.parametrize("kernel", [fused.cudnn, fused.splash])
-@pytest.mark.parametrize("mask", [Mask(True, 8, sinks=2), Mask(True, block=8)], ids=str)
-def test_fused_kernels_refuse_sinks_and_blocks(kernel, mask):
-    x = jnp.zeros((1, 128, 1, 8), jnp.bfloat16)
-    with pytest.raises(NotImplementedError, match="mask"):
-        kernel(x, x, x, None, mask, 1.0)
+def test_this_devices_kernels_match_the_reference(mask):
+    tried = case(mask=mask, dtype="bfloat16", heads=((4, 64), (2, 64), (2, 64)))
+    for name in backends.FUSED:
+        if not tried.refusal(name, device.platform()):
+            assert probe.probe(backends.kernel(name), tried, frozenset(), None) is None

@@ -8,10 +8,10 @@ import pytest
 import posemb
 from posemb.attention.layout import lay_out
 from posemb.attention.masks import Mask
-from posemb.attention.paths import choose_path, self_attention
+from posemb.attention.paths import self_attention
 from posemb.attention.walk import Tiling, Walk
 from tests.attention.reference import allowed, random_segments
-from tests.helpers import EACH_METHOD, make
+from tests.helpers import EACH_METHOD, backend_of, make
 
 
 def lowered(method, length, heads=4, width=8):
@@ -48,18 +48,21 @@ def test_a_learned_bias_at_4096_tokens_needs_at_most_64_mib(name):
 
 def test_the_path_follows_from_the_hooks():
     class OwnBias(posemb.Position):
-        def bias(self, distance, layer): ...
+        def bias(self, distance, layer):
+            return super().bias(distance, layer)
 
     class Remapped(OwnBias):
-        def positions(self, index, key): ...
+        def positions(self, index, key):
+            return index
 
     class OwnSoftmax(posemb.Position):
-        def weights(self, strip, scores): ...
+        def weights(self, strip, scores):
+            return scores
 
-    methods = (OwnBias, "rope", Remapped, OwnSoftmax, "xpos")
-    paths = [choose_path(make(method), 0, 4096, 4096) for method in methods]
-    assert paths == ["tiles", "tiles", "strips", "strips", "strips"]
-    assert choose_path(make(OwnBias), 0, 64, 64) == "dense"
+    methods = (OwnBias, "rope", "fox", Remapped, OwnSoftmax, "xpos")
+    paths = [backend_of(make(method)) for method in methods]
+    assert paths == ["tiles", "tiles", "tiles", "strips", "strips", "strips"]
+    assert backend_of(make(OwnBias), 64) == "dense"
 
 
 @pytest.mark.parametrize("packed", [False, True])
@@ -113,6 +116,6 @@ def test_strips_skip_most_hidden_pairs(mask, share):
             return super().score(strip)
 
     method, x = make(Counting), jnp.zeros((1, 1024, 4, 8))
-    self_attention(method, x, x, x, None, lay_out(method, mask, x.shape), force=32)
+    self_attention(method, x, x, x, None, lay_out(method, mask, x.shape), backend=32)
     jax.effects_barrier()
     assert 0 < sum(pairs) <= share * 1024**2

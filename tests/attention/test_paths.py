@@ -8,12 +8,15 @@ from flax import nnx
 
 import posemb
 from posemb.attention import device
+from posemb.attention.kernels import pallas
 from posemb.attention.layout import lay_out
 from posemb.attention.masks import Mask, find_documents, visible_across
 from posemb.attention.paths import cross_attention, self_attention
 from posemb.attention.walk import Tiling
+from posemb.methods._pairs import sum_after
+from posemb.models.parameters import parameters, rebuilder
 from tests.attention.reference import allowed, dense, random_segments, with_gradients
-from tests.helpers import close, make, normal
+from tests.helpers import close, make, normal, perturbed
 
 
 def seeds(quick, thorough):
@@ -30,6 +33,41 @@ class Lookup(posemb.Position):
 
     def bias(self, distance, layer):
         return self.table[...][:, distance]
+
+
+class Gated(Lookup):
+    """With gates that are given outright."""
+
+    def __init__(self, dims, rngs, table, gates):
+        super().__init__(dims, rngs, table)
+        self.gates = nnx.Param(gates)
+
+    def encode(self, q, k, x, at):
+        return q, k, self.gates[...]
+
+    def score(self, strip):
+        return super().score(strip) + sum_after(strip, strip.extras.mT[:, :, None])
+
+    def score_as_gates(self, extras, at):
+        return extras
+
+
+def between_key_and_query(gates):
+    """[batch, heads, query, key], as a product with a matrix of zeros and ones."""
+    i, j, t = np.ogrid[: gates.shape[1], : gates.shape[1], : gates.shape[1]]
+    return jnp.einsum("bth,ijt->bhij", gates, (j < t) & (t <= i), precision="highest")
+
+
+@pytest.fixture
+def small_blocks(monkeypatch, seed):
+    """So that short inputs have several tiles. A GPU has none under 16."""
+    sizes = [(16, 16), (32, 16), (16, 32)] + [(8, 4), (4, 8)] * device.interprets()
+    blocks = [
+        pallas.Blocks(*sizes[n], warps=4)
+        for n in np.random.default_rng(seed).integers(len(sizes), size=4)
+    ]
+    schedule = pallas.Schedule(*blocks[:3], blocks[3]._replace(step=blocks[3].own))
+    monkeypatch.setattr(pallas, "default_schedule", lambda x: schedule)
 
 
 def random_shapes(random):
@@ -60,7 +98,26 @@ def test_self_attention_with_sinks(seed):
     )
 
 
-def check_self_attention(random, random_mask):
+@seeds(4, 30)
+def test_the_gpu_kernel(seed, small_blocks):
+    check_self_attention(
+        np.random.default_rng([3, seed]),
+        lambda pick: Mask(pick(True, False), pick(None, None, 1, 5, 21), pick(None, None, 3, 8)),
+        backends=["pallas"],
+    )
+
+
+@seeds(2, 12)
+def test_forget_gates(seed, small_blocks):
+    check_self_attention(
+        np.random.default_rng([4, seed]),
+        lambda pick: Mask(True, pick(None, None, 5, 21), pick(None, None, 8)),
+        backends=["tiles", "pallas"],
+        gated=True,
+    )
+
+
+def check_self_attention(random, random_mask, backends=("dense", "strips", "tiles"), gated=False):
     pick, batch, heads, key_heads, tiling = random_shapes(random)
     length = int(random.integers(1, 70))
     mask = random_mask(pick)
@@ -69,28 +126,34 @@ def check_self_attention(random, random_mask):
     last = pick(length, length, max(length // 5, 1))
     q = jnp.asarray(normal(batch, length, heads, 4), dtype)
     k, v = (jnp.asarray(normal(batch, length, key_heads, w, seed=1), dtype) for w in (4, 6))
-    inputs = (q, k, v, normal(heads, 2 * length))
+    inputs = (q, k, v, normal(heads, 2 * length), -(np.abs(normal(batch, length, heads)) ** 3))
     dims = posemb.Dims(4 * heads, heads, key_heads, 4, 1, mask.causal, length, scale=0.7)
     sees = allowed(np.ones((batch, length)) if segments is None else segments, mask)
     count = jax.jit(lambda: lay_out(posemb.Position(dims, None), mask, q.shape, segments).at.count)
     assert (count() == np.maximum(sees.sum(-1), 1)).all()
     distance = np.arange(length)[:, None] - np.arange(length)
-    expected = with_gradients(
-        lambda q, k, v, table: dense(q, k, v, sees, 0.7, table[:, distance] * biased)[:, -last:],
-        *inputs,
-    )
-    for force in ("dense", pick(1, 4, 7, 32), tiling):
 
-        def ours(q, k, v, table, force=force):
+    def reference(q, k, v, table, gates):
+        bias = table[:, distance] * biased + (between_key_and_query(gates) if gated else 0)
+        return dense(q, k, v, sees, 0.7, bias)[:, -last:]
+
+    expected, sized = (
+        with_gradients(reference, *inputs),
+        {"strips": pick(1, 4, 7, 32), "tiles": tiling},
+    )
+    for backend in backends:
+
+        def ours(q, k, v, table, gates, backend=backend):
             method = Lookup(dims, None, table) if biased else posemb.Position(dims, None)
+            method = Gated(dims, None, table * biased, gates) if gated else method
             layout = lay_out(method, mask, q.shape, segments)
-            return self_attention(method, q, k, v, None, layout, last, force)
+            return self_attention(method, q, k, v, None, layout, last, sized.get(backend, backend))
 
         close(with_gradients(ours, *inputs), expected, 2e-5 if dtype == jnp.float32 else 0.05)
 
 
 @seeds(4, 20)
-def test_cross_attention(seed):
+def test_cross_attention(seed, small_blocks):
     random = np.random.default_rng([1, seed])
     _, batch, heads, key_heads, tiling = random_shapes(random)
     lengths = random.integers(1, 50, 2).tolist()
@@ -102,11 +165,35 @@ def test_cross_attention(seed):
     inputs = normal(batch, lengths[0], heads, 4), *normal(2, batch, lengths[1], key_heads, 4)
     expected = with_gradients(lambda *qkv: dense(*qkv, (a == b) & (a != 0), 0.5), *inputs)
     dims, visible = make("nope", heads, 4, kv_heads=key_heads).dims, visible_across(ours, theirs)
-    for force in ("dense", tiling):
+    for force in ("dense", tiling, *["pallas"] * (seed % 2)):
         found = with_gradients(
             lambda *qkv, force=force: cross_attention(dims, *qkv, visible, force), *inputs
         )
         close(found, expected, 2e-5)
+
+
+@seeds(2, 10)
+def test_biases_folded_into_splash(seed):
+    random = np.random.default_rng([5, seed])
+    pick, batch, heads, key_heads, _ = random_shapes(random)
+    name, length = ("fox", "alibi", "sandwich", "rope")[seed % 4], int(random.integers(1, 300))
+    causal = name in ("fox", "alibi") or pick(True, False)
+    method = perturbed(make(name, heads, 8, causal, kv_heads=key_heads))
+    mask, segments = (
+        Mask(causal, pick(None, 40)),
+        pick(None, random_segments(random, batch, length)),
+    )
+    inputs = normal(batch, length, heads, 8), *normal(2, batch, length, key_heads, 8)
+
+    def results(backend):
+        def attend(values, q, k, v, x):
+            given = rebuilder(method)(values)
+            layout = lay_out(given, mask, q.shape, segments)
+            return self_attention(given, q, k, v, x, layout, None, backend)
+
+        return with_gradients(attend, parameters(method), *inputs, normal(batch, length, 8 * heads))
+
+    close(results("splash"), results("dense"), 3e-4)
 
 
 @pytest.mark.parametrize(("platform", "length"), [("cpu", 333), ("gpu", 1100)])

@@ -13,7 +13,7 @@ from posemb.attention.walk import Tiling
 from tests.helpers import close, make, normal
 
 every_path = pytest.mark.parametrize(
-    "force", ["dense", 1, Tiling(2)], ids=["dense", "strips", "tiles"]
+    "force", ["dense", 1, Tiling(2), "pallas"], ids=["dense", "strips", "tiles", "pallas"]
 )
 
 
@@ -80,6 +80,7 @@ def test_positions_restart_in_each_document_and_skip_padding():
         ({"segments": np.array([1, 1, 1])}, "must have the input's shape"),
         ({"k": normal(1, 4, 3, 8)}, r"\[batch, length, heads, head_width\]"),
         ({"v": normal(1, 3, 4, 8).astype(np.float16)}, "float32 or all bfloat16"),
+        ({"backend": "flash"}, "backend cannot be 'flash'"),
         ({"layer": 1}, "layer must be from 0 to 0"),
     ],
 )

@@ -10,11 +10,10 @@ import pytest
 from scipy import stats
 
 import posemb
-from posemb.attention.paths import choose_path
 from posemb.config import keys, options, stacks
 from posemb.config.experiment import resolve
 from posemb.models.parameters import named, parameters
-from tests.helpers import METHOD, OPTION, SMALL, close, make, tokens
+from tests.helpers import METHOD, OPTION, SMALL, backend_of, close, make, tokens
 
 
 def config(method=None, **given):
@@ -55,7 +54,7 @@ def test_constraints_and_declarations_pass_through():
 def test_a_wrapper_keeps_the_tile_path_where_it_can():
     def paths(name, inner):
         method = make(name, layers=2, inner=inner)
-        return [choose_path(method, layer, 4096, 4096) for layer in range(2)]
+        return [backend_of(method, layer=layer) for layer in range(2)]
 
     assert paths("logn", "kerple") == paths("pose", "rope") == ["tiles", "tiles"]
     assert paths("pose", "kerple") == paths("dape", "kerple") == ["strips", "strips"]

@@ -1,0 +1,98 @@
+"""Chooses the backend of each layer's attention, and keeps a record of the choices."""
+
+import contextlib
+import importlib
+from collections.abc import Callable, Iterator, Mapping
+
+from posemb import console, mesh
+from posemb.attention import device
+from posemb.attention.case import PLATFORMS, Case
+from posemb.attention.probe import Kernel, probe
+from posemb.errors import require
+
+FUSED = tuple(PLATFORMS)
+Route = tuple[str, Callable[[Case], bool]]
+
+
+def _fusing(case: Case, shortest: int) -> bool:
+    return case.span >= shortest and not case.few_queries
+
+
+_SHORT: Route = ("dense", lambda case: case.span <= device.budget().dense_keys)
+_LOOPS: tuple[Route, ...] = (
+    ("tiles", lambda case: not case.few_queries),
+    ("strips", lambda _: True),
+)
+# `auto` takes the first backend that suits the case and can serve it.
+ROUTES: dict[str, tuple[Route, ...]] = {
+    "cpu": (_SHORT, *_LOOPS),
+    "gpu": (
+        ("cudnn", lambda case: _fusing(case, 32) and case.plain),
+        ("pallas", lambda case: _fusing(case, 32) and case.dtype == "bfloat16"),
+        ("cudnn", lambda case: _fusing(case, 32)),
+        _SHORT,
+        *_LOOPS,
+    ),
+    "tpu": (
+        ("splash", lambda case: _fusing(case, 128) and case.dtype == "bfloat16"),
+        _SHORT,
+        ("splash", lambda case: _fusing(case, 128) and case.plain),
+        *_LOOPS,
+    ),
+}
+_records: list[dict[str, str]] = []
+
+
+def kernel(backend: str) -> Kernel:
+    """Pallas takes a second to import, so a kernel is loaded on first use."""
+    return importlib.import_module(f"posemb.attention.kernels.{backend}").attend
+
+
+def choose(case: Case, wanted: str = "auto") -> str:
+    chosen = _route(case) if wanted == "auto" else wanted
+    reason = case.refusal(chosen, device.platform()) or _probed(chosen, case)
+    require(
+        not reason,
+        f"The {wanted} backend cannot serve {case.kind} attention over {case.keys:,} tokens: "
+        f"{reason}. Set model.attention_backend=auto, or name another.",
+    )
+    for record in _records:
+        record[case.kind] = chosen
+    # Only the real cuDNN can plan its own calls, so for a target the next in line stands in.
+    return _route(case, without="cudnn") if chosen == "cudnn" and mesh.target() else chosen
+
+
+def _route(case: Case, without: str | None = None) -> str:
+    refusals = {}
+    for backend, suits in ROUTES[device.platform()]:
+        if backend == without or not suits(case):
+            continue
+        if reason := case.refusal(backend, device.platform()):
+            refusals[backend] = reason
+        elif reason := _probed(backend, case):
+            console.note_once(f"Not using {backend} attention: {reason}.")
+        else:
+            break
+    for name in filter(refusals.get, () if backend in FUSED else FUSED):
+        console.note_once(f"Not using {name} attention: {refusals[name]}.")
+    return backend
+
+
+def _probed(backend: str, case: Case) -> str | None:
+    if backend not in FUSED or device.interprets() or mesh.target():
+        return None
+    return probe(kernel(backend), case, case.forms(backend), device.precision(case.dtype))
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[dict[str, str]]:
+    """The backend of each kind of layer that is traced meanwhile."""
+    _records.append({})
+    try:
+        yield _records[-1]
+    finally:
+        _records.pop()
+
+
+def in_words(used: Mapping[str, str]) -> str:
+    return ", ".join(f"{kind} on {backend}" for kind, backend in used.items())

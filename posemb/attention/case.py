@@ -1,0 +1,93 @@
+"""What decides how one layer's attention can run, and why a backend cannot run it."""
+
+import dataclasses
+from typing import Literal
+
+from posemb.attention.masks import Mask
+from posemb.position import hook_of
+
+Backend = Literal["auto", "dense", "strips", "tiles", "cudnn", "splash", "pallas"]
+
+# Dense attention and strips call a method's hooks. The others need its logits in these forms.
+FORMS = {
+    "tiles": {"bias", "score_as_gates"},
+    "pallas": {"bias", "score_as_gates"},
+    "cudnn": {"bias", "score_as_bias"},
+    "splash": {"bias_as_slopes", "bias_as_product", "score_as_gates"},
+}
+SUMMED = frozenset({"score_as_gates", "bias_as_slopes"})  # the forms that give log gates
+PLATFORMS = {"cudnn": ("gpu",), "pallas": ("gpu", "cpu"), "splash": ("tpu", "cpu")}
+PAIRWISE = frozenset({"bias", "score", "weights", "mix"})
+LONGEST_DENSE_BIAS = 2048
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    mask: Mask
+    hooks: frozenset[str]  # with the method's kernel forms
+    queries: int  # that are wanted
+    keys: int
+    heads: tuple[tuple[int, ...], ...]  # the count and width of q's, k's and v's
+    dtype: str
+    segmented: bool = False
+    prefix: bool = False
+    cross: bool = False
+    dropout: bool = False
+
+    @property
+    def plain(self) -> bool:
+        return not self.hooks & PAIRWISE
+
+    @property
+    def span(self) -> int:
+        return min(self.queries, self.keys) if self.cross else self.keys
+
+    @property
+    def few_queries(self) -> bool:
+        """Tiles and kernels take every query, which pays unless most are unwanted."""
+        return not self.cross and 4 * self.queries < self.keys
+
+    @property
+    def kind(self) -> str:
+        """Of layer, in words."""
+        name = "causal" if self.mask.causal else "prefix" if self.prefix else "bidirectional"
+        traits = {
+            "bias": "bias" in self.hooks,
+            "scores": "score" in self.hooks,
+            "window": self.mask.window,
+            "blocks": self.mask.block,
+        }
+        words = "+".join(["cross" if self.cross else name, *filter(traits.get, traits)])
+        return words + " (last queries)" * self.few_queries
+
+    def forms(self, backend: str) -> frozenset[str]:
+        """The hooks that a backend calls. Gates are summed over an unbroken run of earlier keys."""
+        unbroken = self.mask.causal and not self.mask.sinks
+        usable = sorted(self.hooks & (FORMS[backend] if unbroken else FORMS[backend] - SUMMED))
+        return frozenset({hook_of(form): form for form in usable}.values())  # one for each hook
+
+    def refusal(self, backend: str, platform: str) -> str | None:
+        """The first reason why this backend cannot serve, if there is one."""
+        if backend not in FORMS:
+            return None
+        mask, forms = self.mask, self.forms(backend)
+        unmet = (self.hooks & PAIRWISE) - set(map(hook_of, forms))
+        library, cudnn = backend in ("cudnn", "splash"), backend == "cudnn"
+        reasons = {
+            f"it does not run on a {platform.upper()}": platform
+            not in PLATFORMS.get(backend, (platform,)),
+            f"it cannot run the method's `{min(unmet, default='')}` hook": unmet,
+            "it needs consecutive positions for a bias": "positions" in self.hooks
+            and forms - {"score_as_gates"},
+            "it has no attention dropout": self.dropout,
+            "it has no sinks": mask.sinks and backend != "tiles",
+            "it has no mask of blocks or of a prefix": library and (mask.block or self.prefix),
+            "it has no cross attention": library and self.cross,
+            "it needs model.dtype=bfloat16": cudnn and self.dtype != "bfloat16",
+            "it has no padding or packing": cudnn and self.segmented,
+            "its windows look only back": cudnn and mask.window and not mask.causal,
+            f"it takes a bias only at even lengths up to {LONGEST_DENSE_BIAS:,}": cudnn
+            and forms
+            and (self.keys % 2 or self.keys > LONGEST_DENSE_BIAS),
+        }
+        return next(filter(reasons.get, reasons), None)

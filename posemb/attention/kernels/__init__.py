@@ -1,0 +1,1 @@
+"""Fused attention for accelerators: cuDNN, our own Pallas kernel for GPUs, and splash for TPUs."""

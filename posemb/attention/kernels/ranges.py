@@ -1,0 +1,91 @@
+"""Which tiles each program of the GPU kernel visits, worked out in memory linear in length.
+
+A range has four ends: cut tiles lie between the first two and the last two, and between the middle
+two lie whole tiles, which need no mask. Queries that see no key are ignored, since the kernel gives
+them no weight either way.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from posemb.attention.masks import Visible
+
+PerTile = Int[Array, "#batch tiles"]
+Ranges = Int[Array, "#batch programs 4"]
+FAR = 1 << 30
+
+
+class Extent(NamedTuple):
+    """The key slots that some query of a tile sees, and those that all of them see."""
+
+    some_first: PerTile
+    some_last: PerTile
+    all_first: PerTile
+    all_last: PerTile
+
+
+def _extent(visible: Visible, size: int) -> Extent:
+    first, last = (x.reshape(len(x), -1, size) for x in (visible.first, visible.last))
+    sees = first <= last
+    return Extent(
+        first.min(2, where=sees, initial=FAR),
+        last.max(2, where=sees, initial=-FAR),
+        first.max(2, where=sees, initial=-FAR),
+        last.min(2, where=sees, initial=FAR),
+    )
+
+
+def _in_order(begin: Array, whole: Array, cut: Array, end: Array) -> Ranges:
+    end = jnp.maximum(end, 0)
+    begin = jnp.minimum(begin, end)
+    whole = jnp.clip(whole, begin, end)
+    return jnp.stack([begin, whole, jnp.clip(cut, whole, end), end], -1).astype(jnp.int32)
+
+
+def _first_reaching(values: PerTile, levels: Int[Array, " programs"]) -> Array:
+    """For each level, the first tile whose value is at least that, or the number of tiles."""
+    peaks = jax.lax.cummax(values, 1)
+    return jax.vmap(lambda row: jnp.searchsorted(row, levels, method="scan_unrolled"))(peaks)
+
+
+def _after_last_reaching(values: PerTile, levels: Int[Array, " programs"]) -> Array:
+    return values.shape[1] - _first_reaching(values[:, ::-1], levels)
+
+
+def by_query_tile(visible: Visible, queries: int, keys: int) -> Ranges:
+    """The key tiles of each query tile, for tiles of these sizes."""
+    seen = _extent(visible, queries)
+    return _in_order(
+        seen.some_first // keys,
+        -(-seen.all_first // keys),
+        (seen.all_last + 1) // keys,
+        seen.some_last // keys + 1,
+    )
+
+
+def by_key_tile(visible: Visible, queries: int, keys: int, length: int) -> Ranges:
+    """The query tiles of each tile of `length` keys."""
+    seen, first = _extent(visible, queries), jnp.arange(0, length, keys)
+    last = first + keys - 1
+    return _in_order(
+        _first_reaching(seen.some_last, first),
+        _after_last_reaching(-seen.all_last, 1 - last),
+        _first_reaching(seen.all_first, first + 1),
+        _after_last_reaching(-seen.some_first, -last),
+    )
+
+
+def by_diagonal(visible: Visible, size: int, diagonals: Int[Array, " programs"]) -> Ranges:
+    """The query tiles on each diagonal, which is a query tile's number less a key tile's."""
+    seen = _extent(visible, size)
+    tile = jnp.arange(seen.some_first.shape[1])
+    bounds = (
+        (tile - seen.some_first // size, diagonals),
+        (seen.some_last // size - tile, -diagonals),
+    )
+    begin = jnp.maximum(*(_first_reaching(*bound) for bound in bounds))
+    end = jnp.minimum(*(_after_last_reaching(*bound) for bound in bounds))
+    return _in_order(begin, end, end, end)

@@ -1,0 +1,101 @@
+"""JAX's attention for TPUs. It takes no bias, so one is folded into more channels of q and k.
+
+A TPU multiplies in bfloat16, so each added channel holds only values that bfloat16 holds exactly.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+from jaxtyping import Array
+
+from posemb.attention import device
+from posemb.attention.masks import Mask
+from posemb.attention.operands import Operands, running_sum
+from posemb.position import Channels, LogGates, Outputs, per_query_head
+
+BLOCKS = (512, 256, 128)
+ADDED_AT_ONCE = 16  # channels, by a matrix unit
+
+
+def attend(x: Operands) -> Outputs:
+    mesh = jax.typeof(x.q).sharding.mesh
+    if mesh.size > 1 and not mesh.manual_axes:
+        # XLA cannot split this kernel, and JAX refuses to try. Each device does all of it.
+        whole = PartitionSpec()
+        return jax.shard_map(_attend, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)(
+            x
+        )
+    return _attend(x)
+
+
+def _attend(x: Operands) -> Outputs:
+    from jax.experimental.pallas.ops.tpu.splash_attention import SegmentIds
+
+    batch, length, heads, _ = x.q.shape
+    padding = -length % min(BLOCKS)
+    real = jnp.ones((batch, length), jnp.int32) if x.segments is None else x.segments
+    ids = jnp.pad(real, ((0, 0), (0, padding)))
+    inputs = [jnp.pad(a, ((0, 0), (0, padding), (0, 0), (0, 0))).swapaxes(1, 2) for a in _folded(x)]
+    # The kernel's compiler has no other precision.
+    exact = x.q.dtype == jnp.float32 and device.precision(x.q.dtype) == "highest"
+    with jax.default_matmul_precision("highest" if exact else "default"):
+        out = jax.vmap(_kernel(x.mask, length + padding, heads))(*inputs, SegmentIds(ids, ids))
+    out = out.swapaxes(1, 2)[:, :length].astype(x.v.dtype)
+    return jnp.where((real != 0)[..., None, None], out, 0)
+
+
+def _kernel(mask: Mask, size: int, heads: int) -> Any:
+    from jax.experimental.pallas.ops.tpu import splash_attention as library
+
+    block = next(b for b in BLOCKS if size % b == 0)
+    pattern: Any = (library.CausalMask if mask.causal else library.FullMask)((size, size))
+    if mask.window:
+        reach = mask.window - 1
+        pattern = library.LocalMask((size, size), (reach, 0 if mask.causal else reach), 0)
+    sizes = library.BlockSizes(
+        block, block, block_q_dkv=block, block_kv_dkv=block, block_q_dq=block, block_kv_dq=block
+    )
+    return library.make_splash_mha_single_device(
+        library.MultiHeadMask([pattern] * heads), block_sizes=sizes, interpret=device.interprets()
+    )
+
+
+def _folded(x: Operands) -> Sequence[Array]:
+    """q, k and v, such that q.k is the whole logit."""
+    added, dtype = [], x.q.dtype
+    if x.log_gates is not None:
+        added.append(_gate_channels(x.log_gates))
+        dtype = jnp.float32  # with dq and dk in bfloat16, the gates' gradient is up to 60% wrong
+    if x.factors is not None:
+        (a, small_a), (b, small_b) = (_split(factor, 2) for factor in x.factors)
+        added.append((jnp.concatenate([a, a, small_a], -1), jnp.concatenate([b, small_b, b], -1)))
+    if not added:
+        return x.q * x.scale, x.k, x.v
+    k, v = (per_query_head(a, x.q.shape[2]) for a in (x.k, x.v))
+    q, k = (jnp.concatenate(side, -1) for side in zip(*added, (x.q * x.scale, k), strict=True))
+    return [a.astype(dtype) for a in (q, k, v)]
+
+
+def _gate_channels(log_gates: LogGates) -> tuple[Channels, Channels]:
+    """Their product is the running sum at the query less that at the key.
+
+    The large parts come first, in a group of their own, so they cancel before a small one is added.
+    """
+    coarse, fine = (_split(part, 3) for part in running_sum(log_gates))
+    one, zero = jnp.ones_like(log_gates), jnp.zeros_like(log_gates)
+    parts = [*coarse, *[zero] * (ADDED_AT_ONCE // 2 - len(coarse)), *fine, zero]
+    queries = jnp.stack([channel for part in parts for channel in (part, one)], -1)
+    return queries, jnp.stack([channel for part in parts for channel in (one, -part)], -1)
+
+
+def _split(x: Array, terms: int) -> list[Array]:
+    """Terms of 8 bits each that add up to x. The first carries the gradient."""
+    fixed = jax.lax.stop_gradient(x)
+    parts: list[Array] = []
+    for _ in range(terms):
+        # XLA may drop a pair of casts, but not this.
+        parts.append(jax.lax.reduce_precision(fixed - sum(parts), 8, 7))
+    return [parts[0] + (x - fixed), *parts[1:]]

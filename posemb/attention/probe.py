@@ -1,0 +1,111 @@
+"""A kernel is used only after it has matched dense attention, on this device, in this process."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from posemb.attention.case import SUMMED, Case
+from posemb.attention.masks import find_documents, visible_across, visible_within
+from posemb.attention.operands import Operands, dense_reference
+from posemb.position import Outputs
+
+Kernel = Callable[[Operands], Outputs]
+
+LENGTH, REACH = 300, 48
+# Relative to each array's norm. A TPU kernel multiplies in bfloat16 whatever the dtype.
+TOLERANCE = 0.03
+
+
+def probe(kernel: Kernel, case: Case, forms: frozenset[str], precision: str | None) -> str | None:
+    """How the kernel fails or differs, in values or gradients, on a small input like this case."""
+    window, block = (size and min(size, REACH) for size in (case.mask.window, case.mask.block))
+    mask, keys = dataclasses.replace(case.mask, window=window, block=block), min(case.keys, LENGTH)
+    queries = min(case.queries, LENGTH - REACH) if case.cross else keys
+    small = dataclasses.replace(case, mask=mask, hooks=forms, queries=queries, keys=keys)
+    # A sum of gates loses precision as it grows, so it starts from about where the real one ends.
+    gated = forms & SUMMED
+    start = 1 << case.keys.bit_length() if gated else 0
+    return _in_another_thread(kernel, small, start, precision)
+
+
+@functools.cache
+def _in_another_thread(kernel: Kernel, case: Case, start: int, precision: str | None) -> str | None:
+    """That is outside any jit that is being traced, so the probe really runs."""
+
+    def compare() -> str | None:
+        with jax.default_matmul_precision(precision):
+            errors = relative_errors(kernel, dense_reference, sample(case, start))
+        wrong = next((name for name, error in errors.items() if not error <= TOLERANCE), None)
+        return wrong and f"its {wrong} differs from the reference by {errors[wrong]:.0%}"
+
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            return pool.submit(compare).result()
+        except Exception as error:  # libraries and compilers refuse with many kinds of error
+            return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def sample(case: Case, start: int = 0) -> Operands:
+    """Two random rows, with the terms of the case's hooks."""
+    random, queries, keys = np.random.default_rng(0), case.queries, case.keys
+    (heads, width), key_heads, value_heads = case.heads
+
+    def normal(*shape: int, dtype: str = "float32") -> jax.Array:
+        return jnp.asarray(random.normal(size=shape), dtype)
+
+    def documents(length: int) -> Any:
+        place = np.arange(length) / length
+        ids = np.stack([(1 + (place > 0.4)) * (place < 0.95), place >= 0.1])
+        return find_documents(jnp.asarray(ids) if case.segmented else None, length)
+
+    own = documents(queries)
+    prefix = jnp.full((1, 1), keys // 4) if case.prefix else None
+    terms: dict[str, Any] = {}
+    if "bias" in case.hooks:
+        terms["table"] = normal(heads, queries + keys - 1)
+    if case.hooks & SUMMED:
+        terms["log_gates"] = jax.nn.log_sigmoid(normal(2, keys, heads) + 2).at[:, 0].add(-start)
+    if "bias_as_product" in case.hooks:
+        terms["factors"] = normal(2, keys, heads, 8) / 2, normal(2, keys, heads, 8) / 2
+    if "score_as_bias" in case.hooks:
+        terms["pair_bias"] = normal(1, heads, queries, keys)
+    return Operands(
+        normal(2, queries, heads, width, dtype=case.dtype),
+        normal(2, keys, *key_heads, dtype=case.dtype),
+        normal(2, keys, *value_heads, dtype=case.dtype),
+        visible_across(own, documents(keys))
+        if case.cross
+        else visible_within(own, case.mask, prefix),
+        case.mask,
+        1.5 * width**-0.5,  # unusual, so that a kernel which ignores it is caught
+        own.segment if case.segmented else None,
+        **terms,
+    )
+
+
+def relative_errors(kernel: Kernel, reference: Kernel, x: Operands) -> dict[str, float]:
+    """Of the output and of each operand's gradient, over the reference's norm."""
+    names = ("q", "k", "v", "table", "log_gates", "factors", "pair_bias")
+    inputs = {name: getattr(x, name) for name in names if getattr(x, name) is not None}
+
+    def results(attend: Kernel, inputs: dict[str, Any]) -> dict[str, Any]:
+        out, pull_back = jax.vjp(lambda given: attend(dataclasses.replace(x, **given)), inputs)
+        (gradients,) = pull_back(jax.random.normal(jax.random.key(0), out.shape, out.dtype))
+        return {"output": out} | {f"gradient for {name}": gradients[name] for name in inputs}
+
+    found, expected = (jax.jit(results, static_argnums=0)(f, inputs) for f in (kernel, reference))
+    return {name: relative_error(found[name], expected[name]) for name in sorted(found)[::-1]}
+
+
+def relative_error(found: Any, expected: Any) -> float:
+    a, b = (
+        np.concatenate([np.ravel(x).astype(float) for x in jax.tree.leaves(tree)])
+        for tree in (found, expected)
+    )
+    return float(np.linalg.norm(a - b) / max(float(np.linalg.norm(b)), 1.0))
