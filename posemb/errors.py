@@ -1,7 +1,8 @@
 """The errors that posemb raises on purpose, and the wording they share."""
 
+import contextlib
 import difflib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 
 class UsageError(ValueError):
@@ -16,12 +17,31 @@ class DivergedError(RunError):
     """Training met a number that is not finite."""
 
 
+class OutOfMemoryError(RunError):
+    """The device or the host could not hold some work."""
+
+
 class Stopped(KeyboardInterrupt):
     """A signal asked the work to stop."""
 
     def __init__(self, number: int, message: str = "") -> None:
         super().__init__(message)
         self.number = number
+
+
+@contextlib.contextmanager
+def needing_memory(work: str, remedy: str = "Use smaller sizes, or more memory.") -> Iterator[None]:
+    """XLA has no exception of its own for running out, so its message has to tell."""
+    try:
+        yield
+    except (RuntimeError, ValueError, MemoryError) as error:
+        said = str(error).strip().partition("\n")[0]
+        exhausted = "RESOURCE_EXHAUSTED" in said.upper() or "out of memory" in said.lower()
+        if isinstance(error, RunError | UsageError) or not (
+            exhausted or isinstance(error, MemoryError)
+        ):
+            raise
+        raise OutOfMemoryError(f"{work} ran out of memory. {remedy} ({said or 'host'})") from error
 
 
 def suggest(name: str, valid: Collection[str]) -> str:

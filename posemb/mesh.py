@@ -27,8 +27,12 @@ class Target:
 
     name: str
     platform: str
-    mesh: Mesh | AbstractMesh  # a compiler needs the first kind
+    mesh: Mesh | AbstractMesh
     device_bytes: int | None = None
+
+    @property
+    def compiles(self) -> bool:
+        return isinstance(self.mesh, Mesh)
 
 
 _targets: list[Target] = []
@@ -39,8 +43,11 @@ def target() -> Target | None:
 
 
 @contextlib.contextmanager
-def targeting(devices: Target) -> Iterator[None]:
-    """Meanwhile, these take the place of the attached devices."""
+def targeting(devices: Target | None) -> Iterator[None]:
+    """Meanwhile these, if any, take the place of the attached devices."""
+    if devices is None:
+        yield
+        return
     _targets.append(devices)
     try:
         with jax.sharding.use_abstract_mesh(
@@ -57,7 +64,7 @@ def mesh() -> Any:
 
 def describe() -> str:
     if _targets:
-        return f"{mesh().size} x {_targets[-1].name}"
+        return f"{mesh().size} x {_targets[-1].name}, not attached"
     hosts = f" on {jax.process_count()} hosts" * (jax.process_count() > 1)
     return f"{jax.device_count()} x {jax.devices()[0].device_kind}{hosts}"
 
@@ -107,8 +114,12 @@ def place_weights(tree: Any, split: bool) -> Any:
 
 
 def place_rows(tree: Any, axis: int = 0) -> Any:
-    """This host's rows, as its part of the global batch."""
+    """This host's rows, as its part of the global batch. A target gets only their shapes."""
     sharding = on_mesh(PartitionSpec(*[None] * axis, AXIS))
+    if _targets:
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree
+        )
     return jax.tree.map(lambda x: jax.make_array_from_process_local_data(sharding, x), tree)
 
 

@@ -8,6 +8,8 @@ import os
 import platform
 from pathlib import Path
 
+import jax
+
 M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
 
 
@@ -23,11 +25,18 @@ def save(name: str, rows: list[dict[str, object]], packages: tuple[str, ...]) ->
     """Print the rows, and write them to results/NAME.csv with the machine and versions."""
     versions = " ".join(f"{p}={importlib.metadata.version(p)}" for p in packages)
     machine = f"{os.cpu_count()} cores {platform.machine()} python={platform.python_version()}"
+    if jax.default_backend() != "cpu":
+        machine = f"{jax.devices()[0].device_kind} {machine}"
     path = Path(__file__).parent / "results" / f"{name}.csv"
     path.parent.mkdir(exist_ok=True)
     with path.open("w", newline="") as file:
         writer = csv.DictWriter(file, [*rows[0], "setup"], lineterminator="\n")
         writer.writeheader()
         writer.writerows(row | {"setup": f"{machine} {versions}"} for row in rows)
+    show(name, rows, packages)
+
+
+def show(name: str, rows: list[dict[str, object]], packages: tuple[str, ...]) -> None:
+    """As `save`, but writing nothing."""
     for row in rows:
         print(*(f"{key}={value}" for key, value in row.items()))

@@ -57,6 +57,16 @@ def jit(function: Callable[..., Any], **options: Any) -> Any:
     return jax.jit(function, compiler_options=compiler_options, **options)
 
 
+def compiled(jitted: Any, *arguments: Any) -> Any:
+    """For the devices in use, or None for a target that has no compiler here."""
+    traced, target = jitted.trace(*arguments), mesh.target()
+    if target is None or target.compiles:
+        return traced.lower().compile()
+    if target.platform == "tpu":
+        traced.lower(lowering_platforms=("tpu",))
+    return None
+
+
 @functools.cache
 def _cpu_options() -> dict[str, Any] | None:
     """XLA stops at 256-bit vectors unless asked. Its options change between versions, so try."""

@@ -5,14 +5,13 @@ from typing import Any
 
 import jax
 
-from posemb import console
+from posemb import console, mesh
 from posemb.benchmark import work
 from posemb.benchmark.timing import matmul_rate, median_seconds
 from posemb.config import keys, stacks
 from posemb.config.experiment import Experiment, resolve
 from posemb.config.values import fit
-from posemb.errors import require, require_positive
-from posemb.evaluation.scoring import is_out_of_memory
+from posemb.errors import OutOfMemoryError, needing_memory, require, require_positive
 from posemb.runs.results import Row
 
 METHODS = ("rope", "alibi", "kerple", "relative")
@@ -32,6 +31,7 @@ def bench(
     points = _points(keys.checked(config), keys.checked(overrides), methods, lengths)
     jax.config.update("jax_enable_compilation_cache", False)  # it would hide the compile time
     rate = matmul_rate(points[0][0].settings.model.dtype)
+    console.note(f"Devices: {mesh.describe()}.")
     rows = []
     for name in [only] if only else WORKS:
         for experiments in points:
@@ -90,11 +90,10 @@ def _measure(name: str, experiments: list[Experiment], rate: float, repeats: int
         "matmul_gflops": rate / 1e9,
     }
     try:
-        works = [WORKS[name](experiment) for experiment in experiments]
-        seconds = median_seconds(dict(enumerate(w.call for w in works)), repeats)
-    except (jax.errors.JaxRuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
+        with needing_memory("The benchmark"):
+            works = [WORKS[name](experiment) for experiment in experiments]
+            seconds = median_seconds(dict(enumerate(w.call for w in works)), repeats)
+    except OutOfMemoryError:
         return [{"method": e.method_name, "status": "out_of_memory"} | common for e in experiments]
     return [
         {"method": experiment.method_name, "status": "ok"}
@@ -104,6 +103,7 @@ def _measure(name: str, experiments: list[Experiment], rate: float, repeats: int
             "peak_mib": done.peak_bytes / 2**20,
             "compile_seconds": done.compile_seconds,
             "matmul_share": done.flops / taken / rate,
+            "attention": done.attention,
         }
         for experiment, done, taken in zip(experiments, works, seconds.values(), strict=True)
     ]
@@ -119,6 +119,7 @@ def as_table(rows: list[Row]) -> tuple[str, list[str], list[list[str]]]:
         "peak_mib": ("peak MiB", ",.0f"),
         "compile_seconds": ("compile s", ".1f"),
         "matmul_share": ("of matmul rate", ".0%"),
+        "attention": ("attention", ""),
     }
     cells = [
         [

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from posemb import mesh
+from posemb.attention import backends
 from posemb.config.experiment import Experiment
 from posemb.data.examples import Batch
 from posemb.evaluation.scoring import Scorer
@@ -24,6 +25,7 @@ class Work:
     flops: float  # per call
     compile_seconds: float
     peak_bytes: int
+    attention: str  # the backends
 
 
 def _batch(experiment: Experiment, step: int) -> Batch:
@@ -35,9 +37,11 @@ def _batch(experiment: Experiment, step: int) -> Batch:
     return Batch(ids[:, :-1], ids[:, 1:], np.ones_like(ids[:, 1:], bool))
 
 
-def _timed(compiling: Callable[[], Any]) -> tuple[Any, float]:
+def _timed(compiling: Callable[[], Any]) -> tuple[Any, float, str]:
     began = time.perf_counter()
-    return compiling(), time.perf_counter() - began
+    with backends.recording() as used:
+        compiled = compiling()
+    return compiled, time.perf_counter() - began, " ".join(dict.fromkeys(used.values()))
 
 
 def training(experiment: Experiment) -> Work:
@@ -48,7 +52,7 @@ def training(experiment: Experiment) -> Work:
     _, batches = Feed(lambda step: _batch(experiment, step), count, steps.place).stacked(
         range(count)
     )
-    compiled, seconds = _timed(lambda: steps.compile(batches))
+    compiled, seconds, used = _timed(lambda: steps.compile(batches))
 
     def call() -> Any:
         nonlocal state
@@ -57,7 +61,7 @@ def training(experiment: Experiment) -> Work:
 
     tokens = batches.tokens.size
     flops = 3 * tokens * model.shape.flops_per_token(settings.train.length)
-    return Work(call, tokens, flops, seconds, planned_bytes(compiled))
+    return Work(call, tokens, flops, seconds, planned_bytes(compiled), used)
 
 
 def evaluation(experiment: Experiment) -> Work:
@@ -65,8 +69,13 @@ def evaluation(experiment: Experiment) -> Work:
     model, batch = experiment.build(), mesh.place_rows(_batch(experiment, 0))
     values = mesh.place_weights(parameters(model), experiment.settings.train.fsdp)
     program = Scorer(model, None, experiment.settings.train.fsdp).score
-    compiled, seconds = _timed(lambda: program.lower(values, batch).compile())
+    compiled, seconds, used = _timed(lambda: program.lower(values, batch).compile())
     flops = batch.tokens.size * model.shape.flops_per_token(experiment.settings.train.length)
     return Work(
-        lambda: compiled(values, batch), batch.tokens.size, flops, seconds, planned_bytes(compiled)
+        lambda: compiled(values, batch),
+        batch.tokens.size,
+        flops,
+        seconds,
+        planned_bytes(compiled),
+        used,
     )

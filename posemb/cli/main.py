@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Sequence
 
 from posemb.cli import commands
-from posemb.errors import RunError, Stopped, UsageError, require
+from posemb.errors import RunError, Stopped, UsageError, needing_memory, require
 
 OVERRIDE = "--config."
 OVERRIDE_HELP = "Any config key can be set with --config.KEY=VALUE, as in --config.train.steps=100."
@@ -59,7 +59,8 @@ def exit_code(work: Callable[[], None]) -> int:
     in_main_thread = threading.current_thread() is threading.main_thread()
     before = signal.signal(signal.SIGTERM, _stop) if in_main_thread else None
     try:
-        work()
+        with needing_memory("This command"):
+            work()
     except (UsageError, RunError, OSError) as error:
         print(f"posemb: error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1

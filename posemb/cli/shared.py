@@ -2,24 +2,31 @@
 
 import os
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from posemb import hosts
+from posemb.errors import require
 
 if TYPE_CHECKING:
     from posemb.report.findings import Findings
 
 Overrides = dict[str, str]
+CACHE_BYTES = 512 << 20
 
 
 def keep_compiled_programs() -> None:
-    """Turn on JAX's compilation cache, unless the user has placed it already."""
+    """Turn on JAX's compilation cache, unless the user has placed it already.
+
+    Of several hosts only the first would write it, and the next launch could then wait for ever.
+    """
     import jax
 
-    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+    if jax.config.jax_compilation_cache_dir is None and hosts.count() == 1:  # type: ignore[attr-defined]
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(home / "posemb" / "jax"))
+        jax.config.update("jax_compilation_cache_dir", str(home / "posemb" / "compiled"))
+        jax.config.update("jax_compilation_cache_max_size", CACHE_BYTES)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
@@ -55,6 +62,27 @@ def add_hosts(parser: ArgumentParser) -> None:
     group.add_argument("--coordinator", metavar="HOST:PORT", help="or name process 0's address,")
     group.add_argument("--num-processes", type=int, metavar="N", help="their number")
     group.add_argument("--process-id", type=int, metavar="I", help="and this one's, from 0")
+
+
+def add_target(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--target",
+        metavar="KIND[:COUNT]",
+        help="with --dry-run: check each run for h100, a100, a100-80gb or tpu, none being attached",
+    )
+
+
+def check_target(arguments: Namespace) -> None:
+    require(arguments.dry_run or arguments.target is None, "--target needs --dry-run. Add it.")
+    require(
+        arguments.target is None or not (arguments.distributed or arguments.coordinator),
+        "--target stands for all hosts' devices, so one process checks it. Join no other hosts.",
+    )
+
+
+def show_lines(lines: Iterable[tuple[str, str]]) -> None:
+    for topic, text in lines:
+        print(f"{topic:10}  {text}".rstrip(), flush=True)
 
 
 def join_hosts(arguments: Namespace) -> None:

@@ -6,8 +6,8 @@ import functools
 import numpy as np
 
 from posemb.data.corpus import Corpus
-from posemb.data.documents import Pairs
-from posemb.data.examples import Batch, Example, Ids, collate
+from posemb.data.documents import Documents, Pairs
+from posemb.data.examples import Batch, Example, Ids, Rows, collate
 from posemb.data.objectives import Objective
 from posemb.errors import require
 
@@ -29,6 +29,33 @@ def fitting_pairs(pairs: Pairs, objective: Objective, split: str) -> Pairs:
     return pairs.without(over, f"of the {split} split that are over {limits}")
 
 
+def _left_padded(width: int, *parts: Documents | int) -> tuple[Rows, Rows]:
+    """Each row's documents and tokens end to end, and 1 wherever there is one."""
+    rows = next(len(part) for part in parts if isinstance(part, Documents))
+    ids, place = np.zeros((rows, width), np.int32), np.tile(np.arange(-width, 0), (rows, 1))
+    for part in reversed(parts):  # `place` counts from the start of the part that was last written
+        sizes = 1 if isinstance(part, int) else part.sizes[:, None]
+        place += sizes
+        inside = (place >= 0) & (place < sizes)
+        ids[inside] = (
+            part if isinstance(part, int) else part.stream[(part.starts[:, None] + place)[inside]]
+        )
+    return ids, (place >= 0).astype(np.int32)
+
+
+def pair_batch(pairs: Pairs, objective: Objective) -> Batch:
+    """`Objective.from_answer` for many pairs at once: one by one, they would starve a GPU."""
+    (width, source_width), answers = objective.widths, pairs.targets
+    prompts = [] if source_width else [pairs.sources]
+    ids, real = _left_padded(width + 1, *prompts, objective.start, answers, objective.end)
+    scored = np.arange(width, 0, -1) <= answers.sizes[:, None] + 1
+    batch = Batch(ids[:, :-1], ids[:, 1:] * real[:, :-1], scored, segments=real[:, :-1])
+    if not source_width:
+        return batch
+    source, segments = _left_padded(source_width, pairs.sources, objective.end)
+    return batch._replace(source=source, source_segments=segments)
+
+
 class TrainingBatches:
     """Each epoch visits every pair once, or every window of the documents laid end to end."""
 
@@ -39,7 +66,7 @@ class TrainingBatches:
         self.size, self._packed, make = 0, corpus.packed, self._from_task  # a task has no epochs
         if objective.name == "pairs":
             self._pairs = fitting_pairs(corpus.pairs["train"], objective, "training")
-            make, self.size = self._from_pair, len(self._pairs)
+            self.size = len(self._pairs)
         elif objective.task is None:
             self._text = corpus.splits["train"]
             room = self._text.total - objective.window
@@ -56,15 +83,16 @@ class TrainingBatches:
         if self.size > 1:
             # Grain adds the epoch to its seed, so consecutive seeds would share their orders.
             places = places.shuffle(int(self._random(ORDER_STREAM, 0).integers(2**32)))
-        self.examples = places.repeat().map_with_index(make)
+        self._places = places.repeat()
+        self.examples = self._places.map_with_index(make)
 
     def __call__(self, step: int, rows: slice = slice(None)) -> Batch:
         """These rows of the batch that follows `step` finished steps."""
         numbers = range(step * self.batch_size, (step + 1) * self.batch_size)[rows]
-        ragged = self.objective.name in ("pairs", "task")
-        return collate(
-            [self.examples[n] for n in numbers], self.objective.widths if ragged else None
-        )
+        if self.objective.name == "pairs":
+            return pair_batch(self._pairs.take([self._places[n] for n in numbers]), self.objective)
+        widths = self.objective.widths if self.objective.task else None
+        return collate([self.examples[n] for n in numbers], widths)
 
     def describe(self, steps: int) -> str:
         seen = steps * self.batch_size
@@ -93,9 +121,6 @@ class TrainingBatches:
         of_inputs, of_targets = segments[: len(example.tokens)], segments[-len(example.targets) :]
         scored = example.scored & (of_inputs == of_targets)
         return dataclasses.replace(example, scored=scored, segments=of_inputs)
-
-    def _from_pair(self, number: int, place: int) -> Example:
-        return self.objective.from_answer(self._pairs.sources[place], self._pairs.targets[place])
 
     def _from_task(self, number: int, place: int) -> Example:
         task = self.objective.task

@@ -16,7 +16,7 @@ from posemb import hosts, mesh
 from posemb.attention import device
 from posemb.attention.layout import lay_out
 from posemb.attention.strips import Weighed
-from posemb.evaluation.scoring import is_out_of_memory
+from posemb.errors import OutOfMemoryError, needing_memory
 from posemb.evaluation.series import Examples
 from posemb.models.parameters import Parameters, parameters, rebuilder
 from posemb.models.transformer import Transformer
@@ -107,13 +107,12 @@ def diagnose(
     program = device.jit(spread, out_shardings=mesh.on_mesh(mesh.WHOLE))
     mine, parts = hosts.share(jax.device_count()), []
     try:
-        for first in range(0, len(windows), jax.device_count()):
-            batch = windows.batch(first + mine.start, mine.stop - mine.start)
-            inputs = mesh.place_rows((batch.tokens, batch.targets))
-            parts.append(jax.device_get(program(values, *inputs)))
-    except (jax.errors.JaxRuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
+        with needing_memory("Diagnosis"):
+            for first in range(0, len(windows), jax.device_count()):
+                batch = windows.batch(first + mine.start, mine.stop - mine.start)
+                inputs = mesh.place_rows((batch.tokens, batch.targets))
+                parts.append(jax.device_get(program(values, *inputs)))
+    except OutOfMemoryError:
         return "out_of_memory"
     looks, norms = jax.tree.map(lambda *x: np.concatenate(x, dtype=float)[: len(windows)], *parts)
     if not all(np.isfinite(x).all() for x in (*looks, norms)) or not norms.any():

@@ -8,9 +8,10 @@ import time
 import numpy as np
 from etils import epath
 
-from posemb import console
+from posemb import console, mesh
 from posemb.config.objective import RETRIEVAL
 from posemb.data.documents import Documents
+from posemb.errors import OutOfMemoryError
 from posemb.evaluation import bins
 from posemb.evaluation.context import Swapped, far_repeats, ngram_size
 from posemb.evaluation.diagnostics import diagnose
@@ -45,6 +46,7 @@ class Evaluation:
         self.start_token = experiment.objective.start if settings.eval.start_token else None
         self.scorer = Scorer(self.model, settings.eval.memory_mib, settings.train.fsdp)
         self.with_true_source: dict[int, Sums | str] = {}
+        self.attention = ""  # of the last row, in words
         self.common = {
             "run": path.name,
             "label": read_provenance(path)["label"],
@@ -67,6 +69,7 @@ class Evaluation:
             | {"protocol": name, "length": length, "start_token": self._start_policy}
             | {"targets": series.fingerprint, "train_length": series.train_length}
             | {"stride": series.stride, "text": series.text, "mask": mask_of(self.settings)}
+            | {"devices": mesh.describe(), "attention": ""}
             for name, series in self.plan.protocols.items()
             for length in self.plan.lengths
         ]
@@ -126,7 +129,7 @@ class Evaluation:
 
             try:
                 return (scorer or self.scorer)(self.values, self._as_given(examples), done, marks)
-            except MemoryError:
+            except OutOfMemoryError:
                 return "out_of_memory"
 
     def _scored(self, protocol: str, length: int) -> Sums | str:
@@ -139,6 +142,8 @@ class Evaluation:
                 exact = written_exactly(self.model, examples, self.settings.eval.memory_mib)
             except NonFiniteError:
                 return "non_finite"
+            except OutOfMemoryError:
+                return "out_of_memory"
             totals = dataclasses.replace(sums.by_example, written_exactly=exact)
             sums = sums._replace(by_example=totals)
         if protocol == CONTROLLED:
@@ -158,6 +163,10 @@ class Evaluation:
         self._keep_units(place, PLAIN, examples, sums._replace(by_example=totals))
         row = summary(totals, answers=self.objective in ("pairs", "task") or protocol in RETRIEVAL)
         row |= {"perplexity": math.exp(row["loss"]), "unknown_rate": spelling.unknown_rate}
+        row |= {"attention": sums.attention}
+        if sums.attention != self.attention:
+            self.attention = sums.attention
+            console.note(f"Attention from length {length:,}: {sums.attention}.")
         if protocol == CONTROL:
             true = self.with_true_source.get(length) or self._scored(CONTROLLED, length)
             if not isinstance(true, str) and _status(true) == "ok":

@@ -6,12 +6,13 @@ from typing import Any
 
 from etils import epath
 
-from posemb import console
+from posemb import console, mesh
 from posemb.config import keys
 from posemb.data.corpus import Corpus
-from posemb.errors import require
+from posemb.errors import needing_memory, require
 from posemb.evaluation.measuring import Evaluation
 from posemb.evaluation.plan import Plan, plan_evaluation, reads_data
+from posemb.evaluation.rehearsal import check_named_backend
 from posemb.models.parameters import Parameters, count
 from posemb.report.pictures import draw_run
 from posemb.runs import lock
@@ -24,6 +25,7 @@ from posemb.runs.tracking import Tracker
 from posemb.runs.variants import Variant, text_variant
 
 
+@needing_memory("Evaluation", "Set model.dtype=bfloat16, or use more devices.")
 def evaluate(
     workdir: str | os.PathLike[str],
     overrides: Mapping[str, Any] | None = None,
@@ -37,6 +39,7 @@ def evaluate(
     """
     folder = RunFolder(workdir)
     found, plan = check_evaluation(folder, overrides, model, use_stored_method)
+    console.note_once(f"Devices: {mesh.describe()}.")
     values, variants = found.values, found.variants
     if found.unfinished:
         variants = [
@@ -84,7 +87,10 @@ def check_evaluation(
     trained = origin.trained
     if corpus and isinstance(origin, Stored):
         trained = corpus.trained_digests.after(trained.inherited)
-    return found, plan_evaluation(settings, corpus, trained, origin.tokenizer)
+    plan = plan_evaluation(settings, corpus, trained, origin.tokenizer)
+    for variant in found.variants:
+        check_named_backend(variant.experiment, plan)
+    return found, plan
 
 
 def _record_published(folder: RunFolder, origin: Published, values: Parameters) -> None:
@@ -93,7 +99,7 @@ def _record_published(folder: RunFolder, origin: Published, values: Parameters) 
     if not folder.holds_run:
         plain = origin.experiment({}).with_tokenizer(origin.tokenizer)
         unknown = Corpus("unknown", tokenizer=origin.tokenizer)
-        folder.begin(plain, unknown, count(values), 0, origin.identity())
+        folder.begin(plain, unknown, count(values), None, origin.identity())
 
 
 def measure_all(

@@ -1,16 +1,16 @@
 """Runs a model over examples, and sums losses and counts in float64."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from posemb import hosts, mesh
-from posemb.attention import device
+from posemb.attention import backends, device
 from posemb.data.examples import Batch
+from posemb.errors import OutOfMemoryError, needing_memory
 from posemb.evaluation.series import Examples
 from posemb.evaluation.totals import Totals
 from posemb.models.loss import chunk_tokens
@@ -27,12 +27,13 @@ class Sums(NamedTuple):
     by_example: Totals
     by_position: Totals
     marked: Totals | None = None  # by example, of the marked targets alone
+    attention: str = ""  # the backends, in words
 
 
 def batch_rows(shape: Shape, length: int, memory_mib: int | None) -> int:
     """How many windows fit the budget at once. One is always tried."""
     if memory_mib is None:
-        limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+        limit = mesh.accelerator_bytes()
         memory_mib = CPU_BUDGET_MIB if limit is None else limit // 4 >> 20
     scores = 3 * shape.heads * min(length, device.budget().dense_keys)
     hidden = (3 if shape.gated else 2) * shape.feed_forward_width
@@ -42,9 +43,8 @@ def batch_rows(shape: Shape, length: int, memory_mib: int | None) -> int:
     return max(((memory_mib << 18) - logits) // per_row, 1)
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    text = str(error).lower()
-    return isinstance(error, MemoryError) or "resource_exhausted" in text or "out of memory" in text
+def _widths(batch: Batch) -> object:
+    return tuple(None if x is None else x.shape[1:] for x in batch)
 
 
 class Scorer:
@@ -54,10 +54,13 @@ class Scorer:
         """`split` says that the weights lie in parts on the mesh."""
         rebuild, self.shape, self.memory_mib = rebuilder(model), model.shape, memory_mib
         specs = mesh.weight_specs(parameters(model), split)
+        self._attention: dict[object, str] = {}  # noted once for each shape, as it is traced
 
         def score(values: Parameters, batch: Batch) -> Float[Array, "batch 3 last"]:
             """For each target: its nats, whether it is scored, and whether it is correct."""
-            scored = rebuild(mesh.gathered(values, specs)).score(**batch.inputs)
+            with backends.recording() as used:
+                scored = rebuild(mesh.gathered(values, specs)).score(**batch.inputs)
+            self._attention[_widths(batch)] = backends.in_words(used)
             parts = jnp.stack([scored.nats, batch.scored, scored.correct], 1)
             return jnp.where(batch.scored[:, None], parts, 0)
 
@@ -71,20 +74,24 @@ class Scorer:
         done: Callable[[int], None] | None = None,
         marks: Marks | None = None,
     ) -> Sums:
-        """Raises MemoryError if not even one example fits. `done` hears how many are finished."""
-        devices = jax.device_count()
-        each = -(-len(examples) // devices)
-        rows = min(batch_rows(self.shape, sum(examples.widths), self.memory_mib), each)
-        while True:
-            batches = -(-each // rows)
+        """Raises OutOfMemoryError if not even one example fits. `done` hears how many are done."""
+        for rows in self.rows_to_try(examples):
             try:
-                return self._sum(values, examples, -(-each // batches) * devices, done, marks)
-            except (jax.errors.JaxRuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
-                    raise
+                with needing_memory("Scoring", "Use shorter windows, or a smaller model."):
+                    return self._sum(values, examples, rows * mesh.mesh().size, done, marks)
+            except OutOfMemoryError:
                 if rows == 1:
-                    raise MemoryError(str(error)) from None
-                rows //= 2
+                    raise
+        raise AssertionError("The last try is always one row.")
+
+    def rows_to_try(self, examples: Examples) -> Iterator[int]:
+        """For each device: what the budget allows, then fewer and fewer, in batches of one size."""
+        each = -(-len(examples) // mesh.mesh().size)
+        rows = min(batch_rows(self.shape, sum(examples.widths), self.memory_mib), each)
+        while rows:
+            batches = -(-each // rows)
+            yield -(-each // batches)
+            rows //= 2
 
     def _sum(
         self,
@@ -117,4 +124,5 @@ class Scorer:
             Totals(*np.vstack(by_example).T),
             Totals(*by_position),
             Totals(*np.vstack(marked).T) if marked else None,
+            self._attention[_widths(examples.batch(0, 1))],
         )

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from posemb.attention import device
-from posemb.errors import RunError, require
+from posemb.errors import RunError, needing_memory, require
 from posemb.models.decoding import Decoding, Prompts, advance, prefill
 from posemb.models.parameters import Parameters, Structure, parameters
 from posemb.models.prompts import Ids, Rows, batched
@@ -121,11 +121,15 @@ def _pieces(
     plan: _Plan, request: _Request, batch: Prompts, size: int
 ) -> Iterator[list[np.ndarray]]:
     begin, extend = _programs()
-    state, done = begin(plan, request, batch), 0
+    state, done = None, 0
     while True:
-        state = extend(plan, request, state, min(done + size, plan.new_tokens))
-        # Copies, since the next call reuses the state's memory.
-        tokens, steps, lengths, stopped, finite = map(np.array, state[1])
+        with needing_memory(
+            "Generation", "Give fewer or shorter prompts, or ask for fewer tokens."
+        ):
+            state = state or begin(plan, request, batch)
+            state = extend(plan, request, state, min(done + size, plan.new_tokens))
+            # Copies, since the next call reuses the state's memory.
+            tokens, steps, lengths, stopped, finite = map(np.array, state[1])
         if not finite:
             raise NonFiniteError(
                 f"The model's logits for new token {steps} are not finite. Check its weights, "

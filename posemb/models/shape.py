@@ -77,16 +77,21 @@ class Shape:
         return Mask(causal, window, self.mask_block, sinks)
 
     def flops_per_token(self, length: int) -> float:
-        """Of a causal forward pass: matrix products only, and no hidden pair or idle expert."""
-        projections = 2 * self.width * (self.heads + self.kv_heads) * self.head_width
+        """Of a causal decoder's forward pass."""
+        return self.stack_flops(length, True) / length + 2 * self.width * self.vocabulary
+
+    def stack_flops(self, length: int, causal: bool, source: int = 0) -> float:
+        """Of one row's forward pass: matrix products only, and no hidden pair or idle expert."""
+        wide, narrow = self.heads * self.head_width, self.kv_heads * self.head_width
         feed_forward = (3 if self.gated else 2) * self.width * self.feed_forward_width
         if self.experts:
             feed_forward = self.active_experts * feed_forward + self.width * self.experts
-        pairs = sum(self.mask(True, layer).causal_pairs(length) for layer in range(self.layers))
-        attention = 2 * self.heads * self.head_width * pairs / length
-        return 2 * (
-            self.layers * (projections + feed_forward) + attention + self.width * self.vocabulary
-        )
+        layer = length * (2 * self.width * (wide + narrow) + feed_forward)
+        if source:
+            layer += 2 * self.width * (length * wide + source * narrow) + 2 * wide * length * source
+        back = [self.mask(causal, n).causal_pairs(length) for n in range(self.layers)]
+        pairs = sum(back) if causal else sum(2 * count - length for count in back)
+        return 2 * (self.layers * layer + 2 * wide * pairs)
 
     def dims(self, causal: bool, train_length: int) -> Dims:
         sizes = (self.width, self.heads, self.kv_heads, self.head_width, self.layers)

@@ -107,6 +107,17 @@ class Transformer(nnx.Module):
             return scored
         return scored._replace(penalty=self.shape.balance_weight * jnp.stack(imbalances).mean(0))
 
+    def flops(self, tokens: int, source: int = 0) -> float:
+        """Of one row's forward pass, with logits for every token."""
+        shape = self.shape
+        head = shape.width * (
+            (shape.classes or shape.vocabulary) + shape.width * (not self.decoder)
+        )
+        encoder = shape.stack_flops(source, False) if source else 0
+        return (
+            encoder + shape.stack_flops(tokens, self.stack.mask.causal, source) + 2 * tokens * head
+        )
+
     def supports(self, tokens: int, source: int = 0) -> bool:
         stacks = ((self.stack, tokens), (self.source_stack, source))
         return all(not stack or length <= (stack.max_length or length) for stack, length in stacks)

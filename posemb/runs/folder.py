@@ -166,7 +166,7 @@ class RunFolder:
         experiment: Experiment,
         corpus: Corpus,
         parameters: int,
-        step: int,
+        launch: dict[str, Any] | None,
         parent: dict[str, Any] | None = None,
     ) -> None:
         """Record the run, or this launch of it. config.json comes last and marks it as whole."""
@@ -184,8 +184,8 @@ class RunFolder:
         }
         if self.holds_run:
             provenance = self.provenance()
-        if step < experiment.settings.train.steps:
-            provenance["launches"].append({"step": step} | environment())
+        if launch:
+            provenance["launches"].append(launch | environment())
         storage.write_json(self.provenance_path, provenance)
         for stack, code in codes.items():
             storage.write_bytes(self.stored_method(stack), code.content)

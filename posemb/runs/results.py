@@ -110,7 +110,8 @@ RESULTS = Table(
     | _END
     | ANSWERS
     | GAINS
-    | {"unknown_rate": float, "stride": int, "start_token": str, "mask": str, "text": str},
+    | {"unknown_rate": float, "stride": int, "start_token": str, "mask": str, "text": str}
+    | {"devices": str, "attention": str},
     key=("variant", "protocol", "targets", "length"),
 )
 POSITIONS = Table("positions.csv", _RUN | _BIN | _END, key=("variant", "targets"))

@@ -1,9 +1,12 @@
 """Continues a text with a loaded model, in the form that the model was trained on."""
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
 
+from posemb import console, mesh
+from posemb.attention import backends
 from posemb.data.objectives import joined
 from posemb.errors import require
 from posemb.models.generation import stream
@@ -34,7 +37,13 @@ def write(found: Opened, prompt: str, count: int, sampling: Sampling, seed: int)
     allowed = max(objective.vocabulary, *(stop + 1 for stop in stops), 0)
     options = {"sources": sources, "sampling": sampling, "stop": stops, "seed": seed}
     written, shown = before.tolist(), len(tokenizer.decode(before))
-    for (piece,) in stream(found.model, [ids], count, allowed=allowed, **options):  # type: ignore[arg-type]
+    pieces = stream(found.model, [ids], count, allowed=allowed, **options)  # type: ignore[arg-type]
+    with backends.recording() as used:
+        first = next(pieces)
+    console.note_once(f"Devices: {mesh.describe()}.")
+    if used:  # a program that this process has already compiled is not traced again
+        console.note(f"Attention over the prompt: {backends.in_words(used)}.")
+    for (piece,) in itertools.chain([first], pieces):
         written += [token for token in np.asarray(piece).tolist() if token not in stops]
         text = tokenizer.decode(written).rstrip(UNFINISHED)
         yield text[shown:]

@@ -1,21 +1,23 @@
 """`posemb sweep`: check every point, do what is left, then report."""
 
 import contextlib
+from collections.abc import Iterator
 
 import jax
 from etils import epath
 
-from posemb import console, hosts
+from posemb import console, hosts, mesh
 from posemb.config.keys import Flat
 from posemb.errors import RunError, UsageError, require
 from posemb.report.findings import Findings
 from posemb.report.merge import SWEEP_FILE
 from posemb.report.tables import print_table
 from posemb.runs import lock, storage
-from posemb.sweeps import processes, slurm
+from posemb.sweeps import devices, processes, slurm
 from posemb.sweeps.spec import name_of, parse
 from posemb.sweeps.tasks import SETTLED, Board
 from posemb.sweeps.work import Worker
+from posemb.training.dry_run import Line
 
 
 def stored_sweep(root: epath.Path) -> Flat:
@@ -31,8 +33,31 @@ def checked_worker(flat: Flat, root: epath.Path, every_point: bool = True) -> Wo
     )
     worker = Worker(Board(parse(flat), root))
     if every_point:
-        worker.check_all()
+        with mesh.targeting(devices.of_a_run(worker.sweep)):
+            worker.check_all()
     return worker
+
+
+def dry_run(flat: Flat, root: epath.Path, spec: str | None) -> tuple[Worker, Iterator[Line]]:
+    """Refuses at once what a launch would. The lines then follow, as each program is compiled."""
+    worker = checked_worker(flat, root, every_point=False)
+    require(
+        not (spec and worker.sweep.runs),
+        "A sweep over sweep.runs has no training step to compile. Remove --target.",
+    )
+    expected = devices.of_a_run(worker.sweep)
+    target = devices.for_dry_run(worker.sweep, spec)
+    with mesh.targeting(target or expected):
+        worker.check_all()
+    _check_launch(worker.board, submitting=spec is None)
+    if not storage.is_remote(root) and lock.is_held(root):
+        raise lock.InUseError(str(root))
+
+    def lines() -> Iterator[Line]:
+        with mesh.targeting(target):
+            yield from worker.dry_run()
+
+    return worker, lines()
 
 
 def keep_off_accelerators() -> None:
@@ -54,17 +79,22 @@ def do_one(flat: Flat, root: epath.Path, number: int, reports: bool) -> Findings
     return worker.report() if reports and not hosts.by_first(board.unsettled) else None
 
 
-def do_all(worker: Worker, flat: Flat) -> Findings | None:
-    """Returns the report, or none if the work was handed to Slurm."""
-    board, sweep = worker.board, worker.sweep
+def _check_launch(board: Board, submitting: bool = True) -> None:
+    sweep = board.sweep
     require(
         hosts.count() == 1 or (sweep.executor == "local" and not sweep.workers),
         "Several hosts take each point together. Unset sweep.executor and sweep.workers.",
     )
+    if sweep.executor == "slurm":
+        slurm.check(board, submitting)
+
+
+def do_all(worker: Worker, flat: Flat) -> Findings | None:
+    """Returns the report, or none if the work was handed to Slurm."""
+    board, sweep = worker.board, worker.sweep
+    _check_launch(board)
     on_slurm = sweep.executor == "slurm"
     places = [] if on_slurm else processes.slots(sweep.workers)
-    if on_slurm:
-        slurm.check(board)
     with lock.held(board.root):
         storage.write_json(board.root / SWEEP_FILE, flat)
         if on_slurm and board.unsettled():

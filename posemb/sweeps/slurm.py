@@ -47,18 +47,21 @@ class SlurmTask:
         return submitit.helpers.DelayedSubmission(dataclasses.replace(self, process=None))
 
 
-def check(board: Board) -> None:
+def check(board: Board, submitting: bool = True) -> None:
     require(
         not storage.is_remote(board.root),
         "Slurm keeps its logs in the workdir, which must be on a file system that the nodes share.",
     )
-    require(shutil.which("sbatch"), "There is no sbatch here. Submit from a Slurm login node.")
+    logs = os.fspath(board.root / "logs")  # submitit reads % there as a pattern
+    require("%" not in logs, f"Slurm cannot log to {logs}. Choose a workdir with no % in it.")
+    require(
+        not submitting or shutil.which("sbatch"),
+        "There is no sbatch here. Use a Slurm login node, or for a dry run give --target.",
+    )
 
 
 def executor(board: Board, options: Slurm, after: str | None) -> submitit.Executor:
-    # Its pickles and logs go here, and submitit reads % as a pattern.
     folder = os.fspath(board.root / "logs")
-    require("%" not in folder, f"Slurm cannot log to {folder}. Choose a workdir with no % in it.")
     found = submitit.SlurmExecutor(folder, max_num_timeout=options.requeues)
     parameters: dict[str, Any] = {
         "job_name": board.root.name,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Iterator
 
 from posemb import console, hosts
 from posemb.config import keys
@@ -15,14 +16,19 @@ from posemb.runs import lock
 from posemb.runs.folder import RunFolder, recipe_of
 from posemb.runs.results import RESULTS
 from posemb.sweeps.tasks import Board, Task
+from posemb.training.dry_run import Line, dry_run, training_flops
 from posemb.training.request import request
 from posemb.training.run import Job
+
+# Points that differ only in these have the same programs.
+COSTLESS = ("seed", "train.learning_rate", "train.warmup_steps", "train.weight_decay")
 
 
 class Worker:
     def __init__(self, board: Board) -> None:
         self.board, self.sweep = board, board.sweep
         self._corpora: dict[str, Corpus] = {}
+        self._checked: set[str] = set()
 
     def _job(self, task: Task, overrides: Flat) -> Job:
         base = self.sweep.base
@@ -60,6 +66,9 @@ class Worker:
         if overrides is None:
             return None
         job = self._job(task, overrides)
+        if (programs := _programs(overrides)) not in self._checked:
+            job.check_devices()
+            self._checked.add(programs)
         return json.dumps(
             [
                 recipe_of(job.experiment),
@@ -68,6 +77,25 @@ class Worker:
             ],
             sort_keys=True,
         )
+
+    def dry_run(self) -> Iterator[Line]:
+        """What each distinct point takes, and then the whole sweep."""
+        trainings = [task for task in self.board.tasks if task.kind != "evaluation"]
+        flops: dict[str, float] = {}
+        total = 0.0
+        for task in trainings:
+            overrides = self.board.overrides(task) or task.point | task.own
+            if (programs := _programs(overrides)) not in flops:
+                job = self._job(task, overrides)
+                flops[programs] = training_flops(job)
+                yield from [("", ""), ("point", task.name)]
+                try:
+                    yield from dry_run(job)
+                except UsageError as error:
+                    raise UsageError(f"{task.name}: {error}") from None
+            total += flops[programs]
+        if trainings:
+            yield from [("", ""), ("in all", f"{len(trainings):,} runs, {total:.2e} FLOPs")]
 
     def do(self, number: int) -> None:
         """Records how the task ended. Only a divergence, which is a result, raises nothing."""
@@ -107,3 +135,7 @@ class Worker:
         if not runs:
             return None
         return hosts.by_first(lambda: report(runs, self.board.root, missing=missing))
+
+
+def _programs(overrides: Flat) -> str:
+    return json.dumps({k: v for k, v in overrides.items() if k not in COSTLESS}, sort_keys=True)

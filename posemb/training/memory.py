@@ -4,10 +4,13 @@ from typing import Any
 
 from posemb import mesh
 from posemb.config.experiment import Experiment
-from posemb.config.settings import Train
 from posemb.models.parameters import count, parameters
 
 COPIES = 4  # of each weight: itself, its gradient and Adam's two moments
+REMEDY = (
+    "Raise train.micro_batches or set model.remat=true, which leave the result as it is; or lower "
+    "train.batch_size or train.length."
+)
 
 
 def planned_bytes(compiled: Any) -> int:
@@ -27,10 +30,5 @@ def check_weights(experiment: Experiment) -> None:
     )
 
 
-def check_step(compiled: Any, train: Train) -> None:
-    mesh.require_room(
-        planned_bytes(compiled),
-        "A training step needs",
-        f"Raise train.micro_batches (now {train.micro_batches}) or set model.remat=true, which "
-        "leave the result as it is; or lower train.batch_size or train.length.",
-    )
+def check_step(compiled: Any) -> None:
+    mesh.require_room(planned_bytes(compiled), "A training step needs", REMEDY)

@@ -21,7 +21,7 @@ CALL_FLOPS, MOST_STEPS_PER_CALL = 5e11, 10
 
 
 def check_batch(train: Train) -> None:
-    devices = jax.device_count()
+    devices = mesh.mesh().size
     require(
         train.batch_size % (devices * train.micro_batches) == 0,
         f"train.batch_size={train.batch_size} must be a multiple of the {devices} devices x "
@@ -91,7 +91,7 @@ class OnMesh:
 
         outputs = mesh.on_mesh((self.specs, mesh.WHOLE))
         jitted = device.jit(steps, donate_argnums=0, out_shardings=outputs)
-        self._call = jitted.lower(self.like, batches, 1).compile()
+        self._call = device.compiled(jitted, self.like, batches, 1)
         return self._call
 
     def __call__(self, state: State, batches: Batch, count: int) -> tuple[State, Stats]:
@@ -134,7 +134,9 @@ class Pmapped(OnMesh):
 
 def stepper(model: Transformer, train: Train, seed: int, widths: Widths) -> OnMesh:
     check_batch(train)
-    return (Pmapped if train.parallelism == "pmap" else OnMesh)(model, train, seed, widths)
+    # pmap needs attached devices. It does the same work on each as the other kind.
+    pmapped = train.parallelism == "pmap" and not mesh.target()
+    return (Pmapped if pmapped else OnMesh)(model, train, seed, widths)
 
 
 def _steps_per_call(model: Transformer, rows: int, widths: Widths) -> int:

@@ -11,12 +11,14 @@ import jax
 import numpy as np
 
 from posemb import console, hosts, mesh
+from posemb.attention import backends
 from posemb.config.experiment import Experiment
 from posemb.data.batches import TrainingBatches
 from posemb.data.corpus import Corpus
-from posemb.errors import DivergedError, require
+from posemb.errors import DivergedError, needing_memory, require
 from posemb.evaluation.measuring import Evaluation
 from posemb.evaluation.plan import plan_evaluation, plan_validation
+from posemb.evaluation.rehearsal import backends_for, check_named_backend
 from posemb.evaluation.run import measure_all
 from posemb.evaluation.scoring import Scorer
 from posemb.models.parameters import Parameters, count, parameters
@@ -40,12 +42,18 @@ def train(
     config: Any, workdir: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None
 ) -> list[Row]:
     """Train, then evaluate, and return the result rows. Called again, it resumes."""
+    return checked_job(config, workdir, overrides).run()
+
+
+def checked_job(
+    config: Any, workdir: str | os.PathLike[str], overrides: Mapping[str, Any] | None
+) -> "Job":
     folder = RunFolder(workdir)
     asked = request(config, overrides, folder)
     parallel.check_batch(asked.experiment.settings.train)
     if not storage.is_remote(folder.path) and hosts.by_first(lambda: lock.is_held(folder.path)):
         raise lock.InUseError(str(folder.path))
-    return Job(asked, asked.corpus()).run()
+    return Job(asked, asked.corpus())
 
 
 class Job:
@@ -70,27 +78,50 @@ class Job:
         self.plan = plan_evaluation(settings, corpus, corpus.trained_digests)
         self.validation = plan_validation(settings, corpus)
 
+    @functools.cached_property
+    def model(self) -> Transformer:
+        return self.experiment.outline()
+
+    @functools.cached_property
+    def stepper(self) -> parallel.OnMesh:
+        settings, widths = self.experiment.settings, self.experiment.objective.widths
+        return parallel.stepper(self.model, settings.train, settings.seed, widths)
+
+    def check_devices(self) -> None:
+        """All that depends on them and needs no compiler."""
+        parallel.check_batch(self.experiment.settings.train)
+        memory.check_weights(self.experiment)
+        if self.experiment.settings.model.attention_backend != "auto":
+            for batch in (self.batches(0, slice(1)), self.validation.batch(0, 1)):
+                backends_for(self.model, batch)
+        for variant in self.variants:
+            check_named_backend(variant.experiment, self.plan)
+
+    def inheritance(self) -> tuple[Parameters | None, dict[str, Any] | None]:
+        """The parent's weights and record, if the run is still to start from them."""
+        if not self.asked.origin:
+            return None, None
+        first, parent = self.asked.inherit(self.experiment)
+        self.folder.check_parent(parent)
+        return first, parent
+
+    @needing_memory("Training", memory.REMEDY)
     def run(self, evaluate: bool = True) -> list[Row]:
         settings, folder = self.experiment.settings, self.folder
-        memory.check_weights(self.experiment)
-        self.model = self.experiment.outline()
-        self.stepper = parallel.stepper(
-            self.model, settings.train, settings.seed, self.experiment.objective.widths
-        )
+        console.note_once(f"Devices: {mesh.describe()}.")
         # Before the folder exists, so that a faulty method or parent leaves nothing behind.
-        first, parent = None, None
-        if self.asked.origin:
-            first, parent = self.asked.inherit(self.experiment)
-            folder.check_parent(parent)
+        self.check_devices()
+        first, parent = self.inheritance()
         if (self.checkpoints.latest() or 0) < settings.train.steps:
-            self.feed  # noqa: B018
+            self.compiled_step  # noqa: B018
         with lock.held(folder.path) as verify_lock:
             folder.check(self.experiment, self.corpus)  # another command may have come first
             state, unlogged = self._resume_point() or (self._first_state(first), Unlogged())
             del first
             done = int(state.step)
             unfinished = done < settings.train.steps
-            folder.begin(self.experiment, self.corpus, count(state.parameters), done, parent)
+            launch = {"step": done, "attention": self.compiled_step[1]} if unfinished else None
+            folder.begin(self.experiment, self.corpus, count(state.parameters), launch, parent)
             with Tracker.of_run(folder.path, training=unfinished) as tracker:
                 if unfinished:
                     state = self._train(state, unlogged, tracker, verify_lock)
@@ -107,16 +138,19 @@ class Job:
         fresh = inherited or mesh.place_weights(parameters(_on_host(self.experiment.build)), split)
         return self.stepper.start(fresh)
 
-    @functools.cached_property
+    @property
     def feed(self) -> Feed:
-        """Making it compiles the step."""
-        train = self.experiment.settings.train
-        rows = hosts.share(train.batch_size)
-        feed = Feed(
-            lambda step: self.batches(step, rows), self.stepper.steps_per_call, self.stepper.place
-        )
-        memory.check_step(self.stepper.compile(feed.stacked(range(1))[1]), train)
-        return feed
+        rows, stepper = hosts.share(self.experiment.settings.train.batch_size), self.stepper
+        return Feed(lambda step: self.batches(step, rows), stepper.steps_per_call, stepper.place)
+
+    @functools.cached_property
+    def compiled_step(self) -> tuple[Any, dict[str, str]]:
+        """The program, and the backend of each kind of layer in it."""
+        with backends.recording() as used:
+            compiled = self.stepper.compile(self.feed.stacked(range(1))[1])
+        if compiled:
+            memory.check_step(compiled)
+        return compiled, used
 
     def _resume_point(self) -> tuple[State, Unlogged] | None:
         """The checkpoint to go on from. If train.steps was raised, this records the extension."""
@@ -148,6 +182,7 @@ class Job:
             f"{path.name}: {self.experiment.method_name}, {count(state.parameters):,} "
             f"parameters, {self.batches.describe(train.steps)}."
         )
+        console.note(f"Attention in training: {backends.in_words(self.compiled_step[1])}.")
         scorer = Scorer(self.model, settings.eval.memory_mib, train.fsdp)
         # A longer run can go on from where this one's decay begins.
         milestones = tuple(filter(None, [train.schedule == "wsd" and decay_start(train)]))

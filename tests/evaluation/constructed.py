@@ -73,7 +73,7 @@ def evaluated(workdir, text, shift, overrides):
     values["decoder"]["norm"]["scale"][:] = LETTERS**-0.5
     values["head"]["kernel"][:LETTERS, letters] = 20  # letters only
     values["head"]["kernel"][LETTERS:, letters] = 1.5 * np.roll(eye, shift, 1)
-    job.folder.begin(job.experiment, job.corpus, count(values), 0)
+    job.folder.begin(job.experiment, job.corpus, count(values), {"step": 0})
     measure_all(
         job.folder.path, job.variants, values, job.plan, Tracker.of_run(job.folder.path), False
     )

@@ -4,8 +4,10 @@ import json
 from argparse import ArgumentParser, Namespace
 
 from posemb.cli.shared import Overrides, add_config, config_of
+from posemb.errors import require
 
 TAKES_OVERRIDES = True
+OUT = "runs/check.json"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -15,9 +17,30 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--work", choices=("train", "eval"), help="default: both")
     parser.add_argument("--repeats", type=int, default=5, help="timed calls; default: %(default)s")
     parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument(
+        "--check",
+        action="store_true",
+        help="hold every attention backend against dense attention, train, and time the backends; "
+        "the defaults are then nope,alibi,kerple,fox at 256,1024,4096,16384",
+    )
+    parser.add_argument("--out", metavar="FILE", help=f"for --check's results; default: {OUT}")
+
+
+def check(arguments: Namespace, overrides: Overrides) -> None:
+    require(
+        not (overrides or arguments.config or arguments.work or arguments.json),
+        "--check has models of its own, and writes JSON to --out. Remove any config, --work and --json.",
+    )
+    from posemb.benchmark.proving import prove
+
+    out = OUT if arguments.out is None else arguments.out
+    prove(out, arguments.methods, arguments.lengths, arguments.repeats)
 
 
 def run(arguments: Namespace, overrides: Overrides) -> None:
+    if arguments.check:
+        return check(arguments, overrides)
+    require(arguments.out is None, "--out is for --check. Add that, or use --json.")
     from posemb.benchmark import suite
     from posemb.report.tables import print_table
 
@@ -32,4 +55,4 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
     if arguments.json:
         print(json.dumps(rows, indent=2))
     else:
-        print_table(*suite.as_table(rows), words=(0, 1))
+        print_table(*suite.as_table(rows), words=(0, 1, 8))

@@ -2,16 +2,20 @@
 
 import os
 import re
+import uuid
 from argparse import ArgumentParser, Namespace
 
 from posemb.cli.shared import (
     Overrides,
     add_config,
     add_hosts,
+    add_target,
+    check_target,
     config_of,
     join_hosts,
     keep_compiled_programs,
     show,
+    show_lines,
 )
 from posemb.errors import require
 
@@ -19,22 +23,37 @@ TAKES_OVERRIDES = True
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--workdir", required=True, help="the run's folder")
+    parser.add_argument("--workdir", help="the run's folder; a dry run needs none")
     add_config(parser)
     parser.add_argument(
         "--wandb-trial",
         action="store_true",
         help="for `wandb agent`: train in a subfolder named by the trial's id",
     )
+    parser.add_argument(
+        "--dry-run",
+        action="store_true",
+        help="check the launch and say what it takes; train nothing",
+    )
+    add_target(parser)
     add_hosts(parser)
 
 
 def run(arguments: Namespace, overrides: Overrides) -> None:
-    from posemb.training.run import train
+    workdir = arguments.workdir
+    require(arguments.dry_run or workdir is not None, "Name the run's folder with --workdir.")
+    check_target(arguments)
+    from posemb import mesh
+    from posemb.training import targets
+    from posemb.training.dry_run import dry_run
+    from posemb.training.run import checked_job, train
 
     join_hosts(arguments)
     keep_compiled_programs()
-    workdir, config = arguments.workdir, config_of(arguments)
+    target = None if arguments.target is None else targets.named(arguments.target)
+    config = config_of(arguments)
+    if workdir is None:
+        workdir = os.path.join("runs", uuid.uuid4().hex)  # stands for any new folder
     if arguments.wandb_trial:
         trial = os.environ.get("WANDB_RUN_ID", "")
         require(
@@ -42,4 +61,7 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
             "--wandb-trial is for commands that `wandb agent` starts. Remove it.",
         )
         workdir = os.path.join(workdir, trial)
-    show(train(config, workdir, overrides), workdir)
+    if not arguments.dry_run:
+        return show(train(config, workdir, overrides), workdir)
+    with mesh.targeting(target):
+        show_lines(dry_run(checked_job(config, workdir, overrides)))
