@@ -3,7 +3,7 @@
     python experiments/benchmarks/tile_search.py --width 64 --length 8192
 
 A program is timed by asking only for its results, so a backward one's time includes a forward pass
-under the default tiling. Put the winners in `default_schedule`, in posemb/attention/kernels/pallas.py.
+under the default tiling. Put the winners in the kernel's `default_schedule`.
 `--rehearse` interprets two tilings at a tiny size on a CPU, and saves nothing.
 """
 

@@ -143,9 +143,11 @@ def timing(methods: Sequence[str], length: int, repeats: int) -> list[Row]:
                 jax.block_until_ready(call())
                 calls[side] = call
     seconds = median_seconds(calls, repeats)
-    for side, row in rows.items():
+    for (method, backend), row in rows.items():
         if "status" not in row:
-            forward, both = (1000 * seconds[(*side, backward)] for backward in (False, True))
+            forward, both = (
+                1000 * seconds[method, backend, backward] for backward in (False, True)
+            )
             row |= _outcome([], f"{forward:,.2f} ms forward, {both:,.2f} ms with the backward pass")
             row |= {"forward_ms": forward, "both_passes_ms": both}
     return list(rows.values())

@@ -80,7 +80,7 @@ class Shape:
         """Of a causal decoder's forward pass."""
         return self.stack_flops(length, True) / length + 2 * self.width * self.vocabulary
 
-    def stack_flops(self, length: int, causal: bool, source: int = 0) -> float:
+    def stack_flops(self, length: int, causal: bool, source: int = 0) -> int:
         """Of one row's forward pass: matrix products only, and no hidden pair or idle expert."""
         wide, narrow = self.heads * self.head_width, self.kv_heads * self.head_width
         feed_forward = (3 if self.gated else 2) * self.width * self.feed_forward_width

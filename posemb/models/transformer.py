@@ -107,7 +107,7 @@ class Transformer(nnx.Module):
             return scored
         return scored._replace(penalty=self.shape.balance_weight * jnp.stack(imbalances).mean(0))
 
-    def flops(self, tokens: int, source: int = 0) -> float:
+    def flops(self, tokens: int, source: int = 0) -> int:
         """Of one row's forward pass, with logits for every token."""
         shape = self.shape
         head = shape.width * (

@@ -1,9 +1,11 @@
 import gzip
 
+import numpy as np
 import pytest
 
 from posemb import UsageError
-from posemb.data.batches import TrainingBatches
+from posemb.data.batches import TrainingBatches, pair_batch
+from posemb.data.examples import collate
 from posemb.data.objectives import Objective
 from tests.data.helpers import parquet_of, prepared, save
 from tests.data.helpers import read as read_source
@@ -108,3 +110,22 @@ def test_nested_keys_in_parquet_and_a_tokenizer_trained_on_both_sides(tmp_path):
     source, target = (side[0] for side in vars(corpus.pairs["test"]).values())
     assert corpus.tokenizer.decode(source) == "the cat [UNK]"
     assert corpus.tokenizer.decode(target) == "die Katze [UNK]"
+
+
+@pytest.mark.parametrize("architecture", ["decoder", "encoder_decoder"])
+def test_a_batch_of_pairs_is_its_examples_collated(tmp_path, architecture):
+    random = np.random.default_rng(0)
+    sides = (
+        "".join(random.choice(list("abcd"), random.integers(1, n + 1)))
+        for _ in range(40)
+        for n in (7, 5)
+    )
+    lines = "".join(f"{source}\t{target}\n" for source, target in zip(sides, sides, strict=True))
+    pairs = read_source(save(tmp_path / "a.tsv", lines), objective="pairs").take(
+        random.permutation(30)
+    )
+    objective = Objective("pairs", architecture, length=5, source_length=7)
+    examples = map(objective.from_answer, pairs.sources, pairs.targets)
+    expected = collate(list(examples), objective.widths)
+    for found, wanted in zip(pair_batch(pairs, objective), expected, strict=True):
+        np.testing.assert_array_equal(found, wanted, strict=True)

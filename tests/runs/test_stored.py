@@ -36,7 +36,8 @@ def test_a_stored_run_evaluates_to_its_stored_results_and_reports(stored):
     for table, before in zip(TABLES, tables, strict=True):
         for row, was in zip(table.read(stored), before, strict=True):
             figures = {n: pytest.approx(v, abs=2e-4) for n, v in was.items() if type(v) is float}
-            assert row == was | figures | {"run": "run"}
+            later = {name: row[name] for name in ("devices", "attention") if was.get(name) == ""}
+            assert row == was | figures | later | {"run": "run"}
     assert main(["report", str(stored)]) == 0
     # The tolerance is tight enough to notice a change in the position method.
     assert (

@@ -4,7 +4,6 @@ import json
 import shutil
 import signal
 
-import jax
 import pytest
 
 import posemb
@@ -14,6 +13,7 @@ from posemb.models.parameters import named, parameters
 from posemb.runs.checkpoints import Checkpoints
 from posemb.runs.metrics import Metrics
 from posemb.runs.results import RESULTS
+from posemb.training import targets
 from tests.helpers import METHOD, SMALL, close, flags, write_corpus
 from tests.processes import finish, launch, launch_pair, wait_until
 
@@ -120,9 +120,9 @@ def test_hosts_with_different_text_are_both_refused(tiny, tmp_path):
         assert "The hosts differ" in finish(process, 2)
 
 
-def test_a_batch_that_the_devices_do_not_divide_is_refused(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(jax, "device_count", lambda: 3)
-    with pytest.raises(posemb.UsageError, match="must be a multiple of the 3 devices"):
+def test_a_batch_that_the_devices_do_not_divide_is_refused(tiny, tmp_path):
+    three = mesh.targeting(targets.unspecified("cpu", 3))
+    with three, pytest.raises(posemb.UsageError, match="must be a multiple of the 3 devices"):
         posemb.train(tiny, tmp_path)
 
 

@@ -29,7 +29,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def check(arguments: Namespace, overrides: Overrides) -> None:
     require(
         not (overrides or arguments.config or arguments.work or arguments.json),
-        "--check has models of its own, and writes JSON to --out. Remove any config, --work and --json.",
+        "--check has its own models and writes to --out. Remove any config, --work and --json.",
     )
     from posemb.benchmark.proving import prove
 

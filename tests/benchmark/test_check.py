@@ -1,0 +1,83 @@
+import functools
+import json
+import os
+
+import jax
+import pytest
+
+from posemb.attention import backends
+from posemb.attention.operands import dense_reference
+from posemb.benchmark import checks, proving
+from posemb.benchmark.attention import Layer
+from posemb.cli.main import main
+from posemb.runs.storage import locate
+
+
+@pytest.mark.slow
+def test_the_check_holds_trains_and_times_on_this_device(tmp_path, capsys, monkeypatch):
+    class Here(proving.Apart):
+        def __call__(self, function, *arguments):
+            return function(*arguments)
+
+    monkeypatch.setattr(proving, "Apart", Here)
+    monkeypatch.setattr(checks, "LAYERS", [Layer("fox", 70, kv_heads=2, packed=True)])
+    monkeypatch.setattr(checks, "ARCHITECTURES", {"encoder_decoder": "relative"})
+    out = tmp_path / "check.json"
+    words = ["--out", str(out), "--methods", "kerple", "--lengths", "16", "--repeats", "1"]
+    assert main(["bench", "--check", *words]) == 0
+    found = json.loads(out.read_text())
+    assert found["finished"]
+    assert found["devices"] == [device.device_kind for device in jax.devices()]
+    by_part = {row["part"]: row for row in found["checks"]}
+    assert by_part["attention"]["errors"].keys() == {"output", "parameters", *"qkvx"}
+    assert by_part["training"]["attention"].keys() >= {"cross", "causal+bias", "bidirectional+bias"}
+    assert 0 < by_part["timing"]["forward_ms"] < float("inf")
+    assert (
+        f"{len(found['checks'])} of {len(found['checks'])} checks passed" in capsys.readouterr().out
+    )
+
+
+def test_a_wrong_gradient_fails_the_check(monkeypatch):
+    def forgets_the_table(x):
+        return dense_reference(type(x)(**vars(x) | {"table": jax.lax.stop_gradient(x.table)}))
+
+    monkeypatch.setattr(backends, "kernel", lambda name: forgets_the_table)
+    (row,) = checks.agreement(Layer("kerple", 20, dtype="float32"), "pallas")
+    assert (row["status"], row["detail"]) == ("failed", "parameters is off by 1.0e+00")
+
+
+def test_the_check_goes_on_after_an_error_and_a_crash_and_writes_as_it_goes(tmp_path):
+    path, apart = locate(tmp_path / "check.json"), proving.Apart()
+    runs = {
+        "raises": functools.partial(int, "x"),
+        "dies": functools.partial(os._exit, 1),
+        "passes": functools.partial(list, [{"status": "ok", "detail": ""}]),
+    }
+
+    def watched():
+        listed = [checks.Check("part", *item) for item in runs.items()]
+        for number, row in enumerate(proving.results(listed, apart)):
+            written = json.loads(path.read_text())
+            assert (len(written["checks"]), written["finished"]) == (number, False)
+            yield row
+
+    try:
+        rows = proving.record(path, {}, watched())
+    finally:
+        apart.end()
+    assert [row["status"] for row in rows] == ["failed", "failed", "ok"]
+    assert json.loads(path.read_text())["checks"] == rows
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--check", "--json"],
+        ["--check", "--config.model.width=8"],
+        ["--check", "--methods", "x"],
+        ["--check", "--out", __file__],
+        ["--out", "check.json"],
+    ],
+)
+def test_the_check_refuses_what_it_would_ignore_or_overwrite(words):
+    assert main(["bench", *words]) == 2

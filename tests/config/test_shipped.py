@@ -1,0 +1,40 @@
+import importlib.metadata
+import tomllib
+
+import numpy as np
+import pytest
+
+from posemb import mesh
+from posemb.attention.backends import FUSED
+from posemb.config.experiment import resolve
+from posemb.config.files import read_config
+from posemb.data.examples import Batch
+from posemb.evaluation.rehearsal import backends_for
+from posemb.sweeps import spec
+from posemb.training import targets
+from tests.helpers import ROOT
+
+
+@pytest.mark.parametrize("name", ["gpu", "c4", "pg19", "wmt", "sweeps/gpu"])
+def test_every_layer_of_a_gpu_config_trains_on_a_fused_kernel(name):
+    flat = read_config(ROOT / "configs" / f"{name}.py")
+    sweep = spec.parse(spec.merged(flat, {})) if "sweep.seeds" in flat else None
+    small = {"model.layers": 1, "data.tokenizer": "bytes", "data.vocabulary_size": None}
+    for config in [sweep.base | point for point in sweep.points] if sweep else [flat]:
+        experiment = resolve(config, small)
+        ids, source = (np.ones((1, width), np.int32) for width in experiment.objective.widths)
+        batch = Batch(ids, ids, ids, segments=ids if name in ("c4", "wmt") else None)
+        if source.size:
+            batch = batch._replace(source=source, source_segments=source)
+        with mesh.targeting(targets.unspecified("gpu", 1)):
+            used = backends_for(experiment.outline(), batch)
+        assert used
+        assert set(used.values()) <= set(FUSED)
+
+
+def test_each_cuda_version_that_jax_offers_has_an_extra():
+    ours = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    offered = importlib.metadata.metadata("jax").get_all("Provides-Extra")
+    versions = {f"jax[{extra}]" for extra in offered if extra.removeprefix("cuda").isdigit()}
+    assert versions
+    assert versions <= {needed for extra in ours.values() for needed in extra}
