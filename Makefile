@@ -11,7 +11,7 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	$(PYTEST) -m "not slow"
 
-test-all: test
+test-all: test $(VENV)/.installed-cuda
 	$(PYTEST) -m slow
 
 lint: $(VENV)/.installed-dev
@@ -31,3 +31,12 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	@touch $@ $(VENV)/.installed
+
+# The tests compile for an H100 with these parts of JAX's CUDA install, which exist only for Linux.
+$(VENV)/.installed-cuda: $(VENV)/.installed-dev
+ifeq ($(shell uname), Linux)
+	version=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)'); \
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/cuda \
+		jax-cuda13-plugin==$$version jax-cuda13-pjrt==$$version 'nvidia-cuda-nvcc<14' 'nvidia-nvvm<14'
+endif
+	@touch $@

@@ -1,7 +1,9 @@
+import gc
 import os
 import shutil
 import tempfile
 from importlib.metadata import version
+from pathlib import Path
 
 # Before anything imports these libraries: nothing in the tests may call out.
 os.environ.update(
@@ -12,12 +14,17 @@ os.environ.update(
     XLA_PYTHON_CLIENT_PREALLOCATE="false",  # several processes share a GPU
 )
 SCRATCH = tempfile.TemporaryDirectory(prefix="posemb-tests-")
-for name in ("JAX_COMPILATION_CACHE_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
     os.environ[name] = os.path.join(SCRATCH.name, name.lower())
 os.environ["POSEMB_CACHE_DIR"] = os.path.join(SCRATCH.name, "data")
+# One cache of compiled programs serves all workers, their processes, and later runs of the tests.
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "posemb", "tests")
+os.environ["JAX_COMPILATION_CACHE_DIR"] = str(CACHE / version("jaxlib"))
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"  # source locations slow lowering
+gc.set_threshold(100_000, 20, 100)  # JAX's caches hold millions of objects for each pass to visit
 # The tests compile hundreds of tiny programs, and optimising them takes longer than running them.
-QUICK_COMPILATION = "--xla_backend_optimization_level=0"
+QUICK_COMPILATION = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
 if version("jaxlib").startswith("0.10."):  # it halves compile times; later versions refuse the flag
     QUICK_COMPILATION += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", QUICK_COMPILATION)
@@ -40,6 +47,22 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _figures_only_where_checked(request, monkeypatch):
+    """Drawing a run takes longer than training a tiny one."""
+    if not request.node.get_closest_marker("draws"):
+        monkeypatch.setattr("posemb.evaluation.run.draw_run", lambda path: None)
+
+
+@pytest.fixture
+def optimised(monkeypatch):
+    """For a test whose programs run for longer than they compile."""
+    from tests.helpers import OPTIMISED
+
+    monkeypatch.setattr("posemb.attention.device._cpu_options", lambda: OPTIMISED)
+    monkeypatch.setenv("XLA_FLAGS", "")
 
 
 @pytest.fixture(scope="session")

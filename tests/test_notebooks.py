@@ -8,8 +8,9 @@ from tests.helpers import ROOT
 
 
 @pytest.mark.slow
+@pytest.mark.draws
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda p: p.name)
-def test_notebook_runs(path, tmp_path, monkeypatch):
+def test_notebook_runs(path, tmp_path, monkeypatch, optimised):
     monkeypatch.chdir(tmp_path)
     matplotlib.use("agg")
     names = {}

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
-from scipy import stats
+from scipy.special import stdtrit  # Student's t; scipy.stats takes a second to import
 
 from posemb.runs.results import Row
 
@@ -60,8 +60,8 @@ def source_gain(true: Totals, shuffled: Totals) -> Row:
     saved, counts = shuffled.nats - true.nats, true.counts
     gain = saved.sum() / counts.sum()
     # The standard error of a ratio of sums, since examples may differ in their number of targets.
-    error = stats.sem(saved - gain * counts) / counts.mean()
-    margin = stats.t.ppf(0.975, len(counts) - 1) * error
+    error = np.std(saved - gain * counts, ddof=1) / len(counts) ** 0.5 / counts.mean()
+    margin = stdtrit(len(counts) - 1, 0.975) * error
     return {
         "gain": float(gain),
         "gain_low": float(gain - margin),

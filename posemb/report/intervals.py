@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
-from scipy import stats
+from scipy.special import stdtrit
 
 CONFIDENCE, RESAMPLES = 0.95, 2000
 MOST_UNITS = 1000  # more are summed in groups, which leaves the spread of their mean as it is
@@ -66,7 +66,7 @@ def _draws(units: int) -> Float[np.ndarray, "resamples units"]:
 
 
 def _margin(variance: float, freedom: float) -> float:
-    return float(stats.t.ppf((1 + CONFIDENCE) / 2, freedom)) * math.sqrt(variance)
+    return float(stdtrit(freedom, (1 + CONFIDENCE) / 2)) * math.sqrt(variance)
 
 
 def _over_units(draws: Float[np.ndarray, " resamples"], units: float) -> float:

@@ -107,6 +107,7 @@ def quick(tiny):
 
 
 @pytest.mark.slow
+@pytest.mark.draws
 def test_an_encoder_decoder_gets_two_curves_a_control_and_a_table_limit(quick, tmp_path, capsys):
     config = quick | SEQ2SEQ | {"model.encoder.position_embedding_type": "learned_absolute"}
     assert main(["train", "--workdir", str(tmp_path), *flags(config)]) == 0
@@ -146,6 +147,7 @@ def test_an_encoder_decoder_gets_two_curves_a_control_and_a_table_limit(quick, t
     ],
     ids=["masked", "prefix", "spans", "enhanced mask decoder"],
 )
+@pytest.mark.draws
 def test_a_text_objective_trains_and_evaluates_again_to_the_same_rows(quick, tmp_path, config):
     rows = posemb.train(quick | config, tmp_path)
     assert {row["status"] for row in rows} == {"ok"}
@@ -218,6 +220,7 @@ def test_an_encoder_classifies_a_task(quick, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.draws
 def test_passkey_is_also_reported_by_distance(quick, tmp_path):
     task = {
         "data.source": "task:passkey",

@@ -55,6 +55,7 @@ def test_a_later_evaluation_replaces_only_rows_of_the_same_settings(run, capsys)
     assert len(RESULTS.read(run)) == 7
 
 
+@pytest.mark.draws
 def test_a_table_is_unsupported_past_its_end_unless_told_how_to_go_on(tiny, tmp_path):
     rows = posemb.train(tiny | {METHOD: "learned_absolute"}, tmp_path)
     assert [(r["status"], r["loss"] is None) for r in rows] == [
@@ -86,6 +87,7 @@ def test_a_method_that_breaks_far_out_gets_a_status_and_no_number(run, tmp_path)
     assert rows[0]["variant"].startswith("Breaks#")
 
 
+@pytest.mark.draws
 def test_running_out_of_memory_costs_only_that_length(run, monkeypatch):
     real = Scorer._sum
 

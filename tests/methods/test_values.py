@@ -125,21 +125,27 @@ def xpos_in_float64(q, k, v, query, scale_base):
 
 
 @pytest.mark.parametrize(
-    ("length", "scale_base"), [(300, 0.5), pytest.param(100_000, 512, marks=pytest.mark.slow)]
+    ("length", "scale_base", "queries"),
+    [(300, 0.5, 300), pytest.param(100_000, 512, 512, marks=pytest.mark.slow)],
 )
-def test_xpos_stays_finite_and_right_where_its_factors_would_overflow(length, scale_base):
+def test_xpos_stays_finite_and_right_where_its_factors_would_overflow(length, scale_base, queries):
+    """The last queries have the greatest positions, and keys at every distance."""
     method = make("xpos", 1, 4, scale_base=scale_base)
     q, k, v = 2 * normal(3, 1, length, 1, 4)
 
+    def attend(*qkv):
+        return self_attention(method, *qkv, None, lay_out(method, Mask(True), q.shape), queries)
+
     def with_gradients(*qkv):
-        out, pull_back = jax.vjp(lambda *qkv: posemb.attend(method, *qkv), *qkv)
+        out, pull_back = jax.vjp(attend, *qkv)
         return out, pull_back(out)
 
     out, gradients = jax.jit(with_gradients, compiler_options=OPTIMISED)(q, k, v)
     assert all(np.isfinite(x).all() for x in (out, *gradients))
-    for query in (5, length // 2, length - 1):
+    for number in (5, queries // 2, queries - 1):
+        query = length - queries + number
         expected = xpos_in_float64(q[0, :, 0], k[0, :, 0], v[0, :, 0], query, scale_base)
-        close(out[0, query, 0], expected, 1e-4)
+        close(out[0, number, 0], expected, 1e-4)
 
 
 def test_xpos_with_no_decay_is_rope():

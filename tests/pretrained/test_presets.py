@@ -94,7 +94,7 @@ def test_a_tiny_preset_has_a_window_that_matters(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["mixtral", "t5", "bert"])  # one of each architecture
-def test_a_tiny_preset_learns(name, corpus, tmp_path):
+def test_a_tiny_preset_learns(name, corpus, tmp_path, optimised):
     # The others need 20 steps, but T5's output scale slows its start.
     quick = {"train.length": 32, "train.batch_size": 4, "train.steps": 80, "eval.lengths": (32,)}
     quick |= {"eval.targets": 256, "train.validation_targets": 64, "wandb.mode": "disabled"}

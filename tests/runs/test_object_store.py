@@ -60,6 +60,7 @@ def bucket(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.draws
 def test_a_run_resumes_evaluates_and_reports_there(bucket, run, tiny, monkeypatch):
     workdir, save = bucket / "run", Loop._save
 

@@ -29,6 +29,7 @@ def same(rows, expected):
         assert all(row[name] == before[name] for name in ("label", "variant", "targets", "tokens"))
 
 
+@pytest.mark.draws
 def test_a_stored_run_evaluates_to_its_stored_results_and_reports(stored):
     expected = RESULTS.read(stored)
     tables = [table.read(stored) for table in TABLES]

@@ -25,6 +25,7 @@ def weights(workdir):
     return parameters(posemb.load(workdir)[0])
 
 
+@pytest.mark.draws
 def test_a_run_leaves_its_record(run):
     names = {"config.json", "provenance.json", "tokenizer", "checkpoints", "metrics.jsonl"}
     names |= {
