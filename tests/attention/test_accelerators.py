@@ -19,6 +19,7 @@ from posemb.config.experiment import resolve
 from posemb.data.examples import Batch
 from posemb.methods.alibi import ALiBi
 from posemb.methods.fox import FoX
+from posemb.training import targets
 from posemb.training.parallel import stepper
 from tests.attention.reference import allowed, dense, random_segments, with_gradients
 from tests.helpers import METHOD, backend_of, close, make, normal
@@ -32,9 +33,7 @@ def case(*hooks, mask=CAUSAL, length=200, dtype="float32", heads=GROUPED, **more
 
 
 def absent(platform):
-    return mesh.targeting(
-        mesh.Target(platform, platform, jax.sharding.AbstractMesh((1,), (mesh.AXIS,)))
-    )
+    return mesh.targeting(targets.unspecified(platform, 1))
 
 
 @pytest.mark.parametrize(
@@ -154,6 +153,22 @@ def test_a_kernel_is_used_only_if_it_matches(monkeypatch, capsys, kernel, said):
         with pytest.raises(posemb.UsageError, match=said):
             backend_of(method, 600, backend="splash")
     assert raises.count == (kernel is raises)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("backend", "tried"),
+    [
+        ("pallas", case("bias", mask=Mask(False, 500), length=4096, segmented=True, prefix=True)),
+        ("pallas", case("score_as_gates", length=1 << 20, segmented=True)),
+        ("pallas", case(mask=Mask(False), length=33, segmented=True, cross=True)),
+        ("splash", case("bias_as_product", segmented=True)),
+        ("splash", case("bias_as_slopes", mask=Mask(True, 100))),
+    ],
+)
+def test_a_sound_kernel_passes_the_probe_in_bfloat16(backend, tried):
+    half = dataclasses.replace(tried, dtype="bfloat16")
+    assert probe.probe(backends.kernel(backend), half, half.hooks, None) is None
 
 
 def test_the_probe_starts_the_gates_sum_where_a_long_input_ends(monkeypatch):
