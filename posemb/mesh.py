@@ -130,6 +130,19 @@ def per_device(function: Callable[..., Any], inputs: Any, outputs: Any) -> Calla
     return jax.shard_map(function, mesh=mesh(), in_specs=inputs, out_specs=outputs, check_vma=False)
 
 
+def holds(x: Any) -> bool:
+    """Whether an array has been placed on the mesh."""
+    return isinstance(x, jax.Array) and getattr(x.sharding, "mesh", None) == mesh()
+
+
+def partitions(x: Array) -> bool:
+    """Whether this array lies on a mesh, outside `per_device` or a `shard_map` like it."""
+    kind = jax.typeof(x)
+    if kind.sharding.mesh.are_all_axes_manual:
+        return bool(kind.manual_axis_type.varying)  # only a checked shard_map marks any
+    return kind.sharding.mesh.size > 1 or any(kind.sharding.spec)
+
+
 def gathered(values: Any, specs: Any) -> Any:
     """Inside `per_device`: whole weights from their parts. Gradients come back summed, in parts.
 

@@ -69,8 +69,11 @@ def torch_call(side: str, layer: Layer, backward: bool) -> Callable[[], torch.Te
         i, heads = (torch.arange(n, device=DEVICE) for n in (layer.length, layer.heads))
 
         def attend() -> torch.Tensor:
-            bias = modify and modify(0, 0, heads[:, None, None], i[:, None], i)
-            bias = modify and bias.masked_fill(i[:, None] < i, -torch.inf).to(q.dtype)[None]
+            bias = None
+            if modify:  # a sliding view of one row, whose gradient needs no scatter
+                row = modify(0, 0, heads[:, None], i, 0).to(q.dtype)
+                signed = torch.nn.functional.pad(row, (layer.length - 1, 0), value=-torch.inf)
+                bias = signed.unfold(1, layer.length, 1).flip(2)[None]
             return torch.nn.functional.scaled_dot_product_attention(
                 q, k, v, bias, is_causal=not modify
             )

@@ -49,13 +49,14 @@ def kernel(backend: str) -> Kernel:
 
 
 def choose(case: Case, wanted: str = "auto") -> str:
+    if wanted != "auto":
+        reason = case.refusal(wanted, device.platform()) or _probed(wanted, case)
+        require(
+            not reason,
+            f"The {wanted} backend cannot serve {case.kind} attention over {case.keys:,} tokens: "
+            f"{reason}. Set model.attention_backend=auto, or name another.",
+        )
     chosen = _route(case) if wanted == "auto" else wanted
-    reason = case.refusal(chosen, device.platform()) or _probed(chosen, case)
-    require(
-        not reason,
-        f"The {wanted} backend cannot serve {case.kind} attention over {case.keys:,} tokens: "
-        f"{reason}. Set model.attention_backend=auto, or name another.",
-    )
     for record in _records:
         record[case.kind] = chosen
     # Only the real cuDNN can plan its own calls, so for a target the next in line stands in.
@@ -73,8 +74,9 @@ def _route(case: Case, without: str | None = None) -> str:
             console.note_once(f"Not using {backend} attention: {reason}.")
         else:
             break
-    for name in filter(refusals.get, () if backend in FUSED else FUSED):
-        console.note_once(f"Not using {name} attention: {refusals[name]}.")
+    for name, reason in refusals.items():
+        if name in FUSED and backend not in FUSED:
+            console.note_once(f"Not using {name} attention: {reason}.")
     return backend
 
 

@@ -33,6 +33,7 @@ class Case:
     prefix: bool = False
     cross: bool = False
     dropout: bool = False
+    partitioned: bool = False  # whether JAX is to spread it over devices, or track how it is spread
 
     @property
     def plain(self) -> bool:
@@ -73,6 +74,7 @@ class Case:
         mask, forms = self.mask, self.forms(backend)
         unmet = (self.hooks & PAIRWISE) - set(map(hook_of, forms))
         library, cudnn = backend in ("cudnn", "splash"), backend == "cudnn"
+        widths = {width for _, width in self.heads}
         reasons = {
             f"it does not run on a {platform.upper()}": platform
             not in PLATFORMS.get(backend, (platform,)),
@@ -84,6 +86,10 @@ class Case:
             "it has no mask of blocks or of a prefix": library and (mask.block or self.prefix),
             "it has no cross attention": library and self.cross,
             "it needs model.dtype=bfloat16": cudnn and self.dtype != "bfloat16",
+            "it needs q, k and v of one width, a multiple of 8 up to 256": cudnn
+            and (len(widths) > 1 or any(width % 8 or width > 256 for width in widths)),
+            "on a mesh it must be called under jax.shard_map with check_vma=False": self.partitioned
+            and backend in ("pallas", "splash"),
             "it has no padding or packing": cudnn and self.segmented,
             "its windows look only back": cudnn and mask.window and not mask.causal,
             f"it takes a bias only at even lengths up to {LONGEST_DENSE_BIAS:,}": cudnn

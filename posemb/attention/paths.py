@@ -5,6 +5,7 @@ import dataclasses
 import jax.numpy as jnp
 from flax import nnx
 
+from posemb import mesh
 from posemb.attention import backends, device
 from posemb.attention.case import Backend, Case
 from posemb.attention.dropout import NO_DROPOUT, Dropout
@@ -110,8 +111,9 @@ def _with_noise(queries: QuerySide, keys: KeySide, dropout: Dropout) -> tuple[Qu
 
 def _case(queries: QuerySide, keys: KeySide, mask: Mask) -> Case:
     q, k, v = queries.q, keys.k, keys.v
-    heads, drops = tuple(x.shape[2:] for x in (q, k, v)), keys.noise is not None
-    return Case(mask, frozenset(), q.shape[1], k.shape[1], heads, v.dtype.name, dropout=drops)
+    heads = tuple(x.shape[2:] for x in (q, k, v))
+    case = Case(mask, frozenset(), q.shape[1], k.shape[1], heads, v.dtype.name)
+    return dataclasses.replace(case, dropout=keys.noise is not None, partitioned=mesh.partitions(q))
 
 
 def _attend(
@@ -137,4 +139,7 @@ def _attend(
     segments = keys.at.segment if case.segmented else None
     x = Operands(queries.q, keys.k, keys.v, queries.visible, case.mask, method.dims.scale, segments)
     x = with_terms(x, method, case.forms(backend), queries, keys)
-    return in_tiles(x, tiling) if backend == "tiles" else backends.kernel(backend)(x)
+    if backend == "tiles":
+        return in_tiles(x, tiling)
+    q, k = (side.astype(x.v.dtype) for side in (x.q, x.k))  # `encode` may have promoted them
+    return backends.kernel(backend)(dataclasses.replace(x, q=q, k=k))

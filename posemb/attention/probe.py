@@ -17,16 +17,18 @@ from posemb.position import Outputs
 
 Kernel = Callable[[Operands], Outputs]
 
-LENGTH, REACH = 300, 48
+# Large enough for a kernel's real tile sizes, and for whole tiles as well as cut ones.
+LENGTH, WINDOW, BLOCK = 500, 300, 150
 # Relative to each array's norm. A TPU kernel multiplies in bfloat16 whatever the dtype.
 TOLERANCE = 0.03
 
 
 def probe(kernel: Kernel, case: Case, forms: frozenset[str], precision: str | None) -> str | None:
     """How the kernel fails or differs, in values or gradients, on a small input like this case."""
-    window, block = (size and min(size, REACH) for size in (case.mask.window, case.mask.block))
+    window, block = case.mask.window, case.mask.block
+    window, block = window and min(window, WINDOW), block and min(block, BLOCK)
     mask, keys = dataclasses.replace(case.mask, window=window, block=block), min(case.keys, LENGTH)
-    queries = min(case.queries, LENGTH - REACH) if case.cross else keys
+    queries = min(case.queries, WINDOW) if case.cross else keys
     small = dataclasses.replace(case, mask=mask, hooks=forms, queries=queries, keys=keys)
     # A sum of gates loses precision as it grows, so it starts from about where the real one ends.
     gated = forms & SUMMED
@@ -38,9 +40,12 @@ def probe(kernel: Kernel, case: Case, forms: frozenset[str], precision: str | No
 def _in_another_thread(kernel: Kernel, case: Case, start: int, precision: str | None) -> str | None:
     """That is outside any jit that is being traced, so the probe really runs."""
 
+    def as_in_a_model(x: Operands) -> Outputs:
+        with jax.default_matmul_precision(precision):  # which the backward pass is traced outside
+            return kernel(x)
+
     def compare() -> str | None:
-        with jax.default_matmul_precision(precision):
-            errors = relative_errors(kernel, dense_reference, sample(case, start))
+        errors = relative_errors(as_in_a_model, dense_reference, sample(case, start))
         wrong = next((name for name, error in errors.items() if not error <= TOLERANCE), None)
         return wrong and f"its {wrong} differs from the reference by {errors[wrong]:.0%}"
 

@@ -41,11 +41,18 @@ class Layer:
         dims = Dims(*sizes, self.mask.causal, self.length, self.width**-0.5)
         return find_method(self.name).cls(dims, nnx.Rngs(0))
 
-    @property
+    @functools.cached_property
     def case(self) -> Case:
         hooks = self.method.hooks(0) | self.method.kernel_forms(0)
         lengths, cross = (self.length, self.source_length or self.length), self.source_length > 0
-        return Case(self.mask, hooks, *lengths, (), self.dtype, self.packed, cross=cross)
+        heads = tuple(x.shape[2:] for x in jax.eval_shape(self._encoded))
+        return Case(self.mask, hooks, *lengths, heads, self.dtype, self.packed, cross=cross)
+
+    def _encoded(self) -> tuple[jax.Array, ...]:
+        """A method may widen q and k."""
+        q, k = (jnp.zeros((1, 1, heads, self.width)) for heads in (self.heads, self.kv_heads))
+        at = lay_out(self.method, self.mask, q.shape).at
+        return *self.method.encode(q, k, q.reshape(1, 1, -1), at)[:2], k
 
     def serves(self, backend: str) -> bool:
         return not self.case.refusal(backend, device.platform())

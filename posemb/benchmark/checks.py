@@ -30,7 +30,8 @@ BOTH_WAYS = Mask(causal=False)
 LAYERS = (
     Layer("rope", 512),
     Layer("rope", 333, Mask(True, 100), kv_heads=2, packed=True),
-    Layer("alibi", 512, Mask(True, 200), kv_heads=1),
+    Layer("nope", 512, Mask(True, 300), kv_heads=1),
+    Layer("alibi", 512, kv_heads=2),
     Layer("kerple", 384, BOTH_WAYS, width=128),
     Layer("relative", 300, Mask(False, block=48), packed=True),
     Layer("sandwich", 260, width=80),
@@ -116,6 +117,10 @@ def training(architecture: str) -> list[Row]:
         used = read_provenance(locate(folder))["launches"][0]["attention"]
     faults = [f"{row['protocol']} is {row['status']}" for row in results if row["status"] != "ok"]
     faults += ["the loss did not fall"] * (not last < first)
+    if device.platform() == "gpu":
+        faults += [
+            f"{kind} fell to {name}" for kind, name in used.items() if name not in backends.FUSED
+        ]
     words = f"loss {first:.2f} to {last:.2f}; {backends.in_words(used)}"
     return [_outcome(faults, words) | {"attention": used, "log": said.getvalue()}]
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from posemb.report.findings import Findings
 
 Overrides = dict[str, str]
-CACHE_BYTES = 512 << 20
+CACHE_BYTES = 256 << 20
 
 
 def keep_compiled_programs() -> None:
@@ -26,8 +26,10 @@ def keep_compiled_programs() -> None:
     if jax.config.jax_compilation_cache_dir is None and hosts.count() == 1:  # type: ignore[attr-defined]
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "posemb" / "compiled"))
-        jax.config.update("jax_compilation_cache_max_size", CACHE_BYTES)
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        if "JAX_COMPILATION_CACHE_MAX_SIZE" not in os.environ:
+            jax.config.update("jax_compilation_cache_max_size", CACHE_BYTES)
+        # Under a limit each write looks at every entry, so quick compilations are left out.
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 
 def add_config(parser: ArgumentParser) -> None:

@@ -84,7 +84,7 @@ class TrainingBatches:
             # Grain adds the epoch to its seed, so consecutive seeds would share their orders.
             places = places.shuffle(int(self._random(ORDER_STREAM, 0).integers(2**32)))
         self._places = places.repeat()
-        self.examples = self._places.map_with_index(make)
+        self.examples = self._places.map_with_index(make)  # pairs are made a batch at a time
 
     def __call__(self, step: int, rows: slice = slice(None)) -> Batch:
         """These rows of the batch that follows `step` finished steps."""

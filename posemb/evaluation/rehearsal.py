@@ -26,8 +26,9 @@ def _scorable(model: Transformer, plan: Plan) -> Iterator[tuple[int, Examples]]:
 def backends_for(model: Transformer, batch: Batch) -> dict[str, str]:
     """It raises if a named backend cannot serve."""
     rebuild = rebuilder(model)
+    score = mesh.per_device(lambda v, b: rebuild(v).score(**b.inputs), mesh.WHOLE, mesh.WHOLE)
     with backends.recording() as used:
-        jax.eval_shape(lambda v, b: rebuild(v).score(**b.inputs), parameters(model), batch)
+        jax.eval_shape(score, parameters(model), batch)
     return used
 
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from posemb import mesh
 from posemb.attention import device
 from posemb.errors import RunError, needing_memory, require
 from posemb.models.decoding import Decoding, Prompts, advance, prefill
@@ -35,6 +36,8 @@ class _Plan:
     sampling: Sampling
     allowed: int
     new_tokens: int
+    on_mesh: bool  # whether the weights are
+    split: bool  # into parts there
 
 
 class _Written(NamedTuple):
@@ -114,7 +117,10 @@ def _checked(
     require(0 <= seed < 2**32, f"seed must be from 0 to below {2**32}, not {seed}.")
     stops = jnp.asarray(np.isin(np.arange(allowed), list(stop)))
     request = _Request(parameters(model), jax.random.key(seed), stops)
-    return _Plan(Structure(model), sampling, allowed, new_tokens), request, batch
+    weights = jax.tree.leaves(request.values)
+    on_mesh = all(map(mesh.holds, weights))
+    split = on_mesh and not all(x.is_fully_replicated for x in weights)
+    return _Plan(Structure(model), sampling, allowed, new_tokens, on_mesh, split), request, batch
 
 
 def _pieces(
@@ -149,7 +155,14 @@ def _programs() -> tuple[Any, Any]:
 
 
 def _begin(plan: _Plan, request: _Request, batch: Prompts) -> tuple[Decoding, _Written]:
-    logits, decoding = prefill(plan.structure.rebuild(request.values), batch, plan.new_tokens)
+    specs = mesh.weight_specs(request.values, plan.split)
+
+    def read(values: Parameters, batch: Prompts) -> tuple[Array, Decoding]:
+        return prefill(plan.structure.rebuild(mesh.gathered(values, specs)), batch, plan.new_tokens)
+
+    # XLA cannot split a fused kernel, so each device reads the whole of the prompts.
+    reading = mesh.per_device(read, (specs, mesh.WHOLE), mesh.WHOLE) if plan.on_mesh else read
+    logits, decoding = reading(request.values, batch)
     tokens = jnp.zeros((len(logits), plan.new_tokens), jnp.int32)
     none = tokens[:, 0]
     nothing = _Written(tokens, none[0], none, none.astype(bool), jnp.asarray(True))

@@ -118,6 +118,7 @@ class Stored(Origin):
     def __init__(self, folder: RunFolder, use_stored_method: bool = False) -> None:
         self.folder, self.use_stored_method = folder, use_stored_method
         self.saved, self.code_digests = folder.config(), folder.provenance()["method_sha256"]
+        self.saved["model.attention_backend"] = "auto"  # the choice was for the training's devices
         self._checksum = 0
 
     @functools.cached_property

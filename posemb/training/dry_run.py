@@ -31,6 +31,11 @@ def dry_run(job: Job) -> Iterator[Line]:
     job.check_devices()
     if not mesh.target():
         job.inheritance()
+    elif job.asked.origin:
+        yield (
+            "note",
+            "The weights of train.init_from are not read, since the target would hold them.",
+        )
     step, used = job.compiled_step
     yield "training", backends.in_words(used)
     if step:

@@ -48,6 +48,7 @@ def absent(platform):
         ("rope", {"dtype": "float32"}, "tiles", "splash"),
         ("rope", {"dtype": "float32", "length": 512}, "dense", "dense"),
         ("rope", {"last": 8}, "strips", "strips"),
+        ("pope", {}, "pallas", "splash"),
         ("alibi", {}, "pallas", "splash"),
         ("alibi", {"mask": Mask(False)}, "pallas", "tiles"),
         ("sandwich", {}, "pallas", "splash"),
@@ -281,14 +282,30 @@ def test_attend_keeps_the_precision_that_its_caller_set():
         assert text.count(f"precision = [{name}, {name}]") == 2
 
 
-def test_splash_lowers_for_arrays_that_lie_on_several_chips():
-    """As in generation, which runs under a plain jit."""
-    chips = jax.sharding.AbstractMesh((2,), (mesh.AXIS,))
+@pytest.mark.parametrize("spread", ["by XLA", "checked shard_map", "plain shard_map"])
+def test_a_kernel_serves_on_a_mesh_only_where_each_device_has_its_own_call(spread):
     method = make("alibi", 2, 64)
-    with mesh.targeting(mesh.Target("TPU", "tpu", chips)):
-        x = jax.ShapeDtypeStruct((1, 513, 2, 64), jnp.bfloat16, sharding=mesh.on_mesh(mesh.WHOLE))
-        traced = jax.jit(lambda x: posemb.attend(method, x, x, x)).trace(x)
-        assert "tpu_custom_call" in traced.lower(lowering_platforms=("tpu",)).as_text()
+
+    def attend(x):
+        return posemb.attend(method, x, x, x)
+
+    with mesh.targeting(targets.unspecified("tpu", 2)), backends.recording() as used:
+        if spread != "by XLA":
+            specs = {"in_specs": mesh.BY_ROWS, "out_specs": mesh.BY_ROWS}
+            attend = jax.shard_map(attend, **specs, check_vma=spread.startswith("checked"))
+        x = jax.ShapeDtypeStruct((2, 256, 2, 64), jnp.bfloat16, sharding=mesh.on_mesh(mesh.BY_ROWS))
+        device.compiled(jax.jit(attend), x)
+    assert used == {"causal+bias": "splash" if spread == "plain shard_map" else "dense"}
+
+
+def test_a_kernel_takes_queries_that_a_method_has_promoted():
+    class Gain(posemb.Position):
+        def encode(self, q, k, x, at):
+            return q * jnp.full(8, 2, jnp.float32), k, None
+
+    x = jnp.asarray(normal(1, 20, 4, 8), jnp.bfloat16)
+    found, expected = (posemb.attend(make(Gain), x, x, x, backend=b) for b in ("pallas", "dense"))
+    close(np.float32(found), np.float32(expected), 0.02)
 
 
 @pytest.mark.skipif(jax.default_backend() == "cpu", reason="needs a GPU or TPU")

@@ -46,7 +46,7 @@ def dropped_weights(mask, force, length=40):
 
 
 def test_attention_weights_are_dropped_independently():
-    weights = dropped_weights(Mask(False), None, length=130)  # without dropout, this takes tiles
+    weights = dropped_weights(Mask(False), "auto", length=130)  # without dropout, this takes tiles
     assert_independent(weights == 0, 0.2)
     close(weights[weights != 0].mean(), 1.25 / 130)
 

@@ -102,6 +102,15 @@ def test_a_checkpoint_goes_on_with_another_number_of_devices(alone, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_prompt_reaches_a_kernel_on_several_devices(run, capsys):
+    words = ["generate", "--workdir", str(run), "--prompt", "the cat", "--max-new-tokens", "8"]
+    assert main(words) == 0
+    said = finish(launch(*words, "--config.model.attention_backend=splash", devices=2))
+    assert "on splash" in said
+    assert said.endswith(capsys.readouterr().out)
+
+
+@pytest.mark.slow
 def test_a_signal_to_one_host_makes_both_save_and_exit(tmp_path):
     endless = CONFIG | {"train.steps": 10**6, "train.checkpoint_every": 10**6}
     pair = launch_pair("train", "--workdir", tmp_path, *flags(endless))

@@ -35,6 +35,7 @@ def _jax_settings_restored():
         "jax_enable_compilation_cache",
         "jax_compilation_cache_dir",
         "jax_compilation_cache_max_size",
+        "jax_persistent_cache_min_compile_time_secs",
     )
     before = {name: getattr(jax.config, name) for name in names}
     console.note_once.cache_clear()
@@ -77,6 +78,13 @@ def test_other_commands_say_their_devices_and_backends(run, capsys, name, more):
     assert f"Devices: {mesh.describe()}." in said
     assert "on strips" in said
     assert {row["variant"] for row in RESULTS.read(run)} == {""}
+
+
+def test_a_stored_run_opens_on_any_device_whatever_backend_trained_it(run):
+    config = json.loads((run / "config.json").read_text())
+    config["model"]["attention_backend"] = "cudnn"
+    (run / "config.json").write_text(json.dumps(config))
+    assert posemb.load(run)[0].shape.attention_backend == "auto"
 
 
 @pytest.mark.parametrize("architecture", ["encoder", "encoder_decoder"])

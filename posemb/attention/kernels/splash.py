@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
 from jaxtyping import Array
 
 from posemb.attention import device
@@ -21,17 +20,6 @@ ADDED_AT_ONCE = 16  # channels, by a matrix unit
 
 
 def attend(x: Operands) -> Outputs:
-    mesh = jax.typeof(x.q).sharding.mesh
-    if mesh.size > 1 and not mesh.manual_axes:
-        # XLA cannot split this kernel, and JAX refuses to try. Each device does all of it.
-        whole = PartitionSpec()
-        return jax.shard_map(_attend, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)(
-            x
-        )
-    return _attend(x)
-
-
-def _attend(x: Operands) -> Outputs:
     from jax.experimental.pallas.ops.tpu.splash_attention import SegmentIds
 
     batch, length, heads, _ = x.q.shape
