@@ -5,7 +5,9 @@
 
 Preparing tfds:c4 needs Beam on a cluster. To read the Hugging Face copy instead, set data.source
 and data.eval_source to globs of its .json.gz files, and data.eval_split to None.
-Sized for one large accelerator. It has not been run, so no time is known.
+
+Training takes 7.6e17 FLOPs. Compiled for one H100, its attention runs on posemb's kernel, a step
+needs 22.3 GiB, and the longest evaluation 2.3 GiB. It has not been run, so no time is known.
 """
 
 import posemb

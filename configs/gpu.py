@@ -2,8 +2,9 @@
 
     posemb train --config configs/gpu.py --config.data.source=FOLDER --workdir runs/gpu
 
-It has not been run on a GPU, so no run time is known. It reads 820 million tokens: give it a
-corpus of about that many bytes, with documents longer than 16,384.
+It reads 820 million tokens: give it a corpus of about that many bytes, with documents longer than
+16,384. Training takes 4.4e17 FLOPs. Compiled for one H100, attention runs on posemb's kernel, a
+step needs 6.1 GiB, and the longest evaluation 2.0 GiB. It has not been run, so no time is known.
 """
 
 import posemb

@@ -4,7 +4,8 @@
     posemb prepare --config configs/pg19.py
     posemb train --config configs/pg19.py --workdir runs/pg19
 
-Sized for one large accelerator. It has not been run, so no time is known.
+Training takes 1.9e18 FLOPs, with attention on cuDNN. Compiled for one H100, a step needs 21.9 GiB,
+and the longest evaluation 2.1 GiB. It has not been run, so no time is known.
 """
 
 import posemb

@@ -4,7 +4,8 @@
     posemb prepare --config configs/wmt.py
     posemb train --config configs/wmt.py --workdir runs/wmt
 
-Sized for one accelerator. It has not been run, so no time is known.
+Training takes 3.1e17 FLOPs. Compiled for one H100, attention runs on posemb's kernel, a step needs
+6.9 GiB, and the longest evaluation about 2 GiB. It has not been run, so no time is known.
 """
 
 import posemb

@@ -62,7 +62,6 @@ def optimised(monkeypatch):
     from tests.helpers import OPTIMISED
 
     monkeypatch.setattr("posemb.attention.device._cpu_options", lambda: OPTIMISED)
-    monkeypatch.setenv("XLA_FLAGS", "")
 
 
 @pytest.fixture(scope="session")

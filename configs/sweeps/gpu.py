@@ -2,8 +2,10 @@
 
     posemb sweep --config configs/sweeps/gpu.py --workdir runs/kerple --config.data.source=CORPUS
 
-It has not been run on a GPU, so no run time is known. Each of its 30 runs reads 820 million GPT-2
-tokens, and needs test documents longer than 16,384. The paper also used this batch of 32, per GPU.
+Each of its 30 runs reads 820 million GPT-2 tokens, takes 6.3e17 FLOPs, and needs test documents
+longer than 16,384. The paper also used this batch of 32, per GPU. The biases run on posemb's
+kernel and the rest on cuDNN. Compiled for one H100, a step needs 7.4 GiB, and the longest
+evaluation 2.4 GiB. It has not been run, so no time is known.
 """
 
 import posemb
