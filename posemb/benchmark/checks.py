@@ -37,7 +37,7 @@ LAYERS = (
     Layer("sandwich", 260, width=80),
     Layer("fox", 333, kv_heads=2, packed=True),
     Layer("fire", 256),
-    Layer("nope", 200, BOTH_WAYS, packed=True, source_length=333),
+    Layer("rope", 200, BOTH_WAYS, packed=True, source_length=333),
     Layer("kerple", 200, dtype="float32"),
 )
 # Too slow to interpret.

@@ -81,3 +81,9 @@ def test_the_check_goes_on_after_an_error_and_a_crash_and_writes_as_it_goes(tmp_
 )
 def test_the_check_refuses_what_it_would_ignore_or_overwrite(words):
     assert main(["bench", *words]) == 2
+
+
+def test_every_shipped_layer_is_checked_on_some_backend():
+    _, listed = checks.listed(["nope"], [16], 1)
+    for layer in checks.LAYERS:
+        assert any(check.name.endswith(layer.describe()) for check in listed), layer
