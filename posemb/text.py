@@ -109,9 +109,11 @@ def _byte_blocks(path: AnyPath, on_read: OnRead | None) -> Iterator[bytes]:
         raise UsageError(
             f"{path} is not a whole {suffix} file ({error}). Fetch it again, or correct its name."
         ) from None
-    except OSError as error:
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
         reason = error.strerror or type(error).__name__
         raise UsageError(f"Cannot read {path}: {reason}. Check the path.") from None
+    except OSError as error:  # the storage's fault, not the user's
+        raise OSError(error.errno, error.strerror or str(error), os.fspath(path)) from None
 
 
 def _unzstd(file: IO[bytes]) -> Iterator[bytes]:

@@ -62,7 +62,8 @@ def exit_code(work: Callable[[], None]) -> int:
         with needing_memory("This command"):
             work()
     except (UsageError, RunError, OSError) as error:
-        print(f"posemb: error: {error}", file=sys.stderr)
+        remedy = ". Fix the cause and run the command again." * isinstance(error, OSError)
+        print(f"posemb: error: {error}{remedy}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt as stop:
         words = ["\nposemb: interrupted.", str(stop), "The same command resumes."]

@@ -9,10 +9,9 @@ import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-import filelock
-
 from posemb import console
 from posemb.errors import RunError, UsageError, require
+from posemb.runs import lock, storage
 
 VERSION = 1  # raise it whenever the same input would be prepared differently
 MANIFEST = "sizes.json"
@@ -43,7 +42,7 @@ class Cache:
         try:
             sizes = json.loads((folder / MANIFEST).read_bytes())
             whole = all((folder / file).stat().st_size == size for file, size in sizes.items())
-        except (OSError, ValueError):
+        except (FileNotFoundError, NotADirectoryError, ValueError):
             return None
         return folder if whole else None
 
@@ -51,19 +50,22 @@ class Cache:
         """The entry's folder. If there is none, `build` first fills an empty one."""
         if found := self.find(name):
             return found
-        lock = filelock.FileLock(self.root / f"{name}.lock")
         try:
             self.root.mkdir(parents=True, exist_ok=True)
-            lock.acquire(timeout=1)
-        except filelock.Timeout:
-            console.note(f"Waiting for another process to prepare {self.root / name}.")
-            lock.acquire()
-        except OSError as error:
+            held = self._wait_for_lock(name)
+        except (PermissionError, NotADirectoryError, FileExistsError) as error:
             raise UsageError(f"Cannot write to {self.root}: {error.strerror}. {REMEDY}") from None
         try:
             return self.find(name) or self._build(name, build)
         finally:
-            lock.release()
+            held.release()
+
+    def _wait_for_lock(self, name: str) -> lock.Lock:
+        while True:
+            try:
+                return lock.acquire(storage.locate(self.root) / f"{name}.lock")
+            except lock.InUseError:
+                console.note_once(f"Waiting for another process to prepare {self.root / name}.")
 
     def _build(self, name: str, build: Callable[[Path], None]) -> Path:
         folder, partial = self.root / name, self.root / f"{name}.partial"

@@ -6,7 +6,6 @@ import math
 import time
 
 import numpy as np
-from etils import epath
 
 from posemb import console, mesh
 from posemb.config.objective import RETRIEVAL
@@ -27,20 +26,22 @@ from posemb.models.generation import NonFiniteError
 from posemb.models.parameters import Parameters, rebuilder
 from posemb.runs import results as tables
 from posemb.runs.provenance import read_provenance
+from posemb.runs.recorder import Recorder
 from posemb.runs.results import DOCUMENTS, PLAIN, POSITIONS, RESULTS, SWAPPED, WINDOWED, Row
 from posemb.runs.tracking import Tracker
 from posemb.runs.variants import Variant, mask_of, text_variant
 
 FIXED = "fixed_targets"
-SETTLED = ("ok", "unsupported")
 # Bits per byte is a rate of compression, so it needs every target predicted from earlier text.
 COMPRESSING = ("causal_lm", "prefix_lm", "continuation")
 
 
 class Evaluation:
-    def __init__(self, path: epath.Path, variant: Variant, values: Parameters, plan: Plan) -> None:
+    def __init__(
+        self, recorder: Recorder, variant: Variant, values: Parameters, plan: Plan
+    ) -> None:
         experiment, settings = variant.experiment, variant.experiment.settings
-        self.plan, self.path, self.values, self.settings = plan, path, values, settings
+        self.plan, self.recorder, self.values, self.settings = plan, recorder, values, settings
         self.model = rebuilder(experiment.outline())(values)
         self.objective, self.train_length = experiment.objective.name, settings.train.length
         self.start_token = experiment.objective.start if settings.eval.start_token else None
@@ -48,8 +49,8 @@ class Evaluation:
         self.with_true_source: dict[int, Sums | str] = {}
         self.attention = ""  # of the last row, in words
         self.common = {
-            "run": path.name,
-            "label": read_provenance(path)["label"],
+            "run": recorder.folder.name,
+            "label": read_provenance(recorder.folder)["label"],
             "method": experiment.method_name,
             "variant": " ".join(filter(None, [variant.name, *text_variant(settings)])),
             "seed": settings.seed,
@@ -76,35 +77,30 @@ class Evaluation:
 
     def record_divergence(self) -> None:
         """Rows with no number, so that a report cannot average the surviving seeds alone."""
-        RESULTS.add(self.path, [row | summary("non_finite") for row in self._places()])
+        self.recorder.add(RESULTS, [row | summary("non_finite") for row in self._places()])
 
-    def finish(self, tracker: Tracker, reuse: bool) -> list[Row]:
-        """With `reuse`, numbers that an earlier launch measured are not measured again."""
-        known = self._known(RESULTS, reuse)
-        rows, measured = [], False
-        for row in self._places():
-            if RESULTS.identity(row) not in known:
-                row |= self._measure(row)
-                RESULTS.add(self.path, [row])
-                measured = True
-            rows.append(known.get(RESULTS.identity(row), row))
-        if measured:
+    def finish(self, tracker: Tracker) -> list[Row]:
+        """Measures all that the recorder lacks, and returns this variant's results."""
+        recorder, rows, any_new = self.recorder, [], False
+        for place in self._places():
+            if not (found := recorder.measured(RESULTS, place)):
+                found, any_new = [place | self._measure(place)], True
+                recorder.add(RESULTS, found)
+                recorder.save_if_due()
+            rows.append(found[-1])
+        if any_new:
             tracker.log_curves(rows)
-        if (spans := self.plan.by_position) is not None:
-            identity = (self.common["variant"], spans.fingerprint)
-            if identity not in self._known(POSITIONS, reuse):
-                found = self._by_position(spans)
-                POSITIONS.add(self.path, found)
-                tracker.log_positions(found)
+        spans = self.plan.by_position
+        if spans and not recorder.measured(POSITIONS, self.common | {"targets": spans.fingerprint}):
+            found = self._by_position(spans)
+            recorder.add(POSITIONS, found)
+            recorder.save_if_due()
+            tracker.log_positions(found)
         if self.objective == "causal_lm" and self.settings.eval.controls is not False:
-            self._control(rows, reuse)
+            self._control(rows)
         if self.plan.diagnosed is not None:
-            self._diagnose(self.plan.diagnosed, reuse)
+            self._diagnose(self.plan.diagnosed)
         return rows
-
-    def _known(self, table: tables.Table, reuse: bool) -> dict[tuple[object, ...], Row]:
-        rows = table.read(self.path) if reuse else []
-        return {table.identity(row): row for row in rows if row["status"] in SETTLED}
 
     def _as_given(self, examples: Examples) -> Examples:
         return examples if self.start_token is None else Started(examples, self.start_token)
@@ -174,7 +170,7 @@ class Evaluation:
         if isinstance(examples, Made) and examples.distances:
             where = {n: place[n] for n in ("protocol", "train_length", "length", "targets")}
             found = bins.by_distance(totals, np.array(examples.distances), length)
-            tables.DISTANCES.add(self.path, [self.common | where | one for one in found])
+            self.recorder.add(tables.DISTANCES, [self.common | where | one for one in found])
         return row
 
     def _keep_units(self, place: Row, condition: str, examples: Examples, sums: Sums | str) -> None:
@@ -183,7 +179,7 @@ class Evaluation:
         if not isinstance(sums, str) and _status(sums) == "ok":
             rows = unit_rows(sums.by_example, examples.documents, self.plan.data, sums.marked)
         where |= {"condition": condition}
-        DOCUMENTS.add(self.path, [row | self.common | where for row in rows])
+        self.recorder.add(DOCUMENTS, [row | self.common | where for row in rows])
 
     def _fixed_windows(self, length: int) -> Windows:
         windows = self.plan.protocols[FIXED].at(length)
@@ -195,9 +191,9 @@ class Evaluation:
         longest = self._fixed_windows(self.plan.lengths[-1])
         return far_repeats(longest, ngram_size(self.plan.tokenizer), self.train_length)
 
-    def _control(self, rows: list[Row], reuse: bool) -> None:
+    def _control(self, rows: list[Row]) -> None:
         """The fixed targets again, under a training-length window and with foreign context."""
-        known, narrowed = self._known(DOCUMENTS, reuse), rebuilder(self.model)(self.values)
+        narrowed = rebuilder(self.model)(self.values)
         narrowed.stack.narrow(self.train_length)
         in_window = self.scorer
         if narrowed.stack.masks != self.model.stack.masks:
@@ -212,9 +208,10 @@ class Evaluation:
                 SWAPPED: (Swapped(windows, self.train_length), self.scorer),
             }
             for condition, (examples, scorer) in controls.items():
-                if DOCUMENTS.identity(row | {"condition": condition}) not in known:
+                if not self.recorder.measured(DOCUMENTS, row | {"condition": condition}):
                     sums = self._sums(f"{condition} at {length}", examples, self._repeats, scorer)
                     self._keep_units(row, condition, examples, sums)
+                    self.recorder.save_if_due()
 
     def _by_position(self, spans: Nonoverlapping) -> list[Row]:
         """One pass at the longest length that the method supports."""
@@ -230,23 +227,24 @@ class Evaluation:
         found = bins.by_position(totals, length, longest, self.train_length)
         return [self.common | place | one for one in found]
 
-    def _diagnose(self, targets: FixedTargets, reuse: bool) -> None:
+    def _diagnose(self, targets: FixedTargets) -> None:
         """At the last length within training, and at the longest that the method supports."""
         usable = [length for length in self.plan.lengths if self.model.supports(length)]
         within = [length for length in usable if length <= self.train_length]
-        known = self._known(tables.RECEPTIVE_FIELD, reuse)
         for length in sorted({*within[-1:], *usable[-1:]}):
             place = self.common | {"targets": targets.fingerprint, "length": length}
             place |= {"train_length": self.train_length}
-            if tables.RECEPTIVE_FIELD.identity(place) in known:
+            if self.recorder.measured(tables.RECEPTIVE_FIELD, place):
                 continue
             windows, split = self._as_given(targets.windows(length)), self.settings.train.fsdp
             found = diagnose(self.model, self.values, windows, self.train_length, split)
             for number, table in enumerate((tables.ATTENTION, tables.RECEPTIVE_FIELD)):
                 if isinstance(found, str):
-                    table.add(self.path, [table.blank() | place | {"status": found}])
+                    rows = [table.blank() | place | {"status": found}]
                 else:
-                    table.add(self.path, [r | place | {"status": "ok"} for r in found[number]])
+                    rows = [row | place | {"status": "ok"} for row in found[number]]
+                self.recorder.add(table, rows)
+            self.recorder.save_if_due()
             if isinstance(found, str):
                 console.note(f"There are no diagnostics at length {length}: {found}.")
 

@@ -1,13 +1,13 @@
 """`posemb.evaluate`: check everything, then measure a model and its variants."""
 
+import json
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from etils import epath
-
 from posemb import console, mesh
 from posemb.config import keys
+from posemb.data.cache import fingerprint
 from posemb.data.corpus import Corpus
 from posemb.errors import needing_memory, require
 from posemb.evaluation.measuring import Evaluation
@@ -20,6 +20,7 @@ from posemb.runs.corpus import prepare_corpus, trained_corpus
 from posemb.runs.folder import RunFolder
 from posemb.runs.loading import Opened, opened
 from posemb.runs.origin import Published, Stored, open_origin
+from posemb.runs.recorder import Recorder
 from posemb.runs.results import RESULTS, Row
 from posemb.runs.tracking import Tracker
 from posemb.runs.variants import Variant, text_variant
@@ -36,6 +37,7 @@ def evaluate(
     """Evaluate a saved run, and return the rows that this adds to its results.csv.
 
     With `model`, which is `hf:NAME` or a checkpoint's folder, `workdir` is for its results.
+    After a stop, the same call goes on from the rows that it had measured.
     """
     folder = RunFolder(workdir)
     found, plan = check_evaluation(folder, overrides, model, use_stored_method)
@@ -50,10 +52,15 @@ def evaluate(
             _record_published(folder, origin, values)
         settings = found.asked.settings
         name = " ".join(filter(None, [variants[0].name, *text_variant(settings)]))
-        with Tracker.of_run(
-            folder.path, config=keys.nest(found.asked.flat), variant=name
-        ) as tracker:
-            return measure_all(folder.path, variants, values, plan, tracker, reuse=False)
+        config = keys.nest(found.asked.flat)
+        request = [json.dumps(config, sort_keys=True), origin.identity()["revision"]]
+        with (
+            Recorder(folder.path, request=fingerprint(request)) as recorder,
+            Tracker.of_run(folder.path, config=config, variant=name) as tracker,
+        ):
+            rows = measure_all(recorder, variants, values, plan, tracker)
+        recorder.forget()
+        return rows
 
 
 def check_evaluation(
@@ -103,19 +110,18 @@ def _record_published(folder: RunFolder, origin: Published, values: Parameters) 
 
 
 def measure_all(
-    path: epath.Path,
+    recorder: Recorder,
     variants: Sequence[Variant],
     values: Parameters,
     plan: Plan,
     tracker: Tracker,
-    reuse: bool,
 ) -> list[Row]:
-    """With `reuse`, numbers that an earlier launch measured are not measured again."""
-    rows = []
+    rows, path = [], recorder.folder
     for variant in variants:
         if len(variants) > 1:
             console.note(f"{path.name}: {variant.name or 'unchanged'}")
-        rows += Evaluation(path, variant, values, plan).finish(tracker, reuse)
+        rows += Evaluation(recorder, variant, values, plan).finish(tracker)
+    recorder.save()
     if {row["targets"] for row in RESULTS.read(path)} - {row["targets"] for row in rows}:
         console.note(
             "results.csv also holds rows scored on other targets, which are drawn apart. "

@@ -1,13 +1,17 @@
 """Orbax, behind one small door. Arrays are stored under their dotted names."""
 
 import contextlib
+import errno
 import gc
+import itertools
 import json
 import logging
+import os
 import re
 import sys
-from collections.abc import Collection, Iterator
-from typing import Any, NamedTuple
+import time
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,16 +20,26 @@ from etils import epath
 from jaxtyping import Array, UInt
 
 from posemb import console, hosts
-from posemb.errors import RunError, UsageError, require
+from posemb.errors import RunError, UsageError, needing_memory, require
 from posemb.models.parameters import named
 from posemb.runs import storage
 
+Result = TypeVar("Result")
 KEPT = 2
 NOTES = "notes"  # an item of plain JSON, beside the arrays
+RETRY_SECONDS = (1, 5)  # before each further attempt to read, while the storage fails
 
 
 class DamagedError(RunError):
-    pass
+    """The storage gives every byte of a checkpoint, and they are not those that were saved."""
+
+
+class _Unread(Exception):
+    """Some host could not read its part, for a reason that is not known yet."""
+
+
+class _StorageFails(_Unread):
+    """The system gave an error other than "not found"."""
 
 
 class Checkpoint(NamedTuple):
@@ -35,7 +49,20 @@ class Checkpoint(NamedTuple):
 
 
 def folder_of(run: epath.Path) -> epath.Path:
-    return epath.Path(run) / "checkpoints"
+    return storage.locate(run) / "checkpoints"
+
+
+def require_storable(run: epath.Path) -> None:
+    name = os.fspath(run)
+    require(
+        name == name.encode(errors="replace").decode(),
+        f"Checkpoints need a path that is UTF-8, and {name!a} is not. Choose another workdir.",
+    )
+    require(
+        not (storage.is_remote(run) and set(name) & set("*?[#")),
+        f"An object store's client reads *, ?, [ and # as a pattern or a version, so {name} "
+        "cannot hold checkpoints. Choose a workdir without them.",
+    )
 
 
 @jax.jit
@@ -81,7 +108,7 @@ class Checkpoints:
         steps = [step for step in self.steps() if until is None or step <= until]
         for step in reversed(steps):
             try:
-                return self._read(step, like)
+                return read(self.path / str(step), like)
             except DamagedError as error:
                 if step == steps[0]:
                     raise RunError(
@@ -91,42 +118,101 @@ class Checkpoints:
                 console.note(f"Warning: {error} Falling back to the one before.")
         return None
 
-    def _read(self, step: int, like: dict[str, Any]) -> Checkpoint:
-        folder = self.path / str(step)
+    def resume(self, like: dict[str, Any], until: int | None = None) -> Checkpoint | None:
+        """As `newest`, and makes way for the steps after it. Only those past `until` go."""
+        steps, found = self.steps(), self.newest(like, until)
+
+        def make_way() -> None:
+            for step in reversed(steps):
+                if until is not None and step > until:
+                    (self.path / str(step)).rmtree()
+                elif found and step > found.step:
+                    places = (self.path / f"damaged_{step}_{n}" for n in itertools.count(1))
+                    aside = (self.path / str(step)).rename(
+                        next(p for p in places if not p.exists())
+                    )
+                    console.note(f"The damaged checkpoint is kept as {aside}.")
+
+        hosts.by_first(make_way)
+        return found
+
+
+def read(folder: epath.Path, like: dict[str, Any]) -> Checkpoint:
+    """Orbax has the same errors for damage as for failing storage, so the files are tried alone."""
+    files_read = False
+    for seconds in (*RETRY_SECONDS, None):
         with _quiet():
             try:
                 return _read(folder, like)
-            except UsageError:
-                raise
-            except Exception as error:  # Orbax reports damage with many kinds of error
-                problem = _brief(error)
+            except _Unread as error:
+                problem, storage_fails = str(error), isinstance(error, _StorageFails)
             gc.collect()  # the reads that Orbax abandons complain as they go
-        raise DamagedError(f"Cannot read the checkpoint {folder} ({problem}).")
-
-    def discard_after(self, step: int) -> None:
-        """Those that a run has fallen back from, whose steps it is about to take again."""
-        later = [self.path / str(n) for n in reversed(self.steps()) if n > step]
-        hosts.by_first(lambda: [path.rmtree() for path in later])
+        read_before = files_read
+        try:
+            _on_every_host(lambda: _read_every_file(folder))
+            files_read = not storage_fails
+        except _Unread as error:
+            problem, files_read = str(error), False
+        if read_before and files_read:
+            raise DamagedError(f"Cannot read the checkpoint {folder} ({problem}).")
+        if seconds and not files_read:
+            time.sleep(seconds)
+    raise RunError(
+        f"The storage fails to give the checkpoint {folder} ({problem}). Nothing was changed; "
+        "fix the cause and run the command again."
+    )
 
 
 def _read(folder: epath.Path, like: dict[str, Any]) -> Checkpoint:
-    notes, items = json.loads((folder / NOTES / "metadata").read_text()), {}
-    with ocp.StandardCheckpointer() as reader:
-        for name, tree in like.items():
-            wanted = named(tree)
-            require_fit(wanted, reader.handler.metadata(folder / name).tree)
-            values = reader.restore(folder / name, wanted)
-            items[name] = jax.tree.unflatten(jax.tree.structure(tree), [values[k] for k in wanted])
-    if not checksums(items).items() <= notes.pop("checksums").items():
-        raise ValueError("its arrays differ from those that were saved")
-    return Checkpoint(int(folder.name), items, notes)
+    def own_part() -> Checkpoint:
+        notes, items = json.loads((folder / NOTES / "metadata").read_text()), {}
+        # A handler, unlike a checkpointer, waits for no other host.
+        with contextlib.closing(ocp.StandardCheckpointHandler()) as reader:
+            for name, tree in like.items():
+                wanted = named(tree)
+                require_fit(wanted, reader.metadata(folder / name).tree)
+                values = reader.restore(folder / name, args=ocp.args.StandardRestore(wanted))
+                leaves = [values[key] for key in wanted]
+                items[name] = jax.tree.unflatten(jax.tree.structure(tree), leaves)
+        return Checkpoint(int(folder.name), items, notes)
+
+    found = _on_every_host(own_part)
+    if not checksums(found.items).items() <= found.notes.pop("checksums", {}).items():
+        raise _Unread("its arrays differ from those that were saved")
+    return found
+
+
+def _read_every_file(path: epath.Path) -> None:
+    if path.is_dir():
+        for child in path.iterdir():
+            _read_every_file(child)
+    else:
+        with path.open("rb") as file:
+            while file.read(1 << 24):
+                pass
+
+
+def _on_every_host(action: Callable[[], Result]) -> Result:
+    """It fails on all if it fails on one, so that they go on from the same step."""
+    result, problem, gravity = None, "another host failed to", 0
+    try:
+        with needing_memory("Reading a checkpoint"):
+            result = action()
+    except (UsageError, RunError):
+        raise
+    except Exception as error:  # Orbax and the stores' clients have many kinds
+        problem = _brief(error)
+        gravity = 1 + (isinstance(error, OSError) and error.errno not in (None, errno.ENOENT))
+    if gravity := hosts.largest(gravity):
+        raise (_Unread if gravity == 1 else _StorageFails)(problem)
+    return cast(Result, result)
 
 
 class Saver:
     """Saves in the background. Leaving its `with` block waits, and raises if a save failed."""
 
     def __init__(self, run: epath.Path, also_keep: Collection[int] = ()) -> None:
-        self.path, self._step = folder_of(run), 0
+        self.path, self._step, self._proven = folder_of(run), 0, False
         policies = ocp.checkpoint_managers
         keep = [policies.LatestN(KEPT), policies.CustomSteps(list(also_keep))]
         options = ocp.CheckpointManagerOptions(
@@ -151,6 +237,11 @@ class Saver:
         saves[NOTES] = ocp.args.JsonSave(notes | {"checksums": checksums(items)})
         with self._reporting():
             self._manager.save(self._step, args=ocp.args.Composite(**saves), force=True)
+        if not self._proven:  # once, so that no run trains on where its weights cannot be read
+            self.wait()
+            with self._reporting():
+                read(self.path / str(self._step), {"parameters": items["parameters"]})
+            self._proven = True
 
     def check(self) -> None:
         with self._reporting():

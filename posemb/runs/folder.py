@@ -137,13 +137,15 @@ class RunFolder:
         }
         return self.provenance_path.name in names and names <= early and bool(self.provenance())
 
-    def extend(self, experiment: Experiment, corpus: Corpus, step: int, seamless: bool) -> None:
+    def extend(
+        self, experiment: Experiment, corpus: Corpus, step: int, seamless: bool, figures: list[str]
+    ) -> None:
         """Record a raised train.steps. It is `seamless` if no step so far would have differed."""
         provenance = self.provenance()
         before, after = provenance["recipe"][STEPS], experiment.settings.train.steps
 
         def set_results_aside() -> None:
-            for path in (self.path / table.name for table in TABLES):
+            for path in (self.path / name for name in [*figures, *(t.name for t in TABLES)]):
                 if path.exists():
                     storage.write_here(
                         self.path / f"at_{before}_steps" / path.name, path.read_bytes()

@@ -1,6 +1,7 @@
 """One command at a time may write to a folder. A command that is killed leaves it free."""
 
 import contextlib
+import errno
 import os
 import threading
 import time
@@ -11,31 +12,39 @@ from etils import epath
 
 from posemb import console, hosts
 from posemb.errors import RunError, UsageError
-from posemb.runs.storage import is_remote
+from posemb.runs.storage import is_remote, locate, write_here
 
 NAME = ".lock"
 PATIENCE_SECONDS = 1.0
-# On an object store: between renewals of a lease, until an unrenewed one lapses, and for a
+# Of a lease: between renewals, until an unrenewed one lapses, and for a
 # rival's claim to show.
 RENEW_SECONDS, LAPSE_SECONDS, SETTLE_SECONDS = 10.0, 60.0, 2.0
+# Mount options of Lustre and NFS under which a lock is seen by one node alone.
+LOCAL_LOCKS = {"localflock", "local_lock=all", "local_lock=flock"}
+MOUNTS = "/proc/self/mounts"
 
 
 class InUseError(UsageError):
-    def __str__(self) -> str:
-        return f"Another command is using {self.args[0]}. Wait for it, or choose another workdir."
+    pass
+
+
+def _in_use(path: epath.Path) -> InUseError:
+    return InUseError(
+        f"Another command is using {path.parent}, and holds the lock {path.name} there. "
+        "Wait for it, or choose another workdir."
+    )
 
 
 class _FileLock:
-    def __init__(self, folder: epath.Path) -> None:
-        self.folder, self.lock = folder, filelock.FileLock(os.fspath(folder / NAME))
+    def __init__(self, path: epath.Path) -> None:
+        # filelock's fallback is a marker, which a killed job would leave in every other node's way.
+        self.path, self.lock = path, filelock.FileLock(os.fspath(path), fallback_to_soft=False)
 
-    def acquire(self) -> None:
+    def acquire(self, seconds: float) -> None:
         try:
-            self.lock.acquire(timeout=PATIENCE_SECONDS)
+            self.lock.acquire(timeout=seconds)
         except filelock.Timeout:
-            raise InUseError(str(self.folder)) from None
-        except (PermissionError, NotADirectoryError, FileExistsError) as error:
-            raise UsageError(f"Cannot write to {self.folder}: {error}. Choose another.") from None
+            raise _in_use(self.path) from None
 
     def verify(self) -> None:
         """The system holds it for as long as this process lives."""
@@ -45,39 +54,39 @@ class _FileLock:
 
 
 class _Lease:
-    """An object that its holder keeps rewriting. It is watched, so no two clocks need agree."""
+    """A file that its holder keeps rewriting. It is watched, so no two clocks need agree."""
 
-    def __init__(self, folder: epath.Path) -> None:
-        self.folder, self.path = folder, folder / NAME
+    def __init__(self, path: epath.Path) -> None:
+        self.folder, self.path = path.parent, path
         self.token, self.released = os.urandom(8).hex(), threading.Event()
         self.renewing = threading.Thread(target=self._renew, daemon=True)
 
-    def _read(self) -> str | None:
+    def claim(self) -> bytes | None:
         try:
-            return self.path.read_text()
+            return self.path.read_bytes() or None  # a released file lock leaves an empty file
         except Exception:  # each backend has its own error for a missing object
             if self.path.exists():
                 raise
             return None
 
     def _write(self) -> None:
-        self.path.write_text(f"{self.token} {time.time()}")
+        write_here(self.path, f"{self.token} {time.time()}".encode())
 
     def _is_mine(self) -> bool:
-        return (self._read() or "").startswith(self.token)
+        return (self.claim() or b"").startswith(self.token.encode())
 
     def acquire(self) -> None:
-        if (seen := self._read()) is not None:
-            console.note(f"{self.folder} is claimed. Waiting to see whether its holder lives.")
+        if (seen := self.claim()) is not None:
+            console.note_once(f"{self.path} is claimed. Waiting to see whether its holder lives.")
             deadline = time.monotonic() + LAPSE_SECONDS
-            while time.monotonic() < deadline and (now := self._read()) is not None:
+            while time.monotonic() < deadline and (now := self.claim()) is not None:
                 if now != seen:
-                    raise InUseError(str(self.folder))
+                    raise _in_use(self.path)
                 time.sleep(SETTLE_SECONDS)
         self._write()
         time.sleep(SETTLE_SECONDS)
         if not self._is_mine():
-            raise InUseError(str(self.folder))
+            raise _in_use(self.path)
         self.renewing.start()
 
     def _renew(self) -> None:
@@ -98,25 +107,78 @@ class _Lease:
             self.path.unlink()
 
 
+Lock = _FileLock | _Lease
+
+
+def _has_locks_for_all_nodes(path: epath.Path) -> bool:
+    if is_remote(path):
+        return False
+    options = ""
+    with contextlib.suppress(FileNotFoundError), open(MOUNTS, errors="surrogateescape") as table:
+        # The table spells a space as \\040. Of two mounts at one place, the later is on top.
+        mounts = {line.split()[1].replace("\\040", " "): line.split()[3] for line in table}
+        options = next((mounts[str(f)] for f in path.parents if str(f) in mounts), "")
+    return LOCAL_LOCKS.isdisjoint(options.split(","))
+
+
+def _file_lock(path: epath.Path, seconds: float) -> _FileLock | None:
+    """Acquired, or none where a lease has to do."""
+    if not _has_locks_for_all_nodes(path):
+        return None
+    lock = _FileLock(path)
+    try:
+        lock.acquire(seconds)
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.EOPNOTSUPP):
+            raise
+        return None
+    return lock
+
+
+def acquire(path: epath.Path) -> Lock:
+    """For this host alone, which must release it."""
+    if not is_remote(path):
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        except (PermissionError, NotADirectoryError, FileExistsError) as error:
+            raise UsageError(f"Cannot write to {path.parent}: {error}. Choose another.") from None
+    if lock := _file_lock(path, PATIENCE_SECONDS):
+        return lock
+    lease = _Lease(path)
+    lease.acquire()
+    return lease
+
+
 @contextlib.contextmanager
 def held(folder: epath.Path) -> Iterator[Callable[[], None]]:
     """Gives a function that raises if the folder has been taken over meanwhile."""
-    lock = _Lease(folder) if is_remote(folder) else _FileLock(folder)
-    hosts.by_first(lock.acquire)
+    locks = []  # only the first host has one
+    hosts.by_first(lambda: locks.append(acquire(locate(folder) / NAME)))
     try:
-        yield lambda: hosts.by_first(lock.verify)
+        yield lambda: hosts.by_first(lambda: locks[0].verify())
     finally:
-        if hosts.index() == 0:
+        for lock in locks:
             lock.release()
 
 
+def require_free(folder: epath.Path) -> None:
+    """Before long work. A lease is not judged here, since only a minute's watch can tell."""
+
+    def check() -> None:
+        path = locate(folder) / NAME
+        if path.exists() and (lock := _file_lock(path, 0)):
+            lock.release()
+
+    hosts.by_first(check)
+
+
 def is_held(folder: epath.Path) -> bool:
-    """On an object store, a killed command's claim counts until another takes its place."""
-    claimed = (folder / NAME).exists()
-    if is_remote(folder) or not claimed:
-        return claimed
+    """A killed command's lease counts until another takes its place."""
+    path = locate(folder) / NAME
     try:
-        with filelock.FileLock(os.fspath(folder / NAME), timeout=0):
-            return False
-    except filelock.Timeout:
+        lock = _file_lock(path, 0) if path.exists() else None
+    except InUseError:
         return True
+    if lock:
+        lock.release()
+    return not lock and _Lease(path).claim() is not None

@@ -21,12 +21,18 @@ class Metrics:
         self._uploaded = time.monotonic()
 
     def read(self) -> list[dict[str, Any]]:
-        """Every whole line. A process killed while writing leaves a last one with no newline."""
-        lines = self.path.read_text().split("\n")[:-1] if self.path.exists() else []
-        try:
-            return [json.loads(line) for line in lines if line.strip()]
-        except json.JSONDecodeError as error:
-            raise UsageError(f"{self.path} has a damaged line: {error.doc!r}. Remove it.") from None
+        """A process killed while writing leaves a last line that is cut short, and has no step."""
+        lines = self.path.read_bytes().split(b"\n") if self.path.exists() else []
+        records = []
+        for number, line in enumerate(lines, 1):
+            if record := _record(line):
+                records.append(record)
+            elif line.strip() and number < len(lines):
+                raise UsageError(
+                    f"{self.path}, line {number}, is not a step's record as UTF-8 JSON: "
+                    f"{line[:80]!r}. Restore the file, or remove that line."
+                )
+        return records
 
     def rewind(self, step: int) -> None:
         """Forget the steps after a checkpoint, which are about to be taken again."""
@@ -55,6 +61,14 @@ class Metrics:
         else:
             with self.path.open("a") as file:
                 os.fsync(file.fileno())
+
+
+def _record(line: bytes) -> dict[str, Any] | None:
+    try:
+        found = json.loads(line.decode("utf-8-sig"))
+    except ValueError:
+        return None
+    return found if isinstance(found, dict) and isinstance(found.get("step"), int) else None
 
 
 def _line(record: dict[str, Any]) -> str:

@@ -14,9 +14,10 @@ from posemb.runs.storage import write_bytes
 from posemb.text import read_text
 
 Row = dict[str, Any]
+Identity = tuple[Any, ...]
 
 # A spreadsheet would run a cell that starts with one of these. A leading apostrophe keeps it text.
-QUOTED = ("=", "+", "-", "@", "\t", "\r", "'")
+QUOTED = ("=", "+", "-", "@", "\t", "'")
 ANSWERS = {"examples": int, "accuracy": float, "exact_match": float}
 GAINS = dict.fromkeys(("gain", "gain_low", "gain_high"), float)
 # Blank where they do not apply, or where the status says why there is no number.
@@ -33,8 +34,14 @@ class Table:
     columns: dict[str, type]
     key: tuple[str, ...]  # a new row replaces the rows that agree with it in these
 
-    def identity(self, row: Row) -> tuple[Any, ...]:
-        return tuple(row[column] for column in self.key)
+    def identity(self, row: Row) -> Identity:
+        return tuple(_storable(row[column]) for column in self.key)
+
+    def grouped(self, rows: Iterable[Row]) -> dict[Identity, list[Row]]:
+        groups: dict[Identity, list[Row]] = {}
+        for row in rows:
+            groups.setdefault(self.identity(row), []).append(row)
+        return groups
 
     @functools.cached_property
     def _required(self) -> list[str]:
@@ -52,8 +59,14 @@ class Table:
         remedy = "Restore it, or delete it and run `posemb eval` again."
         rows = []
         try:
-            missing = [name for name in self._required if name not in (reader.fieldnames or [])]
+            header = reader.fieldnames or []
+            require(
+                len(header) != 1,
+                "its cells are not separated by commas (a spreadsheet may use semicolons or tabs)",
+            )
+            missing = [name for name in self._required if name not in header]
             require(not missing, f"it lacks the columns {', '.join(missing)}")
+            require(len(set(header)) == len(header), "two columns have one name")
             for cells in reader:
                 require(None not in cells and None not in cells.values(), "wrong number of cells")
                 if any(cells.values()):
@@ -76,26 +89,27 @@ class Table:
         return row
 
     def write(self, folder: Path, rows: Iterable[Row]) -> None:
-        rows = list(rows)
+        write_bytes(folder / self.name, self.content(list(rows)))
+
+    def content(self, rows: list[Row]) -> bytes:
         text = io.StringIO()
         names = dict.fromkeys([*self.columns, *(name for row in rows for name in row)])
         writer = csv.DictWriter(text, names, lineterminator="\n")
         writer.writeheader()
         for row in rows:
             writer.writerow({name: _as_cell(value) for name, value in row.items()})
-        write_bytes(folder / self.name, text.getvalue().encode())
+        return text.getvalue().encode()
 
-    def add(self, folder: Path, rows: list[Row]) -> None:
-        """Running out of memory says nothing about the model, so it replaces no number."""
-        earlier = self.read(folder)
-        starved = {self.identity(row) for row in rows if row["status"] == "out_of_memory"}
-        spared = starved & {self.identity(row) for row in earlier if row["status"] == "ok"}
-        rows = [row for row in rows if self.identity(row) not in spared]
-        replaced = {self.identity(row) for row in rows}
-        self.write(folder, [row for row in earlier if self.identity(row) not in replaced] + rows)
+
+def _storable(value: Any) -> Any:
+    """A file's name may hold a carriage return or a byte that is not UTF-8. They are escaped."""
+    if not isinstance(value, str):
+        return value
+    return value.encode(errors="backslashreplace").decode().replace("\r", "\\r")
 
 
 def _as_cell(value: Any) -> Any:
+    value = _storable(value)
     return f"'{value}" if isinstance(value, str) and value.startswith(QUOTED) else value
 
 

@@ -3,18 +3,59 @@
 An object store has no append, rename or locks, but an upload there is whole or absent.
 """
 
+import contextlib
+import fnmatch
 import json
 import os
+import stat
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import fsspec.config
 from etils import epath
+from etils.epath.gpath import PosixGPath
 
 from posemb import hosts
 from posemb.errors import UsageError, require
 from posemb.text import read_text
 
 PARTIAL = ".partial"
+
+# fsspec would remember a folder's listing for ever, and so miss all that another host then writes.
+for _protocol in ("gcs", "s3"):
+    fsspec.config.conf.setdefault(_protocol, {})["use_listings_cache"] = False
+
+
+class StrictPath(PosixGPath):
+    """epath's own paths call a file absent after any error, and read their folders as patterns.
+
+    These do neither, also inside Orbax, which keeps the type of the path that it is given.
+    """
+
+    def exists(self) -> bool:
+        return self._is_folder() is not None
+
+    def is_dir(self) -> bool:
+        return self._is_folder() is True
+
+    def _is_folder(self) -> bool | None:
+        try:
+            if is_remote(self):
+                return self.stat().is_directory
+            return stat.S_ISDIR(os.stat(self).st_mode)  # epath's also looks the owner up
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def mkdir(self, mode: int | None = None, parents: bool = False, exist_ok: bool = False) -> None:
+        if not (exist_ok and self.is_dir()):  # `os` would say "File exists" after any error
+            super().mkdir(mode, parents, exist_ok)
+
+    def glob(self, pattern: str) -> Iterator[Self]:  # type: ignore[override]
+        first, _, rest = pattern.partition("/")
+        for path in self.iterdir() if self.is_dir() else ():
+            if fnmatch.fnmatchcase(path.name, first):
+                yield from path.glob(rest) if rest else [path]
 
 
 def is_remote(path: epath.PathLike) -> bool:
@@ -25,8 +66,8 @@ def locate(name: epath.PathLike) -> epath.Path:
     """A folder that the user named, as it is found from any working directory."""
     require(os.fspath(name), "A folder's name is empty. Name a folder.")
     if not is_remote(name):
-        return epath.Path(Path(name).expanduser().resolve())
-    path = epath.Path(name)
+        return StrictPath(Path(name).expanduser().resolve())
+    path = StrictPath(name)
     require(is_remote(path), f"Cannot keep files at {name}. Use a local folder or gs://.")
     return path
 
@@ -44,8 +85,11 @@ def write_here(path: epath.Path, content: bytes) -> None:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
     finally:
-        partial.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            partial.unlink()
 
 
 def write_bytes(path: epath.Path, content: bytes) -> None:

@@ -23,10 +23,12 @@ from posemb.evaluation.run import measure_all
 from posemb.evaluation.scoring import Scorer
 from posemb.models.parameters import Parameters, count, parameters
 from posemb.models.transformer import Transformer
-from posemb.runs import lock, storage
-from posemb.runs.checkpoints import Checkpoints, Saver
+from posemb.report.pictures import NAMES
+from posemb.runs import lock
+from posemb.runs.checkpoints import Checkpoints, Saver, require_storable
 from posemb.runs.folder import RunFolder, recipe_of
 from posemb.runs.metrics import Metrics
+from posemb.runs.recorder import Recorder
 from posemb.runs.results import Row
 from posemb.runs.tracking import Tracker
 from posemb.runs.variants import variants_of
@@ -51,8 +53,7 @@ def checked_job(
     folder = RunFolder(workdir)
     asked = request(config, overrides, folder)
     parallel.check_batch(asked.experiment.settings.train)
-    if not storage.is_remote(folder.path) and hosts.by_first(lambda: lock.is_held(folder.path)):
-        raise lock.InUseError(str(folder.path))
+    lock.require_free(folder.path)
     return Job(asked, asked.corpus())
 
 
@@ -65,6 +66,7 @@ class Job:
         assert folder is not None
         require(train.steps, "train.steps is 0. To score a model as it is, use `posemb eval`.")
         folder.check(experiment, corpus)
+        require_storable(folder.path)
         if asked.parent_config is None:
             folder.check_parent(None)
         corpus = asked.after_parent(corpus)
@@ -122,16 +124,24 @@ class Job:
             unfinished = done < settings.train.steps
             launch = {"step": done, "attention": self.compiled_step[1]} if unfinished else None
             folder.begin(self.experiment, self.corpus, count(state.parameters), launch, parent)
-            with Tracker.of_run(folder.path, training=unfinished) as tracker:
-                if unfinished:
-                    state = self._train(state, unlogged, tracker, verify_lock)
+            with (
+                Recorder(folder.path, reuse=not unfinished) as recorder,
+                Tracker.of_run(folder.path, training=unfinished) as tracker,
+            ):
+                try:
+                    if unfinished:
+                        state = self._train(state, unlogged, tracker, verify_lock)
+                except DivergedError:
+                    like = self.stepper.like.parameters
+                    for variant in self.variants:
+                        Evaluation(recorder, variant, like, self.plan).record_divergence()
+                    recorder.save()
+                    raise
                 values = state.parameters
                 del state  # the moments leave room for long windows
                 if not evaluate:
                     return []
-                return measure_all(
-                    folder.path, self.variants, values, self.plan, tracker, not unfinished
-                )
+                return measure_all(recorder, self.variants, values, self.plan, tracker)
 
     def _first_state(self, inherited: Parameters | None) -> State:
         split = self.experiment.settings.train.fsdp
@@ -159,14 +169,14 @@ class Job:
         extended = steps_before < train.steps
         alike_until = decay_start(dataclasses.replace(train, steps=steps_before))
         rewinds = extended and train.schedule == "wsd" and alike_until in self.checkpoints.steps()
-        saved = self.checkpoints.newest(
+        saved = self.checkpoints.resume(
             {"parameters": like.parameters, "moments": like.moments},
             until=alike_until if rewinds else None,
         )
         done = saved.step if saved else 0
-        self.checkpoints.discard_after(done)
         if extended:
-            self.folder.extend(self.experiment, self.corpus, done, done <= alike_until)
+            figures = [f"{name}.png" for name in NAMES]
+            self.folder.extend(self.experiment, self.corpus, done, done <= alike_until, figures)
         if saved is None:
             return None
         console.note(f"{self.folder.path.name}: {done} of {train.steps} steps are done.")
@@ -201,14 +211,7 @@ class Job:
                 metrics=Metrics(path),
                 tracker=tracker,
             )
-            try:
-                return loop.run(state, unlogged)
-            except DivergedError:
-                for variant in self.variants:
-                    Evaluation(
-                        path, variant, self.stepper.like.parameters, self.plan
-                    ).record_divergence()
-                raise
+            return loop.run(state, unlogged)
 
 
 def _require_hosts_alike(experiment: Experiment, corpus: Corpus) -> None:

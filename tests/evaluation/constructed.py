@@ -8,6 +8,7 @@ import posemb
 from posemb.evaluation.run import measure_all
 from posemb.models.parameters import count, parameters
 from posemb.runs.folder import RunFolder
+from posemb.runs.recorder import Recorder
 from posemb.runs.tracking import Tracker
 from posemb.training.request import request
 from posemb.training.run import Job
@@ -74,7 +75,6 @@ def evaluated(workdir, text, shift, overrides):
     values["head"]["kernel"][:LETTERS, letters] = 20  # letters only
     values["head"]["kernel"][LETTERS:, letters] = 1.5 * np.roll(eye, shift, 1)
     job.folder.begin(job.experiment, job.corpus, count(values), {"step": 0})
-    measure_all(
-        job.folder.path, job.variants, values, job.plan, Tracker.of_run(job.folder.path), False
-    )
+    path = job.folder.path
+    measure_all(Recorder(path), job.variants, values, job.plan, Tracker.of_run(path))
     return job.folder.path

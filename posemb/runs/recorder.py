@@ -1,0 +1,91 @@
+"""Adds an evaluation's rows to a run's tables, and knows which a stopped command has measured."""
+
+import contextlib
+import json
+import time
+
+from etils import epath
+
+from posemb import hosts
+from posemb.runs import storage
+from posemb.runs.results import RESULTS, TABLES, Row, Table
+
+SETTLED = ("ok", "unsupported")
+# A save rewrites whole tables, so that none is ever half written. Working this many times as long
+# between saves keeps their cost linear, however the tables grow.
+WORK_PER_SAVE = 10
+
+
+class Recorder:
+    """Use it in a `with` block, under the folder's lock. Leaving the block saves."""
+
+    def __init__(self, folder: epath.Path, reuse: bool = False, request: str | None = None) -> None:
+        """With `reuse`, every stored row counts as measured.
+
+        With the fingerprint of a `request`, the rows that it has measured are listed in a file,
+        which a later launch of the same request goes on from, until `forget` removes it.
+        """
+        self.folder = folder
+        self._progress = None if request is None else folder / f".evaluation-{request}.json"
+        self._rows = {table.name: table.grouped(table.read(folder)) for table in TABLES}
+        self._unsaved: set[str] = set()
+        self._due = 0.0
+        self._measured = {(n, *key) for n, rows in self._rows.items() for key in rows if reuse}
+        if self._progress and self._progress.exists():
+            self._measured.update(map(tuple, storage.read_json(self._progress)))
+
+    def __enter__(self) -> "Recorder":
+        return self
+
+    def __exit__(self, kind: type | None, *details: object) -> None:
+        if kind is None:
+            self.save()
+        elif hosts.index() == 0:  # the others may not have failed, and cannot be waited for
+            with contextlib.suppress(OSError):  # the first error counts
+                self._write()
+
+    def measured(self, table: Table, place: Row) -> list[Row]:
+        """The rows at this place, if they need not be measured again."""
+        key = table.identity(place)
+        rows = self._rows[table.name].get(key, []) if (table.name, *key) in self._measured else []
+        return rows if _has(rows, *SETTLED) else []
+
+    def add(self, table: Table, rows: list[Row]) -> None:
+        """Running out of memory says nothing about the model, so it replaces no number."""
+        stored = self._rows[table.name]
+        for key, new in table.grouped(rows).items():
+            if not (_has(new, "out_of_memory") and _has(stored.get(key, []), "ok")):
+                stored.pop(key, None)  # the newest rows come last
+                stored[key] = new
+                self._measured.add((table.name, *key))
+                self._unsaved.add(table.name)
+
+    def save(self) -> None:
+        hosts.by_first(self._write)
+
+    def save_if_due(self) -> None:
+        hosts.by_first(lambda: time.monotonic() < self._due or self._write())
+
+    def forget(self) -> None:
+        """The request is complete, so the next one like it measures afresh."""
+        if progress := self._progress:
+            hosts.by_first(lambda: progress.unlink(missing_ok=True))
+
+    def _write(self) -> None:
+        if not self._unsaved:
+            return
+        began = time.monotonic()
+        # A row of results.csv vouches for those in the other tables, so it comes last.
+        for table in sorted(TABLES, key=lambda table: table is RESULTS):
+            if table.name in self._unsaved:
+                rows = [row for group in self._rows[table.name].values() for row in group]
+                storage.write_here(self.folder / table.name, table.content(rows))
+        if self._progress:
+            storage.write_here(self._progress, json.dumps(list(self._measured)).encode())
+        self._unsaved.clear()
+        now = time.monotonic()
+        self._due = now + WORK_PER_SAVE * (now - began)
+
+
+def _has(rows: list[Row], *statuses: str) -> bool:
+    return any(row["status"] in statuses for row in rows)
