@@ -1,8 +1,14 @@
-"""Fits a value from Python, a file or the command line to a declared type."""
+"""Fits a value from Python, a file or the command line to a declared type.
+
+Text is parsed once, by the type that it is for, so a value that fits is never changed again.
+"""
 
 import ast
 import contextlib
+import itertools
 import numbers
+import re
+import reprlib
 import types
 import typing
 from typing import Any, Literal
@@ -11,6 +17,15 @@ from posemb.errors import UsageError, suggest
 
 WORDS = {"true": True, "false": False, "none": None, "null": None}
 TYPE_NAMES = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text"}
+DEEPEST = 16
+QUOTED = re.compile(r""""(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+'""", re.DOTALL)
+# A quote inside a word, as in it's, opens nothing.
+TOKEN = re.compile(rf"(?<![^\s,(\[])(?:{QUOTED.pattern})|.", re.DOTALL)
+NESTING = {"(": 1, "[": 1, ")": -1, "]": -1}
+
+_brief = reprlib.Repr()
+_brief.maxstring = _brief.maxother = 200
+_brief.maxlevel = 2
 
 
 class MisfitError(Exception):
@@ -22,16 +37,35 @@ def fit(name: str, value: Any, kind: Any) -> Any:
     try:
         return _fit(value, kind)
     except MisfitError as error:
-        raise UsageError(f"{name} cannot be {value!r}. {error}") from None
+        raise UsageError(f"{name} cannot be {_brief.repr(value)}. {error}") from None
 
 
 def _parse(value: Any) -> Any:
     if isinstance(value, str):
-        if value.strip().lower() in WORDS:
-            return WORDS[value.strip().lower()]
-        with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError):
-            return ast.literal_eval(value.strip())
+        text = value.strip()
+        if text.lower() in WORDS:
+            return WORDS[text.lower()]
+        if "#" not in QUOTED.sub("", text):  # Python would drop the rest as a comment
+            with contextlib.suppress(
+                ValueError, TypeError, SyntaxError, RecursionError, MemoryError
+            ):
+                return ast.literal_eval(text)
     return value
+
+
+def _items(text: str) -> list[str]:
+    """Of `a,b`, `(a, b)` or `["a", "b"]`. Commas in inner brackets or quotes divide nothing."""
+    tokens = TOKEN.findall(text.strip())
+    depths = list(itertools.accumulate(NESTING.get(token, 0) for token in tokens))
+    wrapped = "".join(tokens[:1] + tokens[-1:]) in ("()", "[]") and min(depths[:-1]) > 0
+    items: list[list[str]] = [[]]
+    for token, depth in list(zip(tokens, depths, strict=True))[wrapped : len(tokens) - wrapped]:
+        if token == "," and depth <= wrapped:
+            items.append([])
+        else:
+            items[-1].append(token)
+    texts = filter(None, ("".join(item).strip() for item in items))
+    return [_parse(item) if QUOTED.fullmatch(item) else item for item in texts]
 
 
 def _fit(value: Any, kind: Any) -> Any:
@@ -47,7 +81,10 @@ def _fit(value: Any, kind: Any) -> Any:
         return _fit_tuple(value, parts or (Any, ...))
     if kind in TYPE_NAMES:
         return _fit_scalar(value, kind)
-    return _plain(_parse(value))
+    value = _parse(value)
+    if _parse(value) is not value:
+        raise MisfitError("Stored, it would be read back as another value. Declare it as str.")
+    return _plain(value)
 
 
 def _fit_union(value: Any, kinds: tuple[Any, ...]) -> Any:
@@ -75,9 +112,7 @@ def _fit_scalar(value: Any, kind: type) -> Any:
 
 
 def _fit_tuple(value: Any, kinds: tuple[Any, ...]) -> tuple[Any, ...]:
-    items = _parse(value)
-    if isinstance(items, str):  # names without quotes: a,b or (a, b)
-        items = [item.strip() for item in items.strip("()[] ").split(",") if item.strip()]
+    items = _items(value) if isinstance(value, str) else value
     if not isinstance(items, list | tuple):
         items = [items]
     if kinds[-1] is Ellipsis:
@@ -87,10 +122,12 @@ def _fit_tuple(value: Any, kinds: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(_fit(item, kind) for item, kind in zip(items, kinds, strict=True))
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, depth: int = 0) -> Any:
     """A value of no declared type must still survive a trip through config.json."""
+    if depth > DEEPEST:
+        raise MisfitError(f"It nests deeper than {DEEPEST} levels.")
     if isinstance(value, list | tuple):
-        return tuple(_plain(item) for item in value)
+        return tuple(_plain(item, depth + 1) for item in value)
     if value is None or isinstance(value, bool | int | float | str):
         return value
     raise MisfitError("It must be a number, text, true, false, None or a list of those.")
