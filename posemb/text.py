@@ -1,11 +1,10 @@
 """Reads text files as people save them: whole, in blocks or by line, wherever they are kept."""
 
 import codecs
-import gzip
+import importlib
 import io
 import itertools
 import os
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import PurePath
 from typing import IO
@@ -25,7 +24,9 @@ MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8-sig"),
 )
-GZIP, ZSTD = (".gz",), (".zst", ".zstd")
+# Imported when needed, since Python can be built without the last two.
+COMPRESSION = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma"}
+ZSTD = (".zst", ".zstd")
 BLOCK = 1 << 20
 ZSTD_BLOCK = 1 << 12  # its output cannot be limited, so its input is
 LONGEST_LINE = 1 << 26
@@ -35,10 +36,15 @@ def is_remote(path: AnyPath) -> bool:
     return "://" in os.fspath(path)
 
 
+def printable(path: str) -> str:
+    """A name that can be written anywhere: a byte that is not UTF-8 is spelled out, as \\xe9."""
+    return path.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
 def format_of(path: AnyPath) -> str:
     """The extension in lower case, looking through that of any compression."""
     name = PurePath(os.fspath(path).lower())
-    return (name.with_suffix("") if name.suffix in GZIP + ZSTD else name).suffix
+    return (name.with_suffix("") if name.suffix in (*COMPRESSION, *ZSTD) else name).suffix
 
 
 def read_text(path: AnyPath) -> str:
@@ -96,22 +102,34 @@ def lines_of(path: AnyPath, blocks: Iterable[str]) -> Iterator[str]:
 
 
 def _byte_blocks(path: AnyPath, on_read: OnRead | None) -> Iterator[bytes]:
-    suffix, done = PurePath(os.fspath(path)).suffix.lower(), 0
+    done = 0
     try:
         with epath.Path(path).open("rb") as stored:
-            file = gzip.GzipFile(fileobj=stored) if suffix in GZIP else stored
-            for block in _unzstd(stored) if suffix in ZSTD else iter(lambda: file.read(BLOCK), b""):
+            for block in _decompressed(path, stored):
                 if on_read:
                     on_read(stored.tell() - done)
                     done = stored.tell()
                 yield block
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise UsageError(
-            f"{path} is not a whole {suffix} file ({error}). Fetch it again, or correct its name."
-        ) from None
     except OSError as error:
         reason = error.strerror or type(error).__name__
         raise UsageError(f"Cannot read {path}: {reason}. Check the path.") from None
+
+
+def _decompressed(path: AnyPath, stored: IO[bytes]) -> Iterator[bytes]:
+    suffix = PurePath(os.fspath(path)).suffix.lower()
+    module = COMPRESSION.get(suffix)
+    file = importlib.import_module(module).open(stored) if module else stored
+    try:
+        yield from _unzstd(stored) if suffix in ZSTD else iter(lambda: file.read(BLOCK), b"")
+        if module and stored.read(1):  # bz2 and lzma take a damaged later stream for the end
+            raise EOFError("it goes on after its end")
+    except Exception as error:  # each library has exceptions of its own
+        is_damage = (module or suffix in ZSTD) and not isinstance(error, MemoryError)
+        if not is_damage or getattr(error, "errno", None):
+            raise
+        raise UsageError(
+            f"{path} is not a whole {suffix} file ({error}). Fetch it again, or correct its name."
+        ) from None
 
 
 def _unzstd(file: IO[bytes]) -> Iterator[bytes]:
@@ -123,10 +141,7 @@ def _unzstd(file: IO[bytes]) -> Iterator[bytes]:
         while block:
             if frame is None or frame.eof:
                 frame = decompressor.decompressobj()
-            try:
-                yield frame.decompress(block)
-            except zstandard.ZstdError as error:
-                raise EOFError(error) from None
+            yield frame.decompress(block)
             block = frame.unused_data if frame.eof else b""
     if frame is not None and not frame.eof:
         raise EOFError("it ends inside a frame")

@@ -75,13 +75,21 @@ def find_files(source: str, cache: str) -> tuple[list[File], list[str]]:
 
 
 def _matches(source: str) -> list[epath.Path]:
+    """As much of `source` as exists is a name, whatever its characters. The rest is a pattern."""
+    name = next((path for path in (source, *_parents(source)) if _exists(path)), "")
+    if name == source:
+        return [epath.Path(source)]
+    pattern = glob.escape(name) + source[len(name) :]
     if not is_remote(source):
-        found = [source] if os.path.exists(source) else glob.glob(source, recursive=True)
-        return [epath.Path(path) for path in found]
-    if magic := glob.magic_check.search(source):  # type: ignore[attr-defined]
-        folder = source[: magic.start()].rpartition("/")[0]
-        return list(epath.Path(folder).glob(source[len(folder) + 1 :]))
-    return [epath.Path(source)] if epath.Path(source).exists() else []
+        return [epath.Path(path) for path in glob.glob(pattern, recursive=True)]
+    if magic := glob.magic_check.search(pattern):  # type: ignore[attr-defined]
+        folder = pattern[: magic.start()].rpartition("/")[0]
+        return list(epath.Path(folder).glob(pattern[len(folder) + 1 :]))
+    return []
+
+
+def _exists(path: str) -> bool:
+    return epath.Path(path).exists() if is_remote(path) else os.path.exists(path)
 
 
 def _walk(path: epath.Path, hidden: list[str]) -> Iterator[epath.Path]:

@@ -18,9 +18,14 @@ from posemb.data.files import File
 from posemb.data.gutenberg import without_boilerplate
 from posemb.data.sources import BUILTIN, Item, Source
 from posemb.errors import require
+from posemb.text import printable
 
 TEXT, ROWS, ABOUT = "text.bin", "index.bin", "about.json"
 ROW = struct.Struct("<qqQqqq")  # INDEX
+# Raise it whenever the same files would be read differently. Tokens and tokenizers are kept by the
+# text that they came from, so they stay.
+VERSION = 2
+MOST_NOTES = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,10 +47,11 @@ def read_source(source: Source, cache: Cache, most_bytes: int | None = None) -> 
         cache.require_room(min(size, most_bytes or size))
         _write(source, files, folder, most_bytes)
 
-    stored = open_stored(cache.entry(entry_name("text", source, most_bytes, *files), build))
+    name = entry_name("text", VERSION, source, most_bytes, *files)
+    stored = open_stored(cache.entry(name, build))
     if source.location != BUILTIN:
         for note in notes + stored.notes:
-            console.note_once(note)
+            console.note_once(printable(note))
     return stored
 
 
@@ -60,13 +66,14 @@ def open_stored(folder: Path) -> Stored:
 
 def _write(source: Source, files: list[File], folder: Path, most_bytes: int | None) -> None:
     size = sum(file.size for file in files)
+    of_files: list[str] = []
     with (
         (folder / TEXT).open("wb") as text,
         (folder / ROWS).open("wb") as rows,
         console.counting_bytes("Reading", min(size, most_bytes or size)) as on_read,
     ):
         writer = _Writer(text, rows, most_bytes)
-        for item in source.read(files, on_read):
+        for item in source.read(files, on_read, of_files.append):
             writer.add(item)
             if writer.is_full:
                 break
@@ -75,7 +82,9 @@ def _write(source: Source, files: list[File], folder: Path, most_bytes: int | No
     holds = "pairs. Give each line a source and a target" if source.of_pairs else "text"
     require(len(found), f"The corpus {source.location} holds no {holds}. Check the path.")
     unit = "pair" if source.of_pairs else "record" if source.holds_records(files) else "file"
-    notes = []
+    notes = of_files[:MOST_NOTES]
+    if more := len(of_files) - len(notes):
+        notes.append(f"There are {more:,} more such notes on the files of {source.location}.")
     if count := writer.counts["empty"]:
         what = "pair(s) with an empty side" if source.of_pairs else f"empty {unit}(s)"
         notes.append(f"Left out {count:,} {what}, such as {writer.first_empty}.")
@@ -88,7 +97,8 @@ def _write(source: Source, files: list[File], folder: Path, most_bytes: int | No
         if repeats.any():
             example = found.name(order[repeats][0])
             notes.append(f"Left out {repeats.sum():,} duplicate {unit}(s), such as {example}.")
-    about = {"files": found.files, "pairs": source.of_pairs, "records": unit != "file"}
+    names = [printable(name) for name in found.files]
+    about = {"files": names, "pairs": source.of_pairs, "records": unit != "file"}
     (folder / ABOUT).write_text(json.dumps(about | {"notes": notes}))
 
 

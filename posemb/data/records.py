@@ -1,29 +1,25 @@
-"""Text under named keys, from JSON Lines, Parquet, CSV and TSV files."""
+"""Text under named keys, from JSON, JSON Lines, Parquet, CSV and TSV files."""
 
-import csv
 import dataclasses
+import io
 import itertools
 import json
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from etils import epath
 
-from posemb import console
+from posemb.data import tables
 from posemb.data.files import File
+from posemb.data.tables import Record, Say
 from posemb.errors import UsageError, require
-from posemb.text import LONGEST_LINE, OnRead, format_of, lines_of, text_blocks
+from posemb.text import OnRead, format_of, lines_of, text_blocks
 
 TABLES = (".csv", ".tsv")
 FORMATS = (".jsonl", ".ndjson", ".json", ".parquet", *TABLES)
-PAIR_KEYS = ("source", "target")
-QUOTED = re.compile(r'"[^"]*(?:""[^"]*)*"')
-EXCEL_SEPARATOR = re.compile("sep=(.)")
-ROWS_LOOKED_AT = 1000
+LAYOUT = "Give each line one whole JSON object, or the file one array of them."
+LONGEST_ARRAY = 1 << 28
 PARQUET_BATCH_BYTES = 1 << 23
-
-Record = tuple[int, list[str]]  # a line or row number, and the text under each key
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +36,10 @@ class Fields:
         return "Set data.text_key (or data.eval_text_key); for pairs, data.objective=pairs."
 
     def blocks(self, file: File, on_read: OnRead) -> Iterator[str]:
-        remedy = "Set data.encoding (such as cp1252 or utf-16-le), or leave the file out."
+        remedy = (
+            "If it is text, set data.encoding (such as cp1252 or utf-16-le). If it is an archive "
+            "or a document (.zip, .tar, .pdf, .xlsx), extract its text, or leave it out."
+        )
         return text_blocks(file.path, self.encoding, remedy, on_read)
 
     def lines(self, file: File, on_read: OnRead) -> Iterator[str]:
@@ -76,28 +75,61 @@ def _keys(record: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def read_records(file: File, fields: Fields, on_read: OnRead) -> Iterator[Record]:
-    kind = format_of(file.path)
+def read_records(file: File, fields: Fields, on_read: OnRead, say: Say) -> Iterator[Record]:
+    kind, path = format_of(file.path), file.path
     if kind == ".parquet":
         return _parquet(file, fields, on_read)
+    if kind not in TABLES:
+        return _json(path, fields.blocks(file, on_read), fields)
     lines = fields.lines(file, on_read)
-    if kind in TABLES:
-        rows = _tsv(file.path, lines) if kind == ".tsv" else _csv(file.path, lines, fields)
-        return _columns(file.path, rows, fields)
-    return _json_lines(file.path, lines, fields)
+    if kind == ".tsv":
+        rows = tables.tsv_rows(path, lines, fields.lines(file, lambda count: None), say)
+    else:
+        rows = tables.csv_rows(path, lines, fields.keys)
+    return tables.columns(path, rows, fields.keys, fields.remedy, say)
+
+
+def _json(path: str, blocks: Iterator[str], fields: Fields) -> Iterator[Record]:
+    head = ""
+    while not head.strip() and (block := next(blocks, None)) is not None:
+        head += block
+    blocks = itertools.chain([head], blocks)
+    if head.lstrip().startswith("["):
+        return _json_array(path, blocks, fields)
+    return _json_lines(path, lines_of(path, blocks), fields)
+
+
+def _json_array(path: str, blocks: Iterator[str], fields: Fields) -> Iterator[Record]:
+    text = io.StringIO()
+    for block in blocks:
+        text.write(block)
+        require(
+            text.tell() <= LONGEST_ARRAY,
+            f"{path} is an array of over {LONGEST_ARRAY:,} characters, which would be read into "
+            "memory whole. Convert it to JSON Lines, as `jq -c '.[]'` does.",
+        )
+    for number, record in enumerate(_parsed(text.getvalue(), path), 1):
+        yield number, _picked(record, fields, f"{path}, record {number},")
 
 
 def _json_lines(path: str, lines: Iterator[str], fields: Fields) -> Iterator[Record]:
     for number, line in enumerate(lines, 1):
         if line.strip():
-            where, remedy = f"{path}, line {number},", "Give each line one whole JSON object."
-            try:
-                record = json.loads(line.removeprefix("\ufeff"))  # as left by joining files
-            except (ValueError, RecursionError) as error:
-                reason = getattr(error, "msg", error)
-                raise UsageError(f"{where} is not valid JSON ({reason}). {remedy}") from None
-            require(isinstance(record, dict), f"{where} is not a JSON object. {remedy}")
-            yield number, fields.pick(record, where)
+            record = _parsed(line.removeprefix("\ufeff"), path, number)  # as left by joining files
+            yield number, _picked(record, fields, f"{path}, line {number},")
+
+
+def _parsed(text: str, path: str, first_line: int = 1) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        line, reason = first_line + getattr(error, "lineno", 1) - 1, getattr(error, "msg", error)
+        raise UsageError(f"{path}, line {line}, is not valid JSON ({reason}). {LAYOUT}") from None
+
+
+def _picked(record: Any, fields: Fields, where: str) -> list[str]:
+    require(isinstance(record, dict), f"{where} is not a JSON object. {LAYOUT}")
+    return fields.pick(record, where)
 
 
 def _parquet(file: File, fields: Fields, on_read: OnRead) -> Iterator[Record]:
@@ -124,83 +156,3 @@ def _parquet(file: File, fields: Fields, on_read: OnRead) -> Iterator[Record]:
         raise UsageError(
             f"{file.path} is not a readable Parquet file ({error}). Fetch it again."
         ) from None
-
-
-def _tsv(path: str, lines: Iterator[str]) -> Iterator[Record]:
-    """Quotes are text, unless they wrap every cell, or wrap one whose own quotes are doubled."""
-    rows = ((n, line.split("\t")) for n, line in enumerate(lines, 1) if line.strip())
-    head = list(itertools.islice(rows, ROWS_LOOKED_AT))
-    quoted = all(QUOTED.fullmatch(cell) for _, cells in head for cell in cells)
-    for number, cells in itertools.chain(head, rows):
-        require(
-            not quoted or all(map(QUOTED.fullmatch, cells)),
-            f"{path}, line {number}, has a cell without the quotes that all earlier ones have. "
-            "Quote it, or use CSV.",
-        )
-        yield number, [_unquoted(cell, quoted) for cell in cells]
-
-
-def _unquoted(cell: str, always: bool) -> str:
-    is_quoted = always or ('""' in cell[1:-1] and QUOTED.fullmatch(cell))
-    return cell[1:-1].replace('""', '"') if is_quoted else cell
-
-
-def _csv(path: str, lines: Iterator[str], fields: Fields) -> Iterator[Record]:
-    """Commas separate the cells, unless the first line shows that something else does."""
-    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
-    head = [line + "\n" for line in itertools.islice(lines, ROWS_LOOKED_AT)]
-    first = next((line for line in head if line.strip()), "")
-    if declared := EXCEL_SEPARATOR.fullmatch(first.rstrip("\n")):
-        separator, head[head.index(first)] = declared[1], "\n"
-    else:
-        cells = {mark: next(csv.reader([first], delimiter=mark), []) for mark in ",;\t|"}
-        naming = [mark for mark in cells if _places(cells[mark], fields.keys) is not None]
-        separator = next(iter(naming or [mark for mark in cells if len(cells[mark]) > 1]), ",")
-    header = next(csv.reader([first], delimiter=separator), [])
-    spaced = _places(header, fields.keys) is not None and f"{separator} " in first
-    every = itertools.chain(head, (line + "\n" for line in lines))
-    reader, number = csv.reader(every, delimiter=separator, skipinitialspace=spaced, strict=True), 1
-    try:
-        for row in reader:
-            if any(cell.strip() for cell in row):
-                yield number, row
-            number = reader.line_num + 1
-    except csv.Error as error:
-        raise UsageError(
-            f"{path}, line {number}, is not valid CSV ({error}). Check its quotes."
-        ) from None
-
-
-def _places(header: list[str], keys: Sequence[str]) -> list[int] | None:
-    """The column of each key, if this row names them all."""
-    names = [cell.strip().strip('"').lower() for cell in header]
-    if any(key.lower() not in names for key in keys):
-        return None
-    return [names.index(key.lower()) for key in keys]
-
-
-def _columns(path: str, rows: Iterator[Record], fields: Fields) -> Iterator[Record]:
-    """A first row that names the keys is a header. Two bare columns of pairs need none."""
-    if (first := next(rows, None)) is None:
-        return
-    width, places = len(first[1]), _places(first[1], fields.keys)
-    if places is None:
-        require(
-            fields.keys == PAIR_KEYS,
-            f"{path}, line {first[0]}, does not name the columns {list(fields.keys)}; it has "
-            f"{[cell[:40] for cell in first[1]]}. Start the file with a header. {fields.remedy}",
-        )
-        console.note(f"{path} has no header naming source and target, so every line is a pair.")
-        width, places, rows = 2, [0, 1], itertools.chain([first], rows)
-    separated = "tab-separated" if format_of(path) == ".tsv" else "separated"
-    for number, cells in rows:
-        require(
-            len(cells) == width,
-            f"{path}, line {number}, has {len(cells)} {separated} fields, not {width}. Fix the "
-            "line, start the file with a header, or use JSON Lines for text that holds separators.",
-        )
-        require(
-            len(fields.keys) == 1 or _places(cells, fields.keys) is None,
-            f"{path}, line {number}, looks like a header. Keep only one, on the first line.",
-        )
-        yield number, [cells[place] for place in places]

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from posemb.data import records, tfds
 from posemb.data.files import File, find_files
 from posemb.data.records import Fields
+from posemb.data.tables import Say
 from posemb.errors import UsageError, require
 from posemb.text import OnRead, format_of
 
@@ -73,21 +74,21 @@ class Source:
     def holds_records(self, files: list[File]) -> bool:
         return bool(self._dataset) or any(format_of(f.path) in records.FORMATS for f in files)
 
-    def read(self, files: list[File], on_read: OnRead) -> Iterator[Item]:
+    def read(self, files: list[File], on_read: OnRead, say: Say) -> Iterator[Item]:
         if self._dataset:
             yield from _items(str(self._dataset), self._dataset.records(self.fields, on_read))
         elif self.targets:
             yield from _items(self.location, self._parallel(files, on_read))
         else:
             for file in files:
-                yield from self._read_file(file, on_read)
+                yield from self._read_file(file, on_read, say)
 
-    def _read_file(self, file: File, on_read: OnRead) -> Iterator[Item]:
+    def _read_file(self, file: File, on_read: OnRead, say: Say) -> Iterator[Item]:
         if self.location == BUILTIN:
             with tokenize.open(file.path) as code:
                 yield Item(os.path.relpath(file.path, _library_root()), 0, [[code.read()]])
         elif format_of(file.path) in records.FORMATS:
-            yield from _items(file.path, records.read_records(file, self.fields, on_read))
+            yield from _items(file.path, records.read_records(file, self.fields, on_read, say))
         else:
             yield Item(file.path, 0, [self.fields.blocks(file, on_read)])
 

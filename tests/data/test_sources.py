@@ -1,21 +1,28 @@
+import bz2
 import codecs
 import gzip
 import json
+import lzma
+import os
+import random
 
 import pytest
 import zstandard
 from etils import epath
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from posemb import UsageError, text
 from posemb.config.files import read_config
+from posemb.data import records
+from posemb.data.files import find_files
 from posemb.data.gutenberg import without_boilerplate
-from tests.data.helpers import parquet_of, prepared, save, texts
+from tests.data.helpers import parquet_of, prepared, read, save, texts
 
 TEXT = "première ligne\n\nsecond \u2028line\n"
 ROWS = [{"id": 1, "text": "short"}, {"id": 2, "text": TEXT.replace("\n", "\r\n")}]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+NOISE = random.Random(0).randbytes(200_000)
 SAVED = {
     "clean": ("", str.encode),
     "mark": ("", lambda t: codecs.BOM_UTF8 + t.encode()),
@@ -26,6 +33,8 @@ SAVED = {
     "utf-32": ("", lambda t: t.encode("utf-32")),
     "no final newline": ("", lambda t: t[:-1].encode()),
     "gzip": (".GZ", lambda t: gzip.compress(t[:9].encode()) + gzip.compress(t[9:].encode())),
+    "bzip2": (".bz2", lambda t: bz2.compress(t[:9].encode()) + bz2.compress(t[9:].encode())),
+    "xz": (".xz", lambda t: lzma.compress(t[:9].encode()) + lzma.compress(t[9:].encode())),
     "zstd": (".zst", lambda t: b"".join(zstandard.compress(p.encode()) for p in (t[:9], t[9:]))),
 }
 
@@ -41,6 +50,8 @@ def test_files_as_people_save_them(tmp_path, monkeypatch, form, block):
     assert texts(tmp_path / "mes données") == [TEXT]
     spaced = "\n" + LINES.replace("\n", "\n \n", 1)
     assert texts(save(tmp_path / f"a.JSONL{suffix}", write(spaced))) == [TEXT, "short\n"]
+    array = "\n" + json.dumps(ROWS, indent=2, ensure_ascii=False) + "\n"
+    assert texts(save(tmp_path / f"a.json{suffix}", write(array))) == [TEXT, "short\n"]
 
 
 @pytest.mark.parametrize("form", [form for form in SAVED if not SAVED[form][0]])
@@ -91,7 +102,15 @@ def test_what_is_left_out_is_said(tmp_path, capsys):
         ("a.txt.zst", zstandard.compress(TEXT.encode())[:-3], r"not a whole \.zst"),
         ("a.txt.zst", TEXT, r"not a whole \.zst"),
         ("a.jsonl", LINES + '\n{"text": "cut', "line 4, is not valid JSON"),
-        ("a.jsonl", '["text"]', "line 1, is not a JSON object"),
+        ("a.jsonl", LINES + '["text"]', "line 3, is not a JSON object"),
+        ("a.json", '[{"text": "a"}, "b"]', "record 2, is not a JSON object"),
+        ("a.json", '[\n{"text": "a"},\n{"text": "cut', "line 3, is not valid JSON"),
+        ("a.json", '{\n"data": []\n}', "line 1, is not valid JSON.*one array of them"),
+        ("a.txt.bz2", bz2.compress(TEXT.encode())[:-3], r"not a whole \.bz2"),
+        ("a.txt.bz2", bz2.compress(b"a") + b"?" + bz2.compress(NOISE)[1:], r"not a whole \.bz2"),
+        ("a.txt.xz", lzma.compress(TEXT.encode())[:-3], r"not a whole \.xz"),
+        ("a.txt.xz", TEXT, r"not a whole \.xz"),
+        ("a.zip", b"PK\3\4\24\0", r"an archive.*extract its text"),
         ("a.jsonl", LINES + '{"body": "a"}', r"line 3, has no text.*\['body'\].*data\.text_key"),
         ("a.jsonl", '{"text": 1}', "line 1, has no text"),
         ("a.parquet", parquet_of([{"body": "a"}]), r"row 1, has no text.*\['body'\]"),
@@ -116,6 +135,41 @@ def test_a_record_past_the_limit_is_refused_and_plain_text_has_none(tmp_path, mo
     with pytest.raises(UsageError, match="line 3, is over 100 characters"):
         texts(save(tmp_path / "a.jsonl", LINES + line))
     assert texts(save(tmp_path / "a.txt", line)) == [line]
+    monkeypatch.setattr(records, "LONGEST_ARRAY", 100)
+    with pytest.raises(UsageError, match=r"array of over 100 characters.*JSON Lines"):
+        texts(save(tmp_path / "a.json", f"[{line}]"))
+
+
+NAMES = st.text("ab[]*?! -é\\", min_size=1, max_size=5)
+
+
+@given(folder=NAMES, name=NAMES)
+@example(folder="[a]", name="[b]")
+def test_what_exists_of_a_path_is_never_a_pattern(tmp_path_factory, folder, name):
+    root = tmp_path_factory.mktemp("paths")
+    save(root / "a" / "b.md", "a decoy, which [a] and * would match")
+    save(root / "a" / "b.txt", "another")
+    path = save(root / folder / "in" / f"{name}.txt", "text")
+    save(root / "b" / "in" / "b.txt" if folder != "b" else path, "text")
+    for source in (path, path.parent, path.parent / "*.txt", root / folder / "**" / "i?" / "*.txt"):
+        assert [file.path for file in find_files(str(source), "")[0]] == [str(path)]
+
+
+def test_a_working_directory_with_brackets(tmp_path, monkeypatch):
+    save(tmp_path / "lr3" / "books" / "a.txt", "another corpus")
+    save(tmp_path / "lr[3e-3]" / "books" / "a.txt", "text")
+    config = save(tmp_path / "lr[3e-3]" / "a.py:b" / "[c].json", '{"seed": 1}')
+    monkeypatch.chdir(tmp_path / "lr[3e-3]")
+    assert texts("books/*.txt", cache_dir="cache[1]") == ["text\n"]
+    assert read_config(config) == {"seed": 1}
+
+
+def test_a_name_that_is_not_utf_8_is_spelled_out(tmp_path):
+    try:
+        save(tmp_path / os.fsdecode(b"caf\xe9.txt"), "text")
+    except OSError:
+        pytest.skip("This file system allows no such name.")
+    assert read(tmp_path).name(0) == f"{tmp_path}/caf\\xe9.txt"
 
 
 def test_an_object_store(tmp_path, monkeypatch):
@@ -141,6 +195,10 @@ def test_an_object_store(tmp_path, monkeypatch):
     assert texts("s3://bucket/c/*/*.parquet") == ["b\n"]
     store.pipe("s3://bucket/c/deep/b.parquet", parquet_of([{"text": "c"}]))
     assert texts("s3://bucket/c/deep/b.parquet") == ["c\n"]
+    store.pipe("s3://bucket/e[1]/a.txt", b"meant")
+    store.pipe("s3://bucket/e1/a.txt", b"another")
+    for source in ("e[1]", "e[1]/a.txt", "e[1]/*.txt"):
+        assert texts(f"s3://bucket/{source}") == ["meant\n"]
     with pytest.raises(UsageError, match="no corpus at s3://bucket/d"):
         texts("s3://bucket/d")
 
