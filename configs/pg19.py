@@ -1,6 +1,7 @@
 """A decoder of GPT-2 small's size on PG-19, trained at 1,024 tokens and evaluated out to 32,768.
 
-    tfds build pg19 --file_format=array_record    # needs TensorFlow, and reads a gs:// bucket
+    pip install tensorflow apache-beam mlcroissant
+    tfds build pg19 --file_format=array_record    # reads a gs:// bucket
     posemb prepare --config configs/pg19.py
     posemb train --config configs/pg19.py --workdir runs/pg19
 

@@ -1,6 +1,7 @@
 """A small decoder on the characters of Tiny Shakespeare, from TFDS.
 
-    tfds build tiny_shakespeare --file_format=array_record    # needs TensorFlow
+    pip install tensorflow apache-beam mlcroissant
+    tfds build tiny_shakespeare --file_format=array_record
     posemb train --config configs/tiny_shakespeare.py --workdir runs/tiny_shakespeare
 
 Sized for a laptop CPU. Each split is one long document, so validation is the last tenth of the

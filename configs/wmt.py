@@ -1,6 +1,7 @@
 """An encoder-decoder on WMT14 English to German, trained on short pairs and evaluated on longer.
 
-    tfds build wmt14_translate/de-en --file_format=array_record    # needs TensorFlow
+    pip install tensorflow apache-beam mlcroissant
+    tfds build wmt14_translate/de-en --file_format=array_record
     posemb prepare --config configs/wmt.py
     posemb train --config configs/wmt.py --workdir runs/wmt
 

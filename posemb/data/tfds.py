@@ -13,6 +13,8 @@ from posemb.text import OnRead
 
 PREFIX = "tfds:"
 BATCH_BYTES = 1 << 23
+# TFDS's command imports these and does not declare them.
+FOR_BUILDING = "tensorflow apache-beam mlcroissant"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,9 +38,9 @@ class Dataset:
             where = self.data_dir or "$TFDS_DATA_DIR or ~/tensorflow_datasets"
             raise UsageError(
                 f"There is no prepared dataset {self.name} in {where}. Set data.data_dir, or "
-                f"prepare it with `tfds build {self.name} --file_format=array_record`. That often "
-                "needs TensorFlow, and for some datasets Beam or a manual download: see "
-                "docs/data.md."
+                f"prepare it with `tfds build {self.name} --file_format=array_record`. That "
+                f"command first needs `pip install {FOR_BUILDING}`, and for some datasets a manual "
+                "download: see docs/data.md."
             ) from None
 
     @functools.cached_property

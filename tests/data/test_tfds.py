@@ -3,12 +3,13 @@
 import gzip
 import importlib.util
 import json
+import shutil
 
 import pytest
 
 import posemb
 from tests.data.helpers import prepared, read, save, texts
-from tests.helpers import TINY
+from tests.helpers import ROOT, TINY
 
 HAS_TENSORFLOW = importlib.util.find_spec("tensorflow") is not None
 
@@ -66,6 +67,18 @@ def test_a_folder_json_lines_and_a_dataset_are_one_corpus(corpus, books, options
     assert prepared("tfds:books/small:1.0.0", **options).fingerprint == prepared(corpus).fingerprint
 
 
+def test_a_data_dir_is_not_a_pattern(books, options, tmp_path):
+    moved = {"data_dir": shutil.copytree(options["data_dir"], tmp_path / "tfds[1]")}
+    assert sorted(texts("tfds:books", **options | moved)) == sorted(books)
+
+
+def test_the_advice_on_preparing_names_what_the_command_imports(tmp_path):
+    with pytest.raises(posemb.UsageError) as refusal:
+        texts("tfds:absent", data_dir=tmp_path)
+    for advice in (str(refusal.value), (ROOT / "docs" / "data.md").read_text()):
+        assert "pip install tensorflow apache-beam mlcroissant" in advice
+
+
 def test_slices_and_pairs(books, options):
     head, tail = (texts("tfds:books", split=s, **options) for s in ("train[:2]", "train[2:]"))
     assert (len(head), sorted(head + tail)) == (2, sorted(books))
@@ -81,7 +94,7 @@ def test_slices_and_pairs(books, options):
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("pg19", {}, "no prepared dataset pg19.*TensorFlow"),
+        ("pg19", {}, "no prepared dataset pg19.*tensorflow"),
         ("books/large", {}, "no prepared dataset"),
         ("huggingface:books", {}, "no prepared dataset"),
         ("books", {"split": "valid"}, r"no split 'valid'.*'train'"),
