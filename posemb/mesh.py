@@ -186,11 +186,15 @@ def device_bytes() -> float:
     """What one device may hold. Virtual CPU devices share the host's memory."""
     if (limit := accelerator_bytes()) or _targets:
         return limit or math.inf
+    return host_bytes() // jax.local_device_count()
+
+
+def host_bytes() -> int:
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
     for name in CGROUP_LIMITS:
         with contextlib.suppress(OSError, ValueError):
             limits.append(int(Path(name).read_text()))
-    return min(limits) // jax.local_device_count()
+    return min(limits)
 
 
 def bytes_per_device(tree: Any, split: bool) -> int:

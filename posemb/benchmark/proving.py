@@ -14,9 +14,11 @@ from etils import epath
 from posemb import console
 from posemb.benchmark import checks
 from posemb.benchmark.checks import Check
+from posemb.benchmark.timing import check_repeats
+from posemb.config.limits import LONGEST, require_at_most
 from posemb.config.lookup import find_method
 from posemb.config.values import fit
-from posemb.errors import RunError, UsageError, require, require_positive
+from posemb.errors import RunError, UsageError, require
 from posemb.runs import storage
 from posemb.runs.results import Row
 
@@ -47,7 +49,8 @@ def prove(out: str, methods: str | None, lengths: str | None, repeats: int) -> N
     names = METHODS if methods is None else fit("--methods", methods, tuple[str, ...])
     sizes = LENGTHS if lengths is None else fit("--lengths", lengths, tuple[int, ...])
     require(names and sizes and min(sizes) > 0, "Give at least one method, and lengths above 0.")
-    require_positive(repeats=repeats)
+    require_at_most("A length", max(sizes), LONGEST)
+    check_repeats(repeats)
     for name in names:
         find_method(name)
     _check_destination(path)

@@ -7,12 +7,14 @@ import jax
 
 from posemb import console, mesh
 from posemb.benchmark import work
-from posemb.benchmark.timing import matmul_rate, median_seconds
-from posemb.config import keys, stacks
+from posemb.benchmark.timing import check_repeats, matmul_rate, median_seconds
+from posemb.config import keys, references, stacks
 from posemb.config.experiment import Experiment, resolve
+from posemb.config.limits import LONGEST, require_at_most
 from posemb.config.values import fit
-from posemb.errors import OutOfMemoryError, needing_memory, require, require_positive
+from posemb.errors import OutOfMemoryError, UsageError, needing_memory, require
 from posemb.runs.results import Row
+from posemb.training.memory import check_sizes
 
 METHODS = ("rope", "alibi", "kerple", "relative")
 WORKS = {"train": work.training, "eval": work.evaluation}
@@ -27,8 +29,8 @@ def bench(
     only: str | None,
     repeats: int,
 ) -> list[Row]:
-    require_positive(repeats=repeats)
-    points = _points(keys.checked(config), keys.checked(overrides), methods, lengths)
+    check_repeats(repeats)
+    points = _points(*references.layers(config, overrides), methods, lengths)
     jax.config.update("jax_enable_compilation_cache", False)  # it would hide the compile time
     rate = matmul_rate(points[0][0].settings.model.dtype)
     console.note(f"Devices: {mesh.describe()}.")
@@ -65,6 +67,7 @@ def _points(
     if lengths is not None:
         sizes = fit("--lengths", lengths, tuple[int, ...])
     require(names and sizes and min(sizes) > 0, "Give at least one method, and lengths above 0.")
+    require_at_most("A length", max(sizes), LONGEST)
 
     def point(method: str, length: int) -> Experiment:
         parts = base.train.micro_batches
@@ -89,12 +92,20 @@ def _measure(name: str, experiments: list[Experiment], rate: float, repeats: int
         "device": jax.devices()[0].device_kind,
         "matmul_gflops": rate / 1e9,
     }
+    unmeasured = [
+        {"method": e.method_name, "status": "out_of_memory"} | common for e in experiments
+    ]
+    try:
+        check_sizes(experiments[0], training=name == "train")
+    except UsageError as error:
+        console.note(str(error))
+        return unmeasured
     try:
         with needing_memory("The benchmark"):
             works = [WORKS[name](experiment) for experiment in experiments]
             seconds = median_seconds(dict(enumerate(w.call for w in works)), repeats)
     except OutOfMemoryError:
-        return [{"method": e.method_name, "status": "out_of_memory"} | common for e in experiments]
+        return unmeasured
     return [
         {"method": experiment.method_name, "status": "ok"}
         | common

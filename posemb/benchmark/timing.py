@@ -10,8 +10,16 @@ import jax
 import jax.numpy as jnp
 
 from posemb.attention import device
+from posemb.config.limits import require_at_most
+from posemb.errors import require_positive
 
 Name = TypeVar("Name")
+MOST_REPEATS = 10**7
+
+
+def check_repeats(repeats: int) -> None:
+    require_positive(repeats=repeats)
+    require_at_most("--repeats", repeats, MOST_REPEATS)
 
 
 def median_seconds(calls: Mapping[Name, Callable[[], Any]], repeats: int) -> dict[Name, float]:

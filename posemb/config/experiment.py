@@ -7,8 +7,8 @@ from typing import Any
 import jax
 from flax import nnx
 
-from posemb import console
-from posemb.config import keys, lookup, presets, stacks
+from posemb import console, mesh
+from posemb.config import keys, limits, lookup, presets, references, stacks
 from posemb.config.keys import Flat
 from posemb.config.lookup import Method
 from posemb.config.objective import objective_of
@@ -20,12 +20,14 @@ from posemb.data.tokenizers.base import Tokenizer
 from posemb.data.tokenizers.loading import load_tokenizer
 from posemb.data.tokenizers.training import TRAINED
 from posemb.errors import require
+from posemb.models.parameters import count, parameters
 from posemb.models.shape import Shape
 from posemb.models.transformer import Transformer
 from posemb.position import HOOKS, Position
 
 # Each use of the seed has its own stream, so that a method's draws cannot shift the other weights.
 WEIGHTS_STREAM, METHOD_STREAM, STEP_STREAM = range(3)
+SMALL_TABLE = 1 << 24  # numbers, which any machine has room for
 
 
 def seed_key(seed: int, stream: int) -> jax.Array:
@@ -80,6 +82,15 @@ class Experiment:
         sizes = {k: v for k, v in vars(self.settings.model).items() if k in names and v is not None}
         return Shape(vocabulary, classes=self.objective.classes, **sizes)
 
+    @property
+    def least_parameters(self) -> int:
+        """Those of the token embeddings and the blocks' matrices, counted with nothing built."""
+        shape = self.shape
+        attention = 2 * (shape.heads + shape.kv_heads) * shape.head_width
+        feed_forward = (3 if shape.gated else 2) * shape.feed_forward_width * (shape.experts or 1)
+        blocks = len(self.methods) * shape.layers * (attention + feed_forward)
+        return shape.width * (shape.vocabulary + blocks)
+
     def build_position(self, stack: str) -> Position:
         objective, method = self.objective, self.methods[stack]
         widths = objective.widths
@@ -89,9 +100,21 @@ class Experiment:
         key = jax.random.fold_in(
             seed_key(self.settings.seed, METHOD_STREAM), keys.STACKS.index(stack)
         )
-        position = construct(
-            method.cls, dims, nnx.Rngs(key), stacks.choice(self.flat, stack).options
-        )
+        options = stacks.choice(self.flat, stack).options
+
+        def make() -> Position:
+            return construct(method.cls, dims, nnx.Rngs(key), options)
+
+        # A user's constructor may need real arrays, so only ours are measured before they run.
+        rows = 0 if method.code else max(limits.largest_option(options), length)
+        if rows * max(dims.width, dims.head_width) * dims.layers > SMALL_TABLE:
+            number = count(parameters(nnx.eval_shape(make)))
+            mesh.require_room(
+                4 * number,
+                f"{method.name}'s {number:,} parameters need",
+                "Lower its options, train.length or model.width.",
+            )
+        position = make()
         require(
             dims.causal or position.bidirectional,
             f"{method.name} needs a causal mask ({position.causal_reason}), which "
@@ -137,7 +160,7 @@ def resolve(
     find: Callable[[str, str], Method] = lambda stack, spec: lookup.find_method(spec),
 ) -> Experiment:
     """The defaults, then `config`, then `overrides`. Every way into posemb comes through here."""
-    given, changes = presets.expanded(keys.checked(config), keys.checked(overrides or {}))
+    given, changes = presets.expanded(*references.layers(config, overrides))
     base = keys.flatten(Settings()) | given
     stacks.refuse_idle_keys(base, changes)
     flat = completed(base | changes)
@@ -174,4 +197,6 @@ def build(config: Any) -> Transformer:
         not experiment.settings.train.init_from,
         "posemb.build gives fresh weights. Unset train.init_from, or use posemb.load.",
     )
+    least = experiment.least_parameters
+    mesh.require_room(4 * least, f"Over {least:,} parameters need", "Lower the model's sizes.")
     return experiment.build()

@@ -1,5 +1,6 @@
 """Reads a config from an ml-collections Python file, JSON or YAML."""
 
+import itertools
 import json
 import os
 import runpy
@@ -13,16 +14,19 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from posemb.config.keys import Flat, flatten
+from posemb.config.values import DEEPEST
 from posemb.errors import UsageError, require
 from posemb.text import read_text
 
 FORMAT_VERSION = 1  # of a run's folder, as recorded in its config.json
-LARGEST_FILE = 1 << 20
+LARGEST_FILE, MOST_VALUES = 1 << 20, 1 << 20
 
 
 def read_config(spec: str | Path) -> Flat:
-    """`file.py:TEXT` calls `get_config(TEXT)`, as ml-collections does."""
+    """`file.py:TEXT` calls `get_config(TEXT)`, as ml-collections does. References stay live."""
     name, marker, argument = str(spec).partition(".py:")
+    if os.path.isfile(os.path.expanduser(spec)):
+        name, marker = str(spec), ""
     path = epath.Path(os.path.expanduser(name + ".py" if marker else name))
     is_file = path.exists() and not path.is_dir()
     require(is_file, f"There is no config file at {path}. Check the path.")
@@ -36,7 +40,7 @@ def read_config(spec: str | Path) -> Flat:
     require(
         isinstance(config, Mapping | ConfigDict), f"{path} must give a mapping of keys to values."
     )
-    flat = flatten(config)
+    flat = flatten(config, keep_references=True)
     version = flat.pop("format_version", FORMAT_VERSION)
     require(
         version == FORMAT_VERSION,
@@ -71,7 +75,25 @@ def _without_repeats(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
     return mapping
 
 
+def _size(node: yaml.Node, known: dict[yaml.Node, int], depth: int = 0) -> int:
+    """The number of values with every alias written out. Long text counts as several."""
+    require(depth <= 2 * DEEPEST, f"it nests deeper than {DEEPEST} levels")
+    if isinstance(node, yaml.ScalarNode):
+        return 1 + len(node.value) // 64
+    if node not in known:
+        inside = itertools.chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value
+        known[node] = 1 + sum(_size(child, known, depth + 1) for child in inside)
+    return known[node]
+
+
 class _Loader(yaml.SafeLoader):
+    def construct_document(self, node: yaml.Node) -> Any:
+        require(
+            _size(node, {}) <= MOST_VALUES,
+            f"with its aliases written out, it has over {MOST_VALUES:,} values. Use fewer.",
+        )
+        return super().construct_document(node)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         _without_repeats((str(key.value), None) for key, _ in node.value)
         return super().construct_mapping(node, deep)

@@ -5,10 +5,11 @@ import typing
 from collections.abc import Mapping
 from typing import Any
 
-from ml_collections import ConfigDict
+from ml_collections import ConfigDict, FieldReference
 
+from posemb.config import sections
 from posemb.config.settings import Settings
-from posemb.config.values import fit
+from posemb.config.values import DEEPEST, fit
 from posemb.errors import UsageError, require, suggest
 
 Flat = dict[str, Any]
@@ -24,7 +25,7 @@ ALIASES = {
     "model.seq_len_interpolation_factor": OPTIONS + "seq_len_interpolation_factor",
     "model.axial_pos_emb": OPTIONS + "shape",
 }
-DEEPEST, MOST_KEYS = 16, 1000
+MOST_KEYS = 1000
 
 
 def _types(section: Any, prefix: str = "") -> Flat:
@@ -40,46 +41,39 @@ def _types(section: Any, prefix: str = "") -> Flat:
 TYPES = _types(Settings)
 
 
-class _Section(ConfigDict):
-    """Knows which keys were assigned: only those count against a preset's or a parent's values."""
+def flatten(config: Any, prefix: str = "", keep_references: bool = False) -> Flat:
+    """A ConfigDict, a mapping or Settings, as {dotted key: value}.
 
-    def forget_assignments(self) -> None:
-        self.__dict__["_defaults"] = {
-            k: v for k, v in self.items() if not isinstance(v, ConfigDict)
-        }
-
-    def is_untouched(self, name: str) -> bool:
-        defaults = self.__dict__.get("_defaults", {})
-        return name in defaults and defaults[name] == self[name]
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        super().__setitem__(name, value)
-        self.__dict__.get("_defaults", {}).pop(name, None)
-
-
-class _Open(ConfigDict):
-    """Takes mappings with dotted keys, which ConfigDict refuses one level down."""
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        if isinstance(value, dict):
-            entries, value = value, _Open(type_safe=False, allow_dotted_keys=True)
-            for key, entry in entries.items():
-                value[key] = entry
-        super().__setitem__(name, value)
+    Of `default_config`, or a copy of it, that leaves out what a preset or a parent may supply.
+    """
+    flat = _leaves(dataclasses.asdict(config) if isinstance(config, Settings) else config, prefix)
+    assigned = {
+        key.removesuffix(sections.ASSIGNED) + name
+        for key in [key for key in flat if key.endswith(f".{sections.ASSIGNED}")]
+        for name in fit(key, flat.pop(key), tuple[str, ...])
+    }
+    if flat.keys() >= ALIASES.keys():  # no other config has them all
+        flat = {k: v for k, v in flat.items() if k in assigned or not _is_default(k, v)}
+    if keep_references:
+        return flat
+    return {key: v.get() if isinstance(v, FieldReference) else v for key, v in flat.items()}
 
 
-def flatten(config: Any, prefix: str = "") -> Flat:
-    """A ConfigDict, a mapping or Settings, as {dotted key: value}."""
-    if isinstance(config, Settings):
-        config = dataclasses.asdict(config)
+def _is_default(key: str, value: Any) -> bool:
+    return sections.is_default(key, value) or (key in ALIASES and value is None)
+
+
+def _leaves(config: Any, prefix: str) -> Flat:
     require(prefix.count(".") < DEEPEST, f"The config nests deeper than {DEEPEST} levels.")
     flat: Flat = {}
-    for name, value in config.items():
+    options = {"preserve_field_references": True} if isinstance(config, ConfigDict) else {}
+    for name, value in config.items(**options):
         key = f"{prefix}{name}"
-        is_section = isinstance(value, Mapping | ConfigDict)
-        if isinstance(config, _Section) and not is_section and config.is_untouched(name):
+        if isinstance(config, sections.Section) and config.is_untouched(name):
             continue
-        found = flatten(value, f"{key}.") if is_section else {key: value}
+        inside = value.get() if isinstance(value, FieldReference) else value
+        is_section = isinstance(inside, Mapping | ConfigDict)
+        found = _leaves(inside, f"{key}.") if is_section else {key: value}
         twice = found.keys() & flat.keys()
         require(not twice, f"The config sets {min(twice, default='')} twice. Keep one.")
         flat |= found
@@ -90,9 +84,9 @@ def flatten(config: Any, prefix: str = "") -> Flat:
 def nest(flat: Flat) -> dict[str, Any]:
     tree: dict[str, Any] = {}
     for key, value in flat.items():
-        *sections, name = key.split(".")
+        *path, name = key.split(".")
         node = tree
-        for section in sections:
+        for section in path:
             node = node.setdefault(section, {})
         node[name] = value
     return tree
@@ -141,9 +135,9 @@ def default_config() -> ConfigDict:
 
     def section(tree: dict[str, Any]) -> ConfigDict:
         if not tree:
-            open_sections.append(_Open(type_safe=False, allow_dotted_keys=True))
+            open_sections.append(sections.Open())
             return open_sections[-1]
-        found = _Section(type_safe=False, allow_dotted_keys=True)
+        found = sections.Section()
         for name, value in tree.items():
             found[name] = section(value) if isinstance(value, dict) else value
         found.forget_assignments()

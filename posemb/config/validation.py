@@ -2,12 +2,12 @@
 
 from posemb.config.data_keys import with_data
 from posemb.config.keys import VARIANTS, Flat
+from posemb.config.limits import LONGEST, check_sizes
 from posemb.config.model_keys import with_model
 from posemb.config.objective import RETRIEVAL, with_objective
 from posemb.errors import require, require_divides, require_positive
 
 DEFAULT_MULTIPLES = (1, 2, 4, 8, 16)
-LONGEST = 1 << 24  # past this, float32 no longer tells neighbouring distances apart
 
 POSITIVE = (
     *("train.length", "train.batch_size", "train.micro_batches"),
@@ -37,6 +37,7 @@ def default_warmup(steps: int) -> int:
 
 def completed(flat: Flat) -> Flat:
     require_positive(**{key: flat[key] for key in POSITIVE})
+    check_sizes(flat)
     derived = {
         "train.warmup_steps": default_warmup(flat["train.steps"]),
         "train.decay_fraction": 0.2 if flat["train.schedule"] == "wsd" else None,

@@ -1,62 +1,25 @@
 """A source, read, split and tokenised. None of it depends on the seed."""
 
 import dataclasses
-
-import numpy as np
-from jaxtyping import Int
+from collections.abc import Mapping
 
 from posemb import console
+from posemb.data import overlap
 from posemb.data.cache import Cache, fingerprint
 from posemb.data.documents import Documents, Pairs
-from posemb.data.overlap import warn_of_shared_passages
-from posemb.data.reading import Stored, open_stored, read_source
+from posemb.data.reading import read_source
 from posemb.data.sources import BUILTIN, Source
 from posemb.data.splits import HeldOut, split_documents, split_pairs
 from posemb.data.tasks import Task
 from posemb.data.tokenising import tokenised, tokenised_pairs
 from posemb.data.tokenizers.base import ByteTokenizer, Tokenizer
 from posemb.data.tokenizers.training import trained_tokenizer
+from posemb.data.trained import Trained
 from posemb.errors import require
 
 # Text read for each token of data.max_tokens. It is the same for every tokenizer, so that all hold
 # out the same documents.
 BYTES_PER_TOKEN = 8
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Trained:
-    """What training saw, so that evaluation can stay clear of it."""
-
-    digests: Int[np.ndarray, " known"] = dataclasses.field(
-        default_factory=lambda: np.zeros(0, np.uint64)
-    )
-    count: int = 0  # of documents or pairs; a run's record may hold the digests of fewer
-    entry: str | None = None  # where the cache keeps the text
-    text: Documents | None = None  # the training split's bytes
-    inherited: tuple[int, ...] = ()  # digests of what the runs that it began from were trained on
-
-    @property
-    def ever(self) -> Int[np.ndarray, " seen"]:
-        return np.union1d(self.digests, np.array(self.inherited, np.uint64))
-
-    def after(self, inherited: tuple[int, ...]) -> "Trained":
-        return dataclasses.replace(self, inherited=inherited)
-
-    @classmethod
-    def of(cls, stored: Stored, held_out: HeldOut) -> "Trained":
-        content, text = stored.content, None
-        if isinstance(content, Pairs):
-            digests = split_pairs(content, held_out)["train"].digests
-        else:
-            text = split_documents(content, held_out)["train"]
-            digests = (content if held_out.by_range(content) else text).digests
-        distinct = np.unique(digests)
-        return cls(distinct, len(distinct), stored.entry, text)
-
-    def in_full(self, cache: Cache, held_out: HeldOut) -> "Trained":
-        """With all that a run's record leaves out, if the cache still has the text."""
-        folder = self.entry and self.text is None and cache.find(self.entry)
-        return Trained.of(open_stored(folder), held_out).after(self.inherited) if folder else self
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +32,7 @@ class Corpus:
     pairs: dict[str, Pairs] = dataclasses.field(default_factory=dict)
     tokenizer: Tokenizer = dataclasses.field(default_factory=ByteTokenizer)
     packed: bool = False  # whether a training window keeps its documents apart
+    untokenised: Mapping[str, Documents | Pairs] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,13 +57,13 @@ def load_corpus(
         )
         return Corpus(fingerprint([source.name, source.symbols]))
     stored = read_source(source, cache, max_tokens and max_tokens * BYTES_PER_TOKEN)
-    content, trained = stored.content, Trained.of(stored, held_out)
+    content, trained = stored.content, Trained.of(stored, held_out, cache)
     if isinstance(content, Pairs):
-        pairs = split_pairs(content, held_out)
-        tokenizer = _made(tokenizer, [pairs["train"].sources, pairs["train"].targets], cache)
-        pairs = {name: tokenised_pairs(some, tokenizer, cache) for name, some in pairs.items()}
+        plain = split_pairs(content, held_out)
+        tokenizer = _made(tokenizer, [plain["train"].sources, plain["train"].targets], cache)
+        pairs = {name: tokenised_pairs(some, tokenizer, cache) for name, some in plain.items()}
         digest = fingerprint(some.fingerprint for some in pairs.values())
-        return Corpus(digest, trained, pairs=pairs, tokenizer=tokenizer)
+        return Corpus(digest, trained, pairs=pairs, tokenizer=tokenizer, untokenised=plain)
     if held_out.by_range(content):
         shares = "90% train, 10% validation"
         if held_out.test != 0:
@@ -108,7 +72,8 @@ def load_corpus(
     text = split_documents(content, held_out)
     if source.location != BUILTIN:  # docs/data.md gives its share
         for name in ("validation", "test"):
-            warn_of_shared_passages(text["train"], text[name], name, cache)
+            if found := overlap.remembered(text["train"], text[name], cache):
+                console.note_once(f"Warning: {found.in_words(text[name], name)}")
     tokenizer = _made(tokenizer, [text["train"]], cache)
     splits = {
         name: tokenised(documents, tokenizer, cache, max_tokens if name == "train" else None)
@@ -120,7 +85,7 @@ def load_corpus(
             f"corpus ended, or its first {max_tokens * BYTES_PER_TOKEN:,} bytes gave no more."
         )
     digest = fingerprint(documents.fingerprint for documents in splits.values())
-    return Corpus(digest, trained, splits, tokenizer=tokenizer)
+    return Corpus(digest, trained, splits, tokenizer=tokenizer, untokenised=text)
 
 
 def _made(tokenizer: Tokenizer | Recipe, texts: list[Documents], cache: Cache) -> Tokenizer:

@@ -135,6 +135,12 @@ class Pairs:
     def fingerprint(self) -> str:
         return fingerprint([self.sources.fingerprint, self.targets.fingerprint])
 
+    @property
+    def sides(self) -> Documents:
+        """Sources, then targets. Until they are tokenised, both lie in one stream."""
+        index = np.concatenate([self.sources.index, self.targets.index])
+        return dataclasses.replace(self.sources, index=index)
+
     def take(self, some: Any) -> "Pairs":
         return Pairs(self.sources.take(some), self.targets.take(some))
 

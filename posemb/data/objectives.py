@@ -1,8 +1,8 @@
 """What a model is asked to predict, and how text or a prompt and its answer become an example."""
 
+import bisect
 import dataclasses
 import functools
-import itertools
 from collections.abc import Sequence
 from typing import Literal
 
@@ -109,8 +109,12 @@ class Objective:
     @functools.cached_property
     def spans(self) -> "Spans":
         """The corruption of the longest text whose source still fits the training length."""
-        options = (Spans.of(n, self.mask_rate, self.mean_span) for n in itertools.count(2))
-        return list(itertools.takewhile(lambda s: s.region - s.removed <= self.length, options))[-1]
+
+        def source_length(region: int) -> int:
+            return region - Spans.of(region, self.mask_rate, self.mean_span).removed
+
+        too_long = bisect.bisect(range(1 << 62), self.length, 2, key=source_length)
+        return Spans.of(too_long - 1, self.mask_rate, self.mean_span)
 
     def from_text(self, ids: Ids, random: np.random.Generator) -> Example:
         """A training example, from `window` tokens."""

@@ -1,78 +1,130 @@
-"""Finds long passages that evaluation text has in common with training text."""
+"""Finds long passages that evaluation text has in common with training text. Both hold bytes."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import UInt
 
 from posemb import console
 from posemb.data.cache import Cache, entry_name
 from posemb.data.documents import Documents, Offsets
 
-PASSAGE = 256  # bytes
-# A passage is looked up if its first 8 bytes hash low, so both texts sample the same ones.
-SAMPLED = np.uint64(2**64 // 64)
+PASSAGE, SHORT_PASSAGE = 256, 32  # bytes
+# A passage is looked up if its first 8 bytes hash low, so both texts sample the same ones. This
+# many begin within any one, so a shared stretch of twice its size is noticed 98 times in 100.
+SAMPLED = 4
+SKETCHED = 1 << 13
 MIX = np.uint64(0x9E3779B97F4A7C15)
 BLOCK = 1 << 18
 FOUND = "found.json"
 
+Hashes = UInt[np.ndarray, " passages"]
 
-def warn_of_shared_passages(train: Documents, other: Documents, name: str, cache: Cache) -> None:
-    """Both hold bytes. A shared passage of 512 bytes is noticed 98 times in 100."""
 
-    def build(folder: Path) -> None:
-        (folder / FOUND).write_text(json.dumps(shared_passages(train, other)))
+class Shared(NamedTuple):
+    share: float  # of the other text
+    document: int  # and an offset in it, where a passage is shared
+    offset: int
+    passages: int  # distinct ones that were found
+    size: int  # of each
 
-    entry = cache.entry(entry_name("overlap", train.fingerprint, other.fingerprint), build)
-    if found := json.loads((entry / FOUND).read_bytes()):
-        share, number, offset = found
-        words = bytes(other[number][offset : offset + 60]).decode(errors="ignore")
-        console.note_once(
-            f"Warning: about {100 * share:.2g}% of the {name} text lies in passages of {PASSAGE} "
-            f"bytes or more that the training text has too, such as {words!r} in "
-            f"{other.name(number)}. Loss is flattered there."
+    def in_words(self, other: Documents, name: str, whose: str = "the") -> str:
+        words = bytes(other[self.document][self.offset :][:60]).decode(errors="ignore")
+        return (
+            f"about {float(f'{100 * self.share:.2g}'):g}% of the {name} text lies in passages of "
+            f"{self.size} bytes or more that {whose} training text has too, such as {words!r} in "
+            f"{other.name(self.document)}. Loss is flattered there."
         )
 
 
-def shared_passages(train: Documents, other: Documents) -> tuple[float, int, int] | None:
-    """The share of `other` that `train` has too, and a document and an offset where it does."""
-    sampled = list(_passages(other))
+def is_mostly_short(documents: Documents) -> bool:
+    """Whether most of the text is in documents too short for a long passage to be noticed."""
+    return 2 * int(documents.sizes[documents.sizes < 2 * PASSAGE].sum()) > documents.total
+
+
+def remembered(
+    train: Documents, other: Documents, cache: Cache, size: int = PASSAGE
+) -> Shared | None:
+    """`shared_passages`, worked out once."""
+
+    def build(folder: Path) -> None:
+        (folder / FOUND).write_text(json.dumps(shared_passages(train, other, size)))
+
+    entry = cache.entry(entry_name("overlap", train.fingerprint, other.fingerprint, size), build)
+    found = json.loads((entry / FOUND).read_bytes())
+    return found and Shared(*found)
+
+
+def shared_passages(train: Documents, other: Documents, size: int = PASSAGE) -> Shared | None:
+    return _shared((hashes for _, hashes in _passages(train, size)), other, size)
+
+
+def sketch(train: Documents, cache: Cache) -> Hashes:
+    """The lowest hashes of its passages: a sample that any other text can be held against.
+
+    Runs store it, so the hash must stay as it is.
+    """
+
+    def build(folder: Path) -> None:
+        lowest = np.zeros(0, np.uint64)
+        for _, hashes in _passages(train, PASSAGE):
+            low = hashes if len(lowest) < SKETCHED else hashes[hashes < lowest[-1]]
+            lowest = np.union1d(lowest, low)[:SKETCHED] if len(low) else lowest
+        np.save(folder / "hashes.npy", lowest)
+
+    return np.load(cache.entry(entry_name("sketch", train.fingerprint), build) / "hashes.npy")
+
+
+def in_sketch(lowest: Hashes, other: Documents) -> Shared | None:
+    return _shared([lowest], other, PASSAGE, int(lowest[-1]) if len(lowest) >= SKETCHED else None)
+
+
+def _shared(
+    trained: Iterable[Hashes], other: Documents, size: int, highest: int | None = None
+) -> Shared | None:
+    sampled = [
+        (places, hashes) if highest is None else (places[(low := hashes <= highest)], hashes[low])
+        for places, hashes in _passages(other, size)
+    ]
     if not sum(len(places) for places, _ in sampled):
         return None
     places, hashes = map(np.concatenate, zip(*sampled, strict=True))
     distinct, which = np.unique(hashes, return_inverse=True)
     seen = np.zeros(len(distinct), bool)
-    for _, found in _passages(train):
+    for found in trained:
         nearest = np.minimum(distinct.searchsorted(found), len(distinct) - 1)
         seen[nearest[distinct[nearest] == found]] = True
     if not seen.any():
         return None
     place = places[seen[which]][:1]
     number = int(other.holding(place)[0])
-    return float(seen[which].mean()), number, int(place[0] - other.starts[number])
+    offset = int(place[0] - other.starts[number])
+    return Shared(float(seen[which].mean()), number, offset, int(seen.sum()), size)
 
 
-def _passages(documents: Documents) -> Iterator[tuple[Offsets, np.ndarray]]:
+def _passages(documents: Documents, size: int) -> Iterator[tuple[Offsets, Hashes]]:
     """The places and hashes of the sampled passages that lie within one of these documents."""
     if not len(documents):
         return
-    end = int((documents.starts + documents.sizes).max())
+    end, low = int((documents.starts + documents.sizes).max()), np.uint64(2**64 * SAMPLED // size)
     # Only the blocks of the stream that these documents reach are looked at.
     changes = np.zeros(end // BLOCK + 2, np.int64)
     np.add.at(changes, documents.starts // BLOCK, 1)
     np.add.at(changes, (documents.starts + documents.sizes) // BLOCK + 1, -1)
     starts = np.flatnonzero(np.cumsum(changes)) * BLOCK
     with console.counting_bytes("Looking for shared passages", len(starts) * BLOCK) as advance:
-        for start in map(int, starts[starts + PASSAGE <= end]):
-            block = documents.stream[start : min(start + BLOCK + PASSAGE - 1, end)]
+        for start in map(int, starts[starts + size <= end]):
+            block = documents.stream[start : min(start + BLOCK + size - 1, end)]
             words: np.ndarray = np.ndarray(len(block) - 7, "<u8", block, strides=(1,))
-            offsets = np.flatnonzero(words[: len(block) - PASSAGE + 1] * MIX < SAMPLED)
+            offsets = np.flatnonzero(words[: len(block) - size + 1] * MIX < low)
             owners = documents.holding(start + offsets)
-            inside = (owners >= 0) & (owners == documents.holding(start + offsets + PASSAGE - 1))
+            inside = (owners >= 0) & (owners == documents.holding(start + offsets + size - 1))
             offsets = offsets[inside]
             hashes = np.zeros(len(offsets), np.uint64)
-            for step in range(0, PASSAGE, 8):
+            for step in range(0, size, 8):
                 hashes = (hashes ^ (hashes >> np.uint64(29)) ^ words[offsets + step]) * MIX
             yield start + offsets, hashes
             advance(BLOCK)

@@ -1,6 +1,7 @@
 """Synthetic tasks at any length, written in ASCII. A task's length counts its prompt's tokens."""
 
 import dataclasses
+import functools
 import hashlib
 import string
 from collections.abc import Callable
@@ -115,6 +116,7 @@ class Task:
     def classes(self) -> bytes:
         return self.kind.classes(self.letters) if self.kind.classes else b""
 
+    @functools.cache  # noqa: B019  (a task is two small values)
     def answer_length(self, length: int) -> int:
         return len(self.kind.make(np.random.default_rng(0), length, self.letters).answer)
 

@@ -4,18 +4,18 @@ import dataclasses
 
 import numpy as np
 
-from posemb import console
-from posemb.config.objective import RETRIEVAL, held_out_of, objective_of, source_of
+from posemb import console, mesh
+from posemb.config.objective import RETRIEVAL, objective_of, source_of
 from posemb.config.settings import Settings
 from posemb.data.batches import fitting_pairs
 from posemb.data.cache import Cache
-from posemb.data.corpus import Corpus, Trained
+from posemb.data.corpus import Corpus
 from posemb.data.documents import Documents, Pairs
-from posemb.data.overlap import warn_of_shared_passages
 from posemb.data.reading import read_source
 from posemb.data.sources import Source
 from posemb.data.tokenising import tokenised, tokenised_pairs
 from posemb.data.tokenizers.base import Tokenizer
+from posemb.data.trained import Trained
 from posemb.errors import UsageError, require
 from posemb.evaluation import on_answers
 from posemb.evaluation.on_text import OnText
@@ -25,6 +25,7 @@ from posemb.evaluation.series import Examples, Made, Series
 
 CONTROL, CONTROLLED = "shuffled_source", "source_length"
 RETRIEVAL_EXAMPLES = 40
+PROBLEM_BYTES = 150  # the least that Python holds for one, beside its text
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +70,7 @@ def plan_evaluation(
         _data(settings, corpus, trained or Trained(), tokenizer) if reads_data(settings) else None
     )
     if objective.task:
+        _require_room(options.examples or 0, lengths, "eval.examples or eval.lengths")
         series = {
             names[0]: on_answers.task_series(
                 objective, options.split, options.examples or 0, lengths
@@ -103,11 +105,22 @@ def plan_evaluation(
             diagnosed = FixedTargets(on_text.text(), windows * last, last)
             say_if_short("Diagnosis", len(diagnosed.ends), windows, "eval.diagnostic_windows")
     for name in filter(RETRIEVAL.__contains__, names):
+        _require_room(options.examples or 0, (0,), "eval.examples")  # its filler is made as needed
         retrieval = Retrieval(name, tokenizer, options.examples or RETRIEVAL_EXAMPLES)
         series[name] = retrieval.series(lengths, objective.length)
     if CONTROL in names:
         series[CONTROL] = _shuffled(series[CONTROLLED])
     return Plan(lengths, series, tokenizer, data, by_position, diagnosed)
+
+
+def _require_room(count: int, lengths: tuple[int, ...], keys: str) -> None:
+    """For `count` problems of each length, which are all drawn before any is scored."""
+    needed, room = count * sum(PROBLEM_BYTES + n for n in lengths), mesh.host_bytes()
+    require(
+        needed <= room,
+        f"{count * len(lengths):,} problems need over {needed / 2**30:,.1f} GiB on a host that has "
+        f"{room / 2**30:,.1f}. Lower {keys}.",
+    )
 
 
 def _shuffled(series: Series) -> Series:
@@ -143,21 +156,14 @@ def other_data(settings: Settings, tokenizer: Tokenizer, trained: Trained) -> Do
         stored.of_records or not settings.data.eval_text_key,
         f"data.eval_text_key does nothing for the plain text of {source.location}. Unset it.",
     )
-    trained, data = trained.in_full(cache, held_out_of(settings)), stored.content
-    if trained.count > len(trained.digests) or (
-        trained.count and not cache.find(f"{trained.entry}")
-    ):
-        console.note_once(
-            "The training data is not in the cache, so data.eval_source is checked only for exact "
-            f"copies of {len(trained.digests):,} of its {trained.count:,} documents or pairs. "
-            "For the full check, give data.source as well."
-        )
-    seen = np.isin(data.digests, trained.ever)
+    data, lineage = stored.content, [run.in_full(cache) for run in trained.lineage]
+    seen = np.zeros(len(data), bool)
+    for run in lineage:
+        seen |= np.isin(data.digests, run.digests)
     if isinstance(data, Pairs):
         require(not seen.all(), "Every pair of data.eval_source was trained on. Choose others.")
-        unseen = data.without(seen, "of data.eval_source that were trained on")
-        return tokenised_pairs(unseen, tokenizer, cache)
-    if seen.any():
+        data = data.without(seen, "of data.eval_source that were trained on")
+    elif seen.any():
         name = data.name(int(seen.argmax()))
         if seen.all() or not stored.of_records:
             raise UsageError(f"{name} in data.eval_source is also training text. Take it out.")
@@ -166,8 +172,11 @@ def other_data(settings: Settings, tokenizer: Tokenizer, trained: Trained) -> Do
             f"such as {name}."
         )
         data = data.take(~seen)
-    if trained.text is not None:
-        warn_of_shared_passages(trained.text, data, "evaluation", cache)
+    for number, run in enumerate(lineage):
+        is_own = number == 0 and trained.count
+        run.check_passages(data, "evaluation", "the" if is_own else "an earlier run's", cache)
+    if isinstance(data, Pairs):
+        return tokenised_pairs(data, tokenizer, cache)
     return tokenised(data, tokenizer, cache)
 
 
@@ -176,6 +185,7 @@ def plan_validation(settings: Settings, corpus: Corpus) -> Examples:
     objective, wanted = objective_of(settings, corpus.tokenizer), settings.train.validation_targets
     if objective.task:
         count = -(-wanted // objective.length)  # an answer may be a single token, so count prompts
+        _require_room(count, (objective.length // 2,), "train.validation_targets")
         return on_answers.of_task(
             objective, "validation", count, objective.task.kind.shortest, objective.length
         )

@@ -1,6 +1,7 @@
 """A run's corpus and tokenizer: preparing them, recording them, and finding them again."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 from etils import epath
@@ -9,11 +10,13 @@ from posemb import console
 from posemb.config.objective import held_out_of, source_of
 from posemb.config.settings import Settings
 from posemb.data.cache import Cache
-from posemb.data.corpus import Corpus, Recipe, Trained, load_corpus
+from posemb.data.corpus import Corpus, Recipe, load_corpus
 from posemb.data.sources import Source
+from posemb.data.splits import HeldOut
 from posemb.data.tokenizers import loading
 from posemb.data.tokenizers.base import Tokenizer
 from posemb.data.tokenizers.training import TRAINED
+from posemb.data.trained import Trained
 from posemb.errors import UsageError, require
 from posemb.runs import storage
 
@@ -86,24 +89,47 @@ def write_record(folder: epath.Path, settings: Settings, corpus: Corpus) -> None
     for name, content in loading.stored_files(corpus.tokenizer, settings.data.tokenizer).items():
         storage.write_bytes(folder / TOKENIZER / name, content)
     trained = corpus.trained_digests
-    digests = trained.digests[:MOST_DIGESTS].astype(">u8").tobytes().hex()
-    inherited = np.array(trained.inherited, ">u8").tobytes().hex()
-    about = {"count": trained.count, "entry": trained.entry}
-    storage.write_json(folder / TRAINED_FILE, about | {"digests": digests, "inherited": inherited})
+    own = dataclasses.replace(trained, digests=trained.digests[:MOST_DIGESTS])
+    ancestors = [_as_json(run) for run in trained.inherited]
+    storage.write_json(folder / TRAINED_FILE, _as_json(own) | {"ancestors": ancestors})
 
 
 def read_record(folder: epath.Path) -> Record:
     found = storage.read_json(folder / TRAINED_FILE)
     try:
-        digests, inherited = (
-            np.frombuffer(bytes.fromhex(found[name]), ">u8").astype(np.uint64)
-            for name in ("digests", "inherited")
-        )
-        trained = Trained(digests, int(found["count"]), found["entry"])
-        trained = trained.after(tuple(inherited.tolist()))
+        if "ancestors" not in found:
+            found = _from_first_release(found, storage.read_json(folder / "config.json")["data"])
+        trained = _from_json(found).after(tuple(map(_from_json, found["ancestors"])))
     except (KeyError, TypeError, ValueError):
         raise UsageError(f"{folder / TRAINED_FILE} is damaged. Restore it from a copy.") from None
     return Record(stored_tokenizer(folder), trained)
+
+
+def _as_json(trained: Trained) -> dict[str, Any]:
+    hashes = {"digests": trained.digests, "sketch": trained.sketch}
+    return {
+        "count": trained.count,
+        "entry": trained.entry,
+        "held_out": vars(trained.held_out),
+        "fingerprint": trained.fingerprint,
+    } | {name: x.astype(">u8").tobytes().hex() for name, x in hashes.items() if x is not None}
+
+
+def _from_json(found: dict[str, Any]) -> Trained:
+    def hashes(name: str) -> np.ndarray:
+        return np.frombuffer(bytes.fromhex(found[name]), ">u8").astype(np.uint64)
+
+    sketch, held_out = hashes("sketch") if "sketch" in found else None, HeldOut(**found["held_out"])
+    count, fingerprint = int(found["count"]), found.get("fingerprint")
+    return Trained(hashes("digests"), count, found["entry"], held_out, fingerprint, sketch)
+
+
+def _from_first_release(found: dict[str, Any], data: dict[str, Any]) -> dict[str, Any]:
+    """It kept one list of digests for all ancestors, and the split only in the config."""
+    digests = found["inherited"]
+    earlier = _as_json(Trained()) | {"digests": digests, "count": len(digests) // 16}
+    held_out = {name: data.get(f"{name}_documents") for name in ("test", "validation")}
+    return found | {"held_out": held_out, "ancestors": [earlier] if digests else []}
 
 
 def trained_corpus(settings: Settings, folder: epath.Path, fingerprint: str) -> Corpus:

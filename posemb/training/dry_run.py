@@ -7,7 +7,7 @@ from posemb import mesh
 from posemb.attention import backends, device
 from posemb.evaluation.rehearsal import backends_by_length, longest_program
 from posemb.models.parameters import count, parameters
-from posemb.training.memory import planned_bytes
+from posemb.training.memory import check_sizes, planned_bytes
 from posemb.training.run import Job
 
 Line = tuple[str, str]
@@ -21,6 +21,7 @@ def training_flops(job: Job) -> float:
 
 def dry_run(job: Job) -> Iterator[Line]:
     """Topics and findings, as they become known. It raises whatever the launch would refuse."""
+    check_sizes(job.experiment)
     train, widths = job.experiment.settings.train, job.experiment.objective.widths
     tokens, flops = train.batch_size * sum(widths), training_flops(job)
     yield "devices", mesh.describe()

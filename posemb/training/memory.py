@@ -20,12 +20,32 @@ def planned_bytes(compiled: Any) -> int:
     return held + plan.temp_size_in_bytes
 
 
+def check_sizes(experiment: Experiment, training: bool = True) -> None:
+    """From the settings alone, by the least that any program would hold."""
+    model, train, devices = experiment.settings.model, experiment.settings.train, mesh.mesh().size
+    least = experiment.least_parameters
+    size = 4 * least // (devices if train.fsdp else 1)
+    if not training:
+        return mesh.require_room(size, f"Over {least:,} parameters need", "Use a smaller model.")
+    _require_room_for_state(size, f"Over {least:,}", train.fsdp)
+    tokens = train.batch_size * sum(experiment.objective.widths) // devices
+    # A batch's ids, and each layer's input, which the backward pass needs however much it redoes.
+    inputs = model.layers * model.width * (4 if model.dtype == "float32" else 2)
+    needed = 4 * tokens + inputs * tokens // train.micro_batches
+    mesh.require_room(needed, "A training step needs over", REMEDY)
+
+
 def check_weights(experiment: Experiment) -> None:
+    check_sizes(experiment)
     shapes, fsdp = parameters(experiment.outline()), experiment.settings.train.fsdp
+    _require_room_for_state(mesh.bytes_per_device(shapes, fsdp), f"{count(shapes):,}", fsdp)
+
+
+def _require_room_for_state(weight_bytes: int, number: str, fsdp: bool) -> None:
     spread = "use more devices" if fsdp else "set train.fsdp=true on several devices"
     mesh.require_room(
-        COPIES * mesh.bytes_per_device(shapes, fsdp),
-        f"{count(shapes):,} parameters, their gradients and the optimiser's state need",
+        COPIES * weight_bytes,
+        f"{number} parameters, their gradients and the optimiser's state need",
         f"Lower model.width or model.layers, or {spread}.",
     )
 

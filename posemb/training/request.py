@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from posemb.config import keys
+from posemb.config import keys, references
 from posemb.config.experiment import Experiment, resolve
 from posemb.config.keys import Flat
 from posemb.config.settings import Settings
+from posemb.data.cache import Cache
 from posemb.data.corpus import Corpus
 from posemb.data.tokenizers.base import Tokenizer
 from posemb.errors import require
@@ -61,26 +62,32 @@ class Request:
         return values, self.origin.identity() | {"config": self.parent_config}
 
     def after_parent(self, corpus: Corpus) -> Corpus:
-        """The corpus, knowing what the parent saw, which no held-out text may be."""
+        """The corpus, knowing what its ancestors saw, which no held-out text may be."""
         if self.origin is None:
             if self.parent_config is None:
                 return corpus
             assert self.folder is not None
             inherited = read_record(self.folder.path).trained.inherited
         else:
-            inherited = tuple(self.origin.trained.ever.tolist())
-        for name, part in (corpus.splits | corpus.pairs).items():
-            seen = np.isin(part.digests, np.array(inherited, np.uint64)).sum()
-            require(
-                name == "train" or not seen,
-                f"The parent was trained on {seen} of this corpus's {name} documents or pairs. "
-                "Use the parent's corpus and split, or text that it has not seen.",
-            )
-        return dataclasses.replace(corpus, trained_digests=corpus.trained_digests.after(inherited))
+            inherited = self.origin.trained.lineage
+        own, cache = corpus.trained_digests, Cache.at(self.experiment.settings.data.cache_dir)
+        for ancestor in (run.in_full(cache) for run in inherited):
+            if ancestor.fingerprint == own.fingerprint is not None:
+                continue  # the corpus has been checked against its own training split
+            for name, part in corpus.untokenised.items():
+                if name != "train" and len(part):
+                    seen = np.isin(part.digests, ancestor.digests).sum()
+                    require(
+                        not seen,
+                        f"The parent was trained on {seen} of this corpus's {name} documents or "
+                        "pairs. Use the parent's corpus and split, or text that it has not seen.",
+                    )
+                    ancestor.check_passages(part, name, "an earlier run's", cache)
+        return dataclasses.replace(corpus, trained_digests=own.after(inherited))
 
 
 def request(config: Any, overrides: Mapping[str, Any] | None, folder: RunFolder | None) -> Request:
-    base, changes = keys.checked(config), keys.checked(overrides or {})
+    base, changes = references.layers(config, overrides)
     given = base | changes
     if not given.get(INIT_FROM):
         return Request(folder.resolve(base, changes) if folder else resolve(base, changes), folder)

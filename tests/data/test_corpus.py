@@ -157,7 +157,7 @@ def test_shared_passages_are_found_measured_and_named(tmp_path, capsys):
     # Two neighbours in the stream do not make a passage.
     halves = documents_of(*(shared[i : i + 200] for i in range(0, len(shared), 200)))
     assert shared_passages(halves, documents_of(shared)) is None
-    share, number, offset = shared_passages(
+    share, number, offset, *_ = shared_passages(
         documents_of(a * 3 + b"x" + shared), documents_of(b, c[:50_001] + shared + c[50_001:])
     )
     assert (share, number) == (pytest.approx(1 / 3, abs=0.03), 1)

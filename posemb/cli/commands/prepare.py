@@ -25,7 +25,7 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
     settings = asked.experiment.settings
     data, train, lengths = settings.data, settings.train, settings.eval.lengths or ()
     require(data.objective != "task", "A task's examples are made as needed. Just train on it.")
-    corpus = asked.corpus()
+    corpus = asked.after_parent(asked.corpus())
     parts = dict(corpus.splits | corpus.pairs)
     if data.eval_source:
         parts["eval_source"] = other_data(settings, corpus.tokenizer, corpus.trained_digests)

@@ -1,0 +1,122 @@
+"""A size that cannot work is refused before anything is built from it."""
+
+import itertools
+
+import pytest
+
+import posemb
+from posemb import mesh
+from posemb.cli.main import main
+from posemb.config import experiment, keys, limits
+from posemb.config.experiment import Experiment, resolve
+from posemb.config.files import read_config
+from posemb.data.objectives import Objective, Spans
+from posemb.data.tasks import Task
+from posemb.models.parameters import count, parameters
+from tests.helpers import METHOD, METHODS, OPTION, ROOT, SMALL, flags
+
+# These are limited by the corpus, by another key or by nothing that is built.
+UNBUILT = """
+seed data.max_tokens data.symbols data.test_documents data.validation_documents data.vocabulary_size
+train.micro_batches train.warmup_steps train.log_every train.validate_every train.checkpoint_every
+train.validation_targets eval.targets eval.targets_per_window eval.position_windows eval.stride
+eval.diagnostic_windows eval.memory_mib
+""".split()  # noqa: SIM905
+
+
+def test_every_whole_number_key_has_a_stated_limit():
+    sizes = {key for key, kind in keys.TYPES.items() if kind in (int, int | None)}
+    assert sizes - set(UNBUILT) == limits.LARGEST.keys()
+    stated = (ROOT / "docs" / "config.md").read_text().partition("## Limits")[2].partition("##")[0]
+    for key, largest in limits.LARGEST.items():
+        assert f"{key.partition('.')[2]}`" in stated
+        with pytest.raises(posemb.UsageError, match=f"{key} can be at most {largest:,}"):
+            resolve({key: largest + 1})
+
+
+@pytest.fixture
+def _small_machine(monkeypatch):
+    """It has 1 GiB, and fails the test if a model or a task's problem is made."""
+
+    def built(*_):
+        raise AssertionError("It was built before it was checked.")
+
+    for name in ("device_bytes", "host_bytes"):
+        monkeypatch.setattr(mesh, name, lambda: 1 << 30, raising=False)
+    for owner, name in ((Experiment, "outline"), (Experiment, "build"), (Task, "draw")):
+        monkeypatch.setattr(owner, name, built)
+
+
+@pytest.mark.usefixtures("_small_machine")
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model.layers": 10_000, "model.width": 128}, "parameters, their gradients"),
+        ({"train.batch_size": 10**7}, "A training step needs over"),
+        ({"eval.examples": 10**7, "eval.protocols": "passkey"}, "Lower eval.examples"),
+        ({"data.source": "task:copy", "eval.examples": 10**7}, "Lower eval.examples"),
+        ({"data.source": "task:copy", "eval.lengths": 10**7}, "or eval.lengths"),
+        ({METHOD: "shaw", OPTION + "max_distance": 10**9}, "shaw's .* parameters need"),
+        (
+            {
+                METHOD: "logn",
+                OPTION + "inner": "relative",
+                OPTION + "inner_options.num_buckets": 10**6,
+            },
+            "at most 65,536",
+        ),
+    ],
+)
+def test_what_memory_cannot_hold(corpus, tmp_path, change, message):
+    with pytest.raises(posemb.UsageError, match=message):
+        posemb.train(SMALL | {"data.source": corpus} | change, tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.usefixtures("_small_machine")
+def test_other_ways_in(tiny, capsys, monkeypatch):
+    large = {"model.layers": 10_000, "model.width": 128}
+    with pytest.raises(posemb.UsageError, match="parameters need"):
+        posemb.build(large)
+    assert main(["train", "--dry-run", *flags(tiny | large)]) == 2
+    for more in ([], ["--check"]):
+        for flag in ("--lengths", "--repeats"):
+            assert main(["bench", *more, flag, "1000000000"]) == 2
+            assert "can be at most" in capsys.readouterr().err
+    monkeypatch.setattr("posemb.benchmark.suite.matmul_rate", lambda dtype: 1.0)
+    monkeypatch.setattr("jax.config.update", lambda *_: None)
+    assert main(["bench", "--json", "--methods=rope", "--lengths=64", *flags(large)]) == 0
+    assert capsys.readouterr().out.count("out_of_memory") == 2
+
+
+@pytest.mark.parametrize("preset", ["gpt2", "mixtral", "t5", "bert"])
+def test_the_count_from_the_settings_is_never_too_high(preset):
+    found = resolve({"model.preset": f"{preset}-tiny"})
+    assert 0.7 < found.least_parameters / count(parameters(found.outline())) <= 1
+
+
+@pytest.mark.slow
+def test_every_method_can_be_measured_before_it_is_built(monkeypatch):
+    monkeypatch.setattr(experiment, "SMALL_TABLE", 0)
+    for name in METHODS:
+        assert resolve({METHOD: name}).method_name == name
+
+
+@pytest.mark.parametrize("level", ["&{0} [{1}]", "&{0} {{<<: [{1}]}}"])
+def test_yaml_aliases_count_as_written_out(tmp_path, level):
+    lines = ["a0: &a0 {b: 1}"]
+    for n in range(1, 8):
+        lines.append(f"a{n}: " + level.format(f"a{n}", ", ".join([f"*a{n - 1}"] * 7)))
+    (tmp_path / "a.yaml").write_text("\n".join(lines))
+    with pytest.raises(posemb.UsageError, match="aliases written out"):
+        read_config(tmp_path / "a.yaml")
+    (tmp_path / "a.yaml").write_text("train: {length: &n 32}\neval: {lengths: [*n, 64]}")
+    assert resolve(read_config(tmp_path / "a.yaml")).settings.eval.lengths == (32, 64)
+
+
+@pytest.mark.parametrize(("rate", "span"), [(0.15, 3), (0.5, 1), (0.9, 20), (0.01, 2.5)])
+def test_spans_are_those_that_trying_every_region_finds(rate, span):
+    for length in range(3, 60):
+        every = (Spans.of(n, rate, span) for n in itertools.count(2))
+        *_, last = itertools.takewhile(lambda s: s.region - s.removed <= length, every)  # noqa: B023
+        assert Objective("span_corruption", "encoder_decoder", length, 0, rate, span).spans == last

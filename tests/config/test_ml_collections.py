@@ -1,0 +1,99 @@
+"""References and copies behave as ml-collections' users know them."""
+
+import copy
+import json
+
+import pytest
+from ml_collections import ConfigDict, FrozenConfigDict
+
+import posemb
+from posemb.config.experiment import resolve
+from posemb.config.files import read_config
+from posemb.training.request import request
+from tests.helpers import METHOD, OPTION
+
+FILE = """
+import posemb
+
+def get_config():
+    config = posemb.default_config()
+    config.model.feed_forward_width = config.model.get_ref("width") * 2
+    return config
+"""
+COPIES = {
+    "to_dict": ConfigDict.to_dict,
+    "frozen": FrozenConfigDict,
+    "json": lambda config: json.loads(config.to_json()),
+    "deepcopy": copy.deepcopy,
+    "resolved": ConfigDict.copy_and_resolve_references,
+}
+
+
+def widths(config, overrides=None):
+    model = request(config, overrides, None).experiment.settings.model
+    return model.width, model.feed_forward_width
+
+
+def test_a_reference_follows_an_override_and_the_config_stays_as_it_was(tmp_path):
+    (tmp_path / "a.py").write_text(FILE)
+    config = posemb.default_config()
+    config.model.feed_forward_width = config.model.get_ref("width") * 2
+    for one in (config, read_config(tmp_path / "a.py")):
+        assert widths(one, {"model.width": "32"}) == (32, 64)
+        assert widths(one, {"model.width": 32, "model.feed_forward_width": 8}) == (32, 8)
+        assert widths(one) == (128, 256)
+    assert config.model.width == 128
+
+
+def test_references_across_sections_into_options_and_in_a_chain():
+    config = posemb.default_config()
+    config.train.steps = config.train.get_ref("length") * 10
+    config.model.position_options.base = config.train.get_ref("steps") + 1
+    flat = resolve(config, {"train.length": "16"}).flat
+    assert (flat["train.steps"], flat[OPTION + "base"]) == (160, 161)
+    config.train.warmup_steps = 1 // (config.get_ref("seed") - 1) + 2
+    with pytest.raises(posemb.UsageError, match=r"train\.warmup_steps is a reference"):
+        resolve(config, {"seed": 1})
+
+
+def test_a_reference_follows_a_preset_unless_its_key_was_assigned():
+    config = posemb.default_config()
+    config.model.feed_forward_width = config.model.get_ref("width") * 2
+    assert widths(config, {"model.preset": "t5"}) == (512, 1024)
+    config.model.width = 128
+    assert widths(config, {"model.preset": "t5"}) == (128, 256)
+
+
+@pytest.mark.parametrize("how", COPIES)
+def test_a_copy_is_the_same_model(how):
+    config = posemb.default_config()
+    early = COPIES[how](config)
+    config.model.preset = "llama2-tiny"
+    model = resolve(COPIES[how](config)).settings.model
+    assert (model.norm, model.activation) == ("rms", "swiglu")
+    assert resolve(early, {"model.preset": "llama2-tiny"}).settings.model == model
+    config.model.preset = "gpt2-tiny"
+    config.model.tie_embeddings = False  # its default, and not GPT-2's
+    config.model.decoder.position_embedding_type = "rope"
+    settings = resolve(COPIES[how](config)).settings
+    assert (settings.model.biases, settings.model.tie_embeddings) == ("all", False)
+    assert settings == resolve(config).settings
+
+
+def test_a_copy_leaves_the_model_and_the_length_to_a_parent(run):
+    config = posemb.default_config()
+    config.train.init_from = str(run)
+    flat = request(config.to_dict(), None, None).experiment.flat
+    assert (flat["model.width"], flat["train.length"]) == (16, 8)
+    config.train.length = 64  # its default
+    assert request(config.to_dict(), None, None).experiment.flat["train.length"] == 64
+
+
+def test_a_deep_copy_can_be_changed_further():
+    config = posemb.default_config()
+    config.eval.variants.other = {METHOD: "yarn"}
+    config = copy.deepcopy(config)
+    config.model.preset, config.model.norm = "llama2-tiny", "layer"
+    settings = resolve(config).settings
+    assert (settings.model.norm, settings.model.activation) == ("layer", "swiglu")
+    assert settings.eval.variants == {f"other.{METHOD}": "yarn"}
