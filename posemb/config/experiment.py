@@ -27,6 +27,7 @@ from posemb.position import HOOKS, Position
 
 # Each use of the seed has its own stream, so that a method's draws cannot shift the other weights.
 WEIGHTS_STREAM, METHOD_STREAM, STEP_STREAM = range(3)
+COPIES = 4  # of each weight in training: itself, its gradient and Adam's two moments
 SMALL_TABLE = 1 << 24  # numbers, which any machine has room for
 
 
@@ -109,8 +110,9 @@ class Experiment:
         rows = 0 if method.code else max(limits.largest_option(options), length)
         if rows * max(dims.width, dims.head_width) * dims.layers > SMALL_TABLE:
             number = count(parameters(nnx.eval_shape(make)))
+            parts = mesh.mesh().size if self.settings.train.fsdp else 1
             mesh.require_room(
-                4 * number,
+                4 * number * max(COPIES // parts, 1),
                 f"{method.name}'s {number:,} parameters need",
                 "Lower its options, train.length or model.width.",
             )

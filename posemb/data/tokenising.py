@@ -40,7 +40,8 @@ def tokenised(
             index[name] = places[name]
     if most is not None:
         sizes = index["size"][order]
-        index["size"][order] = np.clip(most - (np.cumsum(sizes) - sizes), 0, sizes)
+        room = min(most, int(sizes.sum()))  # a user's number may not fit in an array
+        index["size"][order] = np.clip(room - (np.cumsum(sizes) - sizes), 0, sizes)
         index = index[index["size"] > 0]
     return dataclasses.replace(text, stream=stream, index=index, tokenizer=tokenizer.digest)
 

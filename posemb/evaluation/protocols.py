@@ -139,7 +139,7 @@ class Sliding:
     def __init__(self, text: Text, targets: int, stride: int) -> None:
         self.documents, self.stride = text.documents, stride
         self.starts, self.sizes = text.offsets, text.sizes - 1
-        if targets:
+        if targets := min(targets, len(self.sizes) * int(self.sizes.max())):  # more adds nothing
             # A span's first window has less context than the rest, so a span holds several.
             self.sizes = np.minimum(
                 self.sizes, max(WINDOWS_PER_SPAN * text.longest, -(-targets // len(self.sizes)))

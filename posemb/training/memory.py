@@ -3,10 +3,9 @@
 from typing import Any
 
 from posemb import mesh
-from posemb.config.experiment import Experiment
+from posemb.config.experiment import COPIES, Experiment
 from posemb.models.parameters import count, parameters
 
-COPIES = 4  # of each weight: itself, its gradient and Adam's two moments
 REMEDY = (
     "Raise train.micro_batches or set model.remat=true, which leave the result as it is; or lower "
     "train.batch_size or train.length."

@@ -12,7 +12,9 @@ from posemb.config.experiment import Experiment, resolve
 from posemb.config.files import read_config
 from posemb.data.objectives import Objective, Spans
 from posemb.data.tasks import Task
+from posemb.evaluation.protocols import Sliding, Text
 from posemb.models.parameters import count, parameters
+from tests.data.helpers import prepared
 from tests.helpers import METHOD, METHODS, OPTION, ROOT, SMALL, flags
 
 # These are limited by the corpus, by another key or by nothing that is built.
@@ -120,3 +122,10 @@ def test_spans_are_those_that_trying_every_region_finds(rate, span):
         every = (Spans.of(n, rate, span) for n in itertools.count(2))
         *_, last = itertools.takewhile(lambda s: s.region - s.removed <= length, every)  # noqa: B023
         assert Objective("span_corruption", "encoder_decoder", length, 0, rate, span).spans == last
+
+
+def test_asking_for_more_than_the_corpus_has_gives_all_of_it(corpus):
+    whole = prepared(corpus)
+    assert prepared(corpus, max_tokens=10**30).fingerprint == whole.fingerprint
+    text = Text(whole.splits["train"], 8, "training", "")
+    assert Sliding(text, 10**30, 4).fingerprint == Sliding(text, 0, 4).fingerprint
