@@ -1,22 +1,29 @@
 """Several processes as one run. Every host makes the same calls here, in the same order."""
 
+import collections
+import contextlib
 import os
 import pickle
+import re
+import subprocess
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from posemb import console
 from posemb.errors import RunError, require
 
 Result = TypeVar("Result")
 LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
+GPUS, CHOSEN_GPUS = "CUDA_VISIBLE_DEVICES", "JAX_LOCAL_DEVICE_IDS"
+MOST_HOSTS = 16_384
 
 
 def join(
     coordinator: str | None = None, count: int | None = None, index: int | None = None
 ) -> None:
     """Start `jax.distributed`. With no arguments, JAX asks the TPU slice, Slurm or MPI."""
-    options: dict[str, Any] = {"local_device_ids": _gpus_of_a_lone_task()}
+    options: dict[str, Any] = {}
     if (coordinator, count, index) != (None, None, None):
         require(
             coordinator and count is not None and index is not None,
@@ -24,13 +31,21 @@ def join(
         )
         assert coordinator and count is not None and index is not None  # noqa: PT018
         host, _, port = coordinator.rpartition(":")
-        require(host and port.isdigit(), f"--coordinator must be HOST:PORT, not {coordinator}.")
+        require(
+            host and re.fullmatch("[0-9]{1,5}", port) and 0 < int(port) < 1 << 16,
+            f"--coordinator must be HOST:PORT, not {coordinator}.",
+        )
+        require(
+            0 < count <= MOST_HOSTS,
+            f"--num-processes must be from 1 to {MOST_HOSTS:,}, not {count}.",
+        )
         require(0 <= index < count, f"--process-id must be from 0 to {count - 1}, not {index}.")
         options = {
             "cluster_detection_method": "deactivate",
             # JAX would listen on every interface.
             "coordinator_bind_address": coordinator if host in LOOPBACK else None,
         }
+    options["local_device_ids"] = _own_gpus()
     import jax
 
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
@@ -47,16 +62,76 @@ def join(
         jax.config.update("jax_enable_compilation_cache", False)
 
 
-def _gpus_of_a_lone_task() -> list[int] | None:
-    """Under Slurm JAX takes one GPU per task, which would idle the rest of a task's node."""
-    tasks, nodes = (os.environ.get(name) for name in ("SLURM_NTASKS", "SLURM_STEP_NUM_NODES"))
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return list(range(visible.count(",") + 1)) if visible and tasks and tasks == nodes else None
+def visible_gpus() -> list[str]:
+    """Found without opening them."""
+    if os.environ.get("JAX_PLATFORMS") in ("cpu", "tpu"):
+        return []
+    if GPUS in os.environ:
+        return [gpu for gpu in os.environ[GPUS].split(",") if gpu not in ("", "-1")]
+    with contextlib.suppress(OSError, subprocess.CalledProcessError):
+        query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+        return subprocess.run(query, capture_output=True, text=True, check=True).stdout.split()
+    return []
+
+
+def _own_gpus() -> list[int] | None:
+    """This task's part of the GPUs that it sees, or None to leave the choice to JAX.
+
+    JAX takes the one whose number is the task's, even if there are more, or if it is hidden.
+    """
+    place = _place_on_node()
+    if os.environ.get(CHOSEN_GPUS) or not place or not (seen := len(visible_gpus())):
+        return None
+    rank, tasks = place
+    allotted = int(os.environ.get("SLURM_GPUS_ON_NODE", 0))
+    if seen == 1 or seen * tasks <= allotted:  # it sees only its own, as with --gpus-per-task
+        return list(range(seen))
+    require(
+        tasks <= seen,
+        f"{tasks} tasks on one node would share {seen} GPUs. Start fewer, or name each task's "
+        f"GPUs in {CHOSEN_GPUS}.",
+    )
+    each, idle = divmod(seen, tasks)
+    if idle:
+        console.note(f"{tasks} tasks take {each} of {seen} GPUs each, which leaves {idle} idle.")
+    return list(range(rank * each, (rank + 1) * each))
+
+
+def _place_on_node() -> tuple[int, int] | None:
+    """This task's number on its node, and the most tasks that a node has."""
+    env = os.environ
+    if "OMPI_COMM_WORLD_LOCAL_SIZE" in env:  # first, since mpirun may itself be a Slurm task
+        return int(env["OMPI_COMM_WORLD_LOCAL_RANK"]), int(env["OMPI_COMM_WORLD_LOCAL_SIZE"])
+    if listed := env.get("SLURM_STEP_TASKS_PER_NODE"):  # as in 2(x3),1
+        return int(env["SLURM_LOCALID"]), max(int(n.partition("(")[0]) for n in listed.split(","))
+    return None
+
+
+def joined() -> bool:
+    jax = sys.modules.get("jax")  # a report never imports it
+    return bool(jax and jax.distributed.is_initialized())
+
+
+def check() -> None:
+    """Refuse hosts that cannot work as one. This opens the devices."""
+    import jax
+
+    require(
+        joined() or jax.process_count() == 1,
+        f"JAX sees {jax.process_count()} hosts, which would each write as if alone. Add "
+        "--distributed to train, eval or sweep, or in Python call jax.distributed.initialize() "
+        "first. To work on this host alone, set JAX_PLATFORMS=cpu.",
+    )
+    sizes = collections.Counter(device.process_index for device in jax.devices()).values()
+    require(
+        min(sizes) == max(sizes),
+        f"The hosts have from {min(sizes)} to {max(sizes)} devices, but each takes an equal part "
+        f"of a batch. Give all the same number, for example in {CHOSEN_GPUS}.",
+    )
 
 
 def count() -> int:
-    jax = sys.modules.get("jax")  # a report never imports it
-    return jax.process_count() if jax and jax.distributed.is_initialized() else 1
+    return sys.modules["jax"].process_count() if joined() else 1
 
 
 def index() -> int:

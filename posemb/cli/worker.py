@@ -1,7 +1,7 @@
-"""A sweep's worker process. Its task is the first line of its input; the input's end stops it."""
+"""A sweep's worker process. Its input holds its task, and the input's end stops it."""
 
-import json
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -17,13 +17,17 @@ def _stop_with_parent() -> None:
 
 
 def work() -> None:
-    flat, root, number = json.loads(sys.stdin.readline())
+    # Slurm warns every process of a job of its time limit. This one would die before it saved.
+    for warning in (signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(warning, signal.SIG_IGN)
+    board = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_stop_with_parent, daemon=True).start()
-    from posemb.runs.storage import locate
-    from posemb.sweeps.run import do_one
+    from posemb.sweeps import run
 
     keep_compiled_programs()
-    do_one(flat, locate(root), number, reports=flat.get("sweep.executor") == "slurm")
+    run.do_one(board, task := board.tasks[-1])
+    if board.sweep.executor == "slurm":  # as the sweep is now: it may have grown since submission
+        run.report_if_last(run.board_of(run.stored_sweep(board.root), board.root), task)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from posemb import hosts
 from posemb.config import keys, stacks
 from posemb.errors import require
 from posemb.report.findings import Findings
@@ -26,6 +27,7 @@ def demo(workdir: Path, overrides: Mapping[str, Any]) -> Findings:
         not any(stacks.is_method_key(key) for key in changes),
         "The demo chooses its own methods. Use `posemb train` for another method or its options.",
     )
+    hosts.check()
     root = RunFolder(workdir)
     check_destination(root.path)
     asked = [request(CONFIG | {keys.METHOD: m}, changes, RunFolder(root.path / m)) for m in METHODS]

@@ -3,6 +3,8 @@
 import importlib.util
 import os
 
+import jax
+
 from posemb import hosts, mesh
 from posemb.errors import require
 from posemb.sweeps import processes
@@ -10,16 +12,32 @@ from posemb.sweeps.spec import Sweep
 from posemb.training import targets
 
 
-def of_a_run(sweep: Sweep) -> mesh.Target | None:
-    """None if they are this process's own."""
+def held_here(sweep: Sweep) -> bool:
+    """Whether this process has the devices, so that no worker could open them.
+
+    Joining hosts opens them. So does finding out whether a TPU is a part of a slice.
+    """
     if hosts.count() > 1:
+        return True
+    if sweep.executor == "slurm":
+        return False
+    opens = hosts.joined() or (importlib.util.find_spec("libtpu") and not hosts.visible_gpus())
+    return bool(opens) and jax.default_backend() != "cpu"
+
+
+def keep_off_accelerators() -> None:
+    """For a process that only checks and launches: JAX would take most of every GPU."""
+    jax.config.update("jax_platforms", "cpu")  # workers do not inherit it
+
+
+def of_a_run(sweep: Sweep) -> mesh.Target | None:
+    """None if they are like this process's own."""
+    if held_here(sweep):
         return None
     if sweep.executor == "slurm":
         return targets.unspecified("gpu" if sweep.slurm.gpus else "cpu", sweep.slurm.gpus or 1)
-    if gpus := processes.slots(sweep.workers)[0]:
-        return targets.unspecified("gpu", gpus.count(",") + 1)
-    on_tpu = os.environ.get("JAX_PLATFORMS") != "cpu" and importlib.util.find_spec("libtpu")
-    return targets.unspecified("tpu", 1) if on_tpu else None
+    gpus = processes.slots(sweep.workers)[0]
+    return targets.unspecified("gpu", gpus.count(",") + 1) if gpus else None
 
 
 def for_dry_run(sweep: Sweep, spec: str | None) -> mesh.Target | None:
@@ -33,6 +51,6 @@ def for_dry_run(sweep: Sweep, spec: str | None) -> mesh.Target | None:
             f"gives it {slurm}. Change either.",
         )
         return target
-    if slurm is None and (gpus := processes.slots(sweep.workers)[0]) and hosts.count() == 1:
-        os.environ[processes.GPUS] = gpus
+    if slurm is None and not held_here(sweep) and (gpus := processes.slots(sweep.workers)[0]):
+        os.environ[hosts.GPUS] = gpus
     return None if slurm is None else of_a_run(sweep)

@@ -2,8 +2,8 @@
 
 import contextlib
 import itertools
-import json
 import os
+import pickle
 import queue
 import subprocess
 import sys
@@ -11,26 +11,25 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
-from posemb import console
-from posemb.config.keys import Flat
+from posemb import console, hosts
 from posemb.errors import require
 from posemb.runs import storage
-from posemb.sweeps.tasks import SETTLED, Board
+from posemb.sweeps.tasks import SETTLED, Board, Task
 
-GPUS = "CUDA_VISIBLE_DEVICES"
 SHARED_MEMORY = 0.75  # of a GPU; each worker also needs room for its CUDA context
 
 
 def start(
-    flat: Flat,
-    root: str,
-    number: int,
+    board: Board,
     gpu: str | None = None,
     log: IO[Any] | None = None,
     sharers: int = 1,
     cores: Sequence[int] = (),
 ) -> subprocess.Popen[bytes]:
-    """Closing the process's input makes it save and exit, so it cannot outlive its parent."""
+    """A process for the last task of a narrowed board.
+
+    Closing its input makes it save and exit, so it cannot outlive its parent.
+    """
     share = {}
     if gpu and sharers > 1:  # JAX would take most of the GPU at once
         share["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
@@ -41,14 +40,14 @@ def start(
         stdin=subprocess.PIPE,
         stdout=log,
         stderr=log,
-        env=share | os.environ | ({GPUS: gpu} if gpu else {}),
+        env=share | os.environ | ({hosts.GPUS: gpu} if gpu else {}),
         start_new_session=True,  # Ctrl-C reaches it once, through its parent
     )
     assert process.stdin is not None
     if cores:  # it imports JAX only once it has its task
         os.sched_setaffinity(process.pid, cores)
     with contextlib.suppress(BrokenPipeError):
-        process.stdin.write(json.dumps([flat, root, number]).encode() + b"\n")
+        process.stdin.write(pickle.dumps(board))
         process.stdin.flush()
     return process
 
@@ -59,20 +58,9 @@ def ask_to_stop(process: subprocess.Popen[bytes]) -> None:
         process.stdin.close()
 
 
-def visible_gpus() -> list[str]:
-    if os.environ.get("JAX_PLATFORMS") in ("cpu", "tpu"):
-        return []
-    if GPUS in os.environ:
-        return [gpu for gpu in os.environ[GPUS].split(",") if gpu not in ("", "-1")]
-    with contextlib.suppress(OSError, subprocess.CalledProcessError):
-        query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-        return subprocess.run(query, capture_output=True, text=True, check=True).stdout.split()
-    return []
-
-
 def slots(workers: int | None) -> list[str | None]:
     """Each worker's GPUs: one each, several if there are fewer workers, a share if more."""
-    gpus = visible_gpus()
+    gpus = hosts.visible_gpus()
     if not gpus:
         return [None] * (workers or 1)
     workers = workers or len(gpus)
@@ -96,34 +84,36 @@ def own_cores(workers: int) -> list[list[int]]:
     return [cores[a:b] for a, b in itertools.pairwise(edges)]
 
 
-def run_all(board: Board, flat: Flat, numbers: Sequence[int], places: list[str | None]) -> None:
+def run_all(board: Board, tasks: Sequence[Task], places: list[str | None]) -> None:
     free: queue.SimpleQueue[tuple[str | None, list[int]]] = queue.SimpleQueue()
     for gpu, cores in zip(places, own_cores(len(places)), strict=True):
         free.put((gpu, [] if gpu else cores))
+    numbers = {task.name: number for number, task in enumerate(board.tasks)}
     running, stopping = [], False
 
-    def run(number: int) -> None:
-        task, (gpu, cores) = board.tasks[number], free.get()
+    def run(task: Task) -> None:
+        own, where = board.narrowed(task), ""
+        gpu, cores = free.get()
         with contextlib.ExitStack() as stack:
             stack.callback(free.put, (gpu, cores))
             log = None
             if len(places) > 1 and not storage.is_remote(board.root):
                 path = board.root / "logs" / f"{task.name}.log"
                 path.parent.mkdir(parents=True, exist_ok=True)
-                log = stack.enter_context(path.open("a"))
-            console.note(f"[{number}] {task.name}" + (f", logging to {path}" if log else ""))
-            process = start(flat, os.fspath(board.root), number, gpu, log, places.count(gpu), cores)
+                log, where = stack.enter_context(path.open("a")), f", logging to {path}"
+            console.note(f"[{numbers[task.name]}] {task.name}{where}")
+            process = start(own, gpu, log, places.count(gpu), cores)
             running.append(process)
             if stopping:
                 ask_to_stop(process)
             code = process.wait()
             ask_to_stop(process)
-        if not stopping and board.state(task)[0] not in (*SETTLED, "failed", "running"):
-            board.record(task, "failed", f"Its process ended with code {code}.")
+        if not stopping and own.state(task)[0] not in (*SETTLED, "failed", "running"):
+            own.record_failure(task, f"Its process ended with code {code}{where}.")
 
     with ThreadPoolExecutor(len(places)) as pool:
         try:
-            list(pool.map(run, numbers))
+            list(pool.map(run, tasks))
         except BaseException:
             stopping = True
             pool.shutdown(wait=False, cancel_futures=True)

@@ -1,21 +1,24 @@
 """`posemb sweep`: check every point, do what is left, then report."""
 
+import collections
 import contextlib
+import functools
 from collections.abc import Iterator
 
-import jax
 from etils import epath
 
 from posemb import console, hosts, mesh
 from posemb.config.keys import Flat
 from posemb.errors import RunError, UsageError, require
+from posemb.report import merge
 from posemb.report.findings import Findings
 from posemb.report.merge import SWEEP_FILE
 from posemb.report.tables import print_table
 from posemb.runs import lock, storage
+from posemb.runs.results import RESULTS
 from posemb.sweeps import devices, processes, slurm
 from posemb.sweeps.spec import name_of, parse
-from posemb.sweeps.tasks import SETTLED, Board
+from posemb.sweeps.tasks import SETTLED, STAGES, STATES, Board, Task
 from posemb.sweeps.work import Worker
 from posemb.training.dry_run import Line
 
@@ -25,31 +28,39 @@ def stored_sweep(root: epath.Path) -> Flat:
     return storage.read_json(root / SWEEP_FILE)
 
 
-def checked_worker(flat: Flat, root: epath.Path, every_point: bool = True) -> Worker:
+def board_of(flat: Flat, root: epath.Path) -> Board:
     names = {path.name for path in storage.children(root)}
     require(
         not root.is_file() and (not names or SWEEP_FILE in names),
         f"{root} holds other files and no sweep. Choose a new or empty workdir.",
     )
-    worker = Worker(Board(parse(flat), root))
-    if every_point:
-        with mesh.targeting(devices.of_a_run(worker.sweep)):
-            worker.check_all()
-    return worker
+    return Board(parse(flat), root)
 
 
-def dry_run(flat: Flat, root: epath.Path, spec: str | None) -> tuple[Worker, Iterator[Line]]:
-    """Refuses at once what a launch would. The lines then follow, as each program is compiled."""
-    worker = checked_worker(flat, root, every_point=False)
+def _check_launch(board: Board, here: bool, submitting: bool = True) -> None:
+    sweep, root = board.sweep, board.root
     require(
-        not (spec and worker.sweep.runs),
+        not here or (sweep.executor == "local" and sweep.workers in (None, 1)),
+        "On a TPU, or with --distributed or --coordinator, each point takes all the devices in "
+        "turn. Unset sweep.executor and sweep.workers.",
+    )
+    if sweep.executor == "slurm":
+        slurm.check(root, submitting)
+    hosts.check()
+
+
+def dry_run(board: Board, spec: str | None) -> Iterator[Line]:
+    """Refuses at once what a launch would. The lines then follow, as each program is compiled."""
+    worker, sweep, root = Worker(board), board.sweep, board.root
+    require(
+        not (spec and sweep.runs),
         "A sweep over sweep.runs has no training step to compile. Remove --target.",
     )
-    expected = devices.of_a_run(worker.sweep)
-    target = devices.for_dry_run(worker.sweep, spec)
+    expected = None if spec else devices.of_a_run(sweep)
+    target = devices.for_dry_run(sweep, spec)
     with mesh.targeting(target or expected):
         worker.check_all()
-    _check_launch(worker.board, submitting=spec is None)
+    _check_launch(board, devices.held_here(sweep), submitting=spec is None)
     if not storage.is_remote(root) and lock.is_held(root):
         raise lock.InUseError(str(root))
 
@@ -57,63 +68,78 @@ def dry_run(flat: Flat, root: epath.Path, spec: str | None) -> tuple[Worker, Ite
         with mesh.targeting(target):
             yield from worker.dry_run()
 
-    return worker, lines()
+    return lines()
 
 
-def keep_off_accelerators() -> None:
-    """For a process that only checks and launches: JAX would take most of every GPU."""
-    jax.config.update("jax_platforms", "cpu")  # workers do not inherit it
-
-
-def do_one(flat: Flat, root: epath.Path, number: int, reports: bool) -> Findings | None:
-    """With `reports`, whichever task settles last also writes the report."""
-    worker = checked_worker(flat, root, every_point=False)
-    board = worker.board
-    require(0 <= number < len(board.tasks), f"--index must be from 0 to {len(board.tasks) - 1}.")
-    if reports:
-        storage.write_json(root / SWEEP_FILE, flat)
-    if number in hosts.by_first(board.unsettled):
-        worker.do(number)
-    else:
-        console.note(f"{board.tasks[number].name} is done already.")
-    return worker.report() if reports and not hosts.by_first(board.unsettled) else None
-
-
-def _check_launch(board: Board, submitting: bool = True) -> None:
-    sweep = board.sweep
-    require(
-        hosts.count() == 1 or (sweep.executor == "local" and not sweep.workers),
-        "Several hosts take each point together. Unset sweep.executor and sweep.workers.",
-    )
-    if sweep.executor == "slurm":
-        slurm.check(board, submitting)
-
-
-def do_all(worker: Worker, flat: Flat) -> Findings | None:
-    """Returns the report, or none if the work was handed to Slurm."""
-    board, sweep = worker.board, worker.sweep
-    _check_launch(board)
-    on_slurm = sweep.executor == "slurm"
-    places = [] if on_slurm else processes.slots(sweep.workers)
+def do_all(board: Board, flat: Flat) -> bool:
+    """Does what is left. Returns False if it has handed the work to Slurm."""
+    worker, sweep = Worker(board), board.sweep
+    if not (here := devices.held_here(sweep)):
+        devices.keep_off_accelerators()
+    _check_launch(board, here)
+    with mesh.targeting(devices.of_a_run(sweep)):
+        worker.check_all()
     with lock.held(board.root):
         storage.write_json(board.root / SWEEP_FILE, flat)
-        if on_slurm and board.unsettled():
-            jobs = slurm.submit(board, flat)
-            console.note(
-                f"Submitted {len(jobs)} job(s). See --status; the last one to end reports."
-            )
-            return None
-        for kinds in (("trial",), ("run", "evaluation")):
-            numbers = hosts.by_first(lambda kinds=kinds: board.unsettled(*kinds))  # type: ignore[misc]
-            if hosts.count() == 1:
-                processes.run_all(board, flat, numbers, places or [None])
-                continue
-            for number in numbers:
-                with contextlib.suppress(
-                    UsageError, RunError
-                ):  # recorded, and shown in the summary
-                    worker.do(number)
-        return worker.report()
+        if sweep.executor == "slurm":
+            if board.all_settled():
+                return True
+            count = slurm.submit(board)
+            console.note(f"Submitted {count} job(s). See --status; the last one to end reports.")
+            return False
+        for kinds in STAGES:
+            tasks = hosts.by_first(functools.partial(board.unsettled, *kinds))
+            if here:
+                _do_in_turn(worker, tasks)
+            else:
+                processes.run_all(board, tasks, processes.slots(sweep.workers))
+    return True
+
+
+def _do_in_turn(worker: Worker, tasks: list[Task]) -> None:
+    for task in tasks:
+        try:
+            worker.do(task)
+        except Exception as error:
+            if hosts.count() > 1 and not isinstance(error, UsageError | RunError):
+                raise  # the other hosts may not have met it, and would then wait for ever
+            console.note(f"{task.name}: {error}")
+
+
+def do_index(board: Board, flat: Flat, number: int) -> Findings | None:
+    """One task, for a launcher of the user's own."""
+    require(0 <= number < len(board.tasks), f"--index must be from 0 to {len(board.tasks) - 1}.")
+    hosts.check()
+    storage.write_json(board.root / SWEEP_FILE, flat)
+    do_one(board, board.tasks[number])
+    return report_if_last(board, board.tasks[number])
+
+
+def do_one(board: Board, task: Task) -> None:
+    if hosts.by_first(lambda: board.is_settled(task)):
+        console.note(f"{task.name} is done already.")
+    else:
+        Worker(board).do(task)
+
+
+def report_if_last(board: Board, task: Task) -> Findings | None:
+    with contextlib.suppress(lock.InUseError):  # one that ended with it is writing the same report
+        if hosts.by_first(lambda: board.all_settled(near=task.name)):
+            return report(board)
+    return None
+
+
+def report(board: Board) -> Findings | None:
+    """Of the runs that have results, naming those that have none."""
+
+    def write() -> Findings | None:
+        folders = {task.name: board.folder(task) for task in board.of_kind("run", "evaluation")}
+        runs = {name: path for name, path in folders.items() if (path / RESULTS.name).exists()}
+        missing = [name for name in folders if name not in runs]
+        return merge.report([*runs.values()], board.root, missing=missing) if runs else None
+
+    with lock.held(board.root / STATES):  # the sweep's own lock may be with a command that submits
+        return hosts.by_first(write)
 
 
 def print_status(board: Board) -> None:
@@ -142,10 +168,16 @@ def print_status(board: Board) -> None:
 
 def require_success(board: Board) -> None:
     """A diverged trial has only lost; a diverged run is a failure that the report counts."""
-    states = [(task.kind, board.state(task)[0]) for task in board.tasks]
-    bad = [s for kind, s in states if s != "finished" and (kind, s) != ("trial", "diverged")]
+    states = [(task, *board.state(task)) for task in board.tasks]
+    bad = [
+        (task, state, detail)
+        for task, state, detail in states
+        if state != "finished" and (task.kind, state) != ("trial", "diverged")
+    ]
     if bad:
-        counts = ", ".join(f"{bad.count(state)} {state}" for state in dict.fromkeys(bad))
+        counts = collections.Counter(state for _, state, _ in bad)
+        causes = (f" {task.name}: {detail}" for task, state, detail in bad if state == "failed")
         raise RunError(
-            f"Of {len(states)} tasks, {counts}. The same command tries all but the diverged again."
+            f"Of {len(states)} tasks, {', '.join(f'{n} {state}' for state, n in counts.items())}. "
+            f"The same command tries all but the diverged again.{next(causes, '')}"
         )

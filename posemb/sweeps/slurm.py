@@ -7,36 +7,36 @@ import shutil
 import signal
 import subprocess
 import time
-from typing import Any
 
 import submitit
-from submitit.core.utils import FailedJobError
+from etils import epath
+from submitit.core.utils import FailedJobError, FailedSubmissionError
 
-from posemb.config.keys import Flat
 from posemb.errors import RunError, require
 from posemb.runs import storage
 from posemb.sweeps import processes
-from posemb.sweeps.spec import Slurm
-from posemb.sweeps.tasks import Board
+from posemb.sweeps.slurm_keys import UNSAYABLE
+from posemb.sweeps.tasks import STAGES, Board
 
 JOBS = "slurm_jobs.json"
+PROGRAMS = ("sbatch", "srun", "squeue")
 WARNING_SECONDS = 120  # before the time limit, to save in
 
 
 @dataclasses.dataclass
 class SlurmTask:
-    flat: Flat
-    root: str
-    number: int
+    board: Board  # narrowed to this task
     process: subprocess.Popen[bytes] | None = None
 
     def __call__(self) -> None:
-        self.process = processes.start(self.flat, self.root, self.number)
-        code = self.process.wait()
-        if code == 128 + signal.SIGTERM:
+        self.process = process = processes.start(self.board)
+        # Slurm may preempt a job by signalling this process alone, and submitit would ignore it.
+        signal.signal(signal.SIGTERM, lambda *_: processes.ask_to_stop(process))
+        code = process.wait()
+        if code in (128 + signal.SIGTERM, -signal.SIGTERM):
             time.sleep(WARNING_SECONDS)  # preempted: the signal to requeue may still be coming
         if code:
-            raise RunError(f"Task {self.number} ended with code {code}.")
+            raise RunError(f"{self.board.tasks[-1].name} ended with code {code}.")
 
     def checkpoint(self) -> submitit.helpers.DelayedSubmission:
         """submitit calls this in a signal handler, and requeues only the jobs that have it."""
@@ -47,38 +47,39 @@ class SlurmTask:
         return submitit.helpers.DelayedSubmission(dataclasses.replace(self, process=None))
 
 
-def check(board: Board, submitting: bool = True) -> None:
+def check(root: epath.Path, submitting: bool) -> None:
     require(
-        not storage.is_remote(board.root),
+        not storage.is_remote(root),
         "Slurm keeps its logs in the workdir, which must be on a file system that the nodes share.",
     )
-    logs = os.fspath(board.root / "logs")  # submitit reads % there as a pattern
-    require("%" not in logs, f"Slurm cannot log to {logs}. Choose a workdir with no % in it.")
+    logs = os.fspath(root / "logs")
     require(
-        not submitting or shutil.which("sbatch"),
-        "There is no sbatch here. Use a Slurm login node, or for a dry run give --target.",
+        "%" not in logs and not UNSAYABLE.search(logs),  # % starts a pattern, for submitit too
+        f"Slurm cannot log to {logs}. Choose a workdir whose path is UTF-8 text with no %, "
+        "backslash or line break.",
     )
+    for program in PROGRAMS if submitting else ():
+        require(
+            shutil.which(program),
+            f"There is no {program} here. Use a Slurm login node, or for a dry run give --target.",
+        )
 
 
-def executor(board: Board, options: Slurm, after: str | None) -> submitit.Executor:
-    folder = os.fspath(board.root / "logs")
-    found = submitit.SlurmExecutor(folder, max_num_timeout=options.requeues)
-    parameters: dict[str, Any] = {
-        "job_name": board.root.name,
-        "partition": options.partition,
-        "account": options.account,
-        "time": options.minutes,
-        "ntasks_per_node": 1,
-        "gpus_per_node": options.gpus or None,
-        "cpus_per_task": options.cpus,
-        "mem": options.memory_gib and f"{options.memory_gib}GB",
-        "setup": list(options.setup),
-        "array_parallelism": options.array_limit,
-        "signal_delay_s": min(WARNING_SECONDS, 30 * options.minutes),
-        "dependency": after and f"afterany:{after}",
-        "stderr_to_stdout": True,
-    }
-    found.update_parameters(**{name: v for name, v in parameters.items() if v is not None})
+def executor(board: Board, after: set[str]) -> submitit.Executor:
+    """Its jobs wait until those of `after` have ended."""
+    options = board.sweep.slurm
+    found = submitit.SlurmExecutor(os.fspath(board.root / "logs"), max_num_timeout=options.requeues)
+    found.update_parameters(
+        job_name=board.root.name,
+        time=options.minutes,  # submitit tells a time-out from a preemption by it
+        ntasks_per_node=1,
+        setup=list(options.setup),
+        array_parallelism=options.array_limit,
+        signal_delay_s=min(WARNING_SECONDS, 30 * options.minutes),
+        dependency=":".join(["afterany", *sorted(after)]) if after else None,
+        stderr_to_stdout=True,
+        additional_parameters=options.sbatch(),
+    )
     return found
 
 
@@ -91,30 +92,45 @@ def in_queue(board: Board) -> dict[str, str]:
     jobs = _submitted(board)
     if not jobs or not shutil.which("squeue"):
         return {}
-    listed = subprocess.run(
-        ["squeue", "--me", "--array", "--noheader", "--format=%i"], capture_output=True, text=True
-    )
+    query = ["squeue", "--me", "--all", "--array", "--noheader", "--format=%i"]
+    listed = subprocess.run(query, capture_output=True, text=True, errors="replace")
     if listed.returncode:
         raise RunError(f"squeue failed, so the sweep's jobs are unknown: {listed.stderr.strip()}")
-    return {name: job for name, job in jobs.items() if job in listed.stdout.split()}
+    held = set(listed.stdout.split())
+    return {name: job for name, job in jobs.items() if job in held}
 
 
-def submit(board: Board, flat: Flat) -> list[str]:
-    """Trials first, and the runs in an array that waits for them. Returns the new jobs' ids."""
-    queued, jobs = in_queue(board), _submitted(board)
-    new: list[str] = []
-    trials = [queued[t.name] for t in board.tasks if t.kind == "trial" and t.name in queued]
-    for kinds in (("trial",), ("run", "evaluation")):
-        numbers = [n for n in board.unsettled(*kinds) if board.tasks[n].name not in queued]
-        if not numbers:
-            continue
-        waits_for = () if kinds == ("trial",) else {job.partition("_")[0] for job in trials + new}
-        array = executor(board, board.sweep.slurm, ":".join(sorted(waits_for)) or None)
-        try:
-            made = array.submit_array([SlurmTask(flat, os.fspath(board.root), n) for n in numbers])
-        except FailedJobError as error:
-            raise RunError(f"Slurm refused the jobs: {error}") from error
-        new += [job.job_id for job in made]
-        jobs |= {board.tasks[n].name: job.job_id for n, job in zip(numbers, made, strict=True)}
-        storage.write_json(board.root / JOBS, jobs)
-    return new
+def submit(board: Board) -> int:
+    """Returns the number of new jobs.
+
+    Each array waits for the one before, so runs follow their trials and array_limit holds for all.
+    """
+    queued, size = in_queue(board), board.sweep.slurm.array_size
+    jobs, previous, after = dict(queued), set(), set()
+    for kinds in STAGES:
+        tasks = [task for task in board.unsettled(*kinds) if task.name not in queued]
+        for part in (tasks[start : start + size] for start in range(0, len(tasks), size)):
+            made = _submit(executor(board, after | previous), [board.narrowed(t) for t in part])
+            jobs |= {task.name: job for task, job in zip(part, made, strict=True)}
+            previous = {_array_of(made[0])}
+            try:
+                storage.write_json(board.root / JOBS, jobs)
+            except BaseException:  # the next command would not know of them, and submit them again
+                subprocess.run(["scancel", *previous])
+                raise
+        after |= {_array_of(queued[t.name]) for t in board.of_kind(*kinds) if t.name in queued}
+    return len(jobs) - len(queued)
+
+
+def _submit(array: submitit.Executor, boards: list[Board]) -> list[str]:
+    try:
+        return [job.job_id for job in array.submit_array([SlurmTask(board) for board in boards])]
+    except (FailedJobError, FailedSubmissionError, UnicodeError) as error:
+        raise RunError(
+            f"Slurm did not take an array of {len(boards)} job(s): {error}\nCheck the keys under "
+            "sweep.slurm, such as array_size. The same command submits what is not yet queued."
+        ) from error
+
+
+def _array_of(job: str) -> str:
+    return job.partition("_")[0]

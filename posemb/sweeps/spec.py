@@ -1,35 +1,27 @@
 """A sweep's config: an ordinary one, with a `sweep` section that says what varies."""
 
+import collections
 import dataclasses
 import hashlib
 import itertools
 import json
 import math
 import re
-import typing
 from collections.abc import Mapping
 from typing import Any, Literal
 
 from posemb.config import keys, stacks
 from posemb.config.keys import Flat
 from posemb.config.values import fit
-from posemb.errors import require, require_positive, suggest
+from posemb.errors import require, suggest
+from posemb.runs import storage
+from posemb.sweeps import slurm_keys
+from posemb.sweeps.slurm_keys import Slurm
 
 PREFIX = keys.SWEEP
-MOST_POINTS, LONGEST_NAME = 10_000, 120
-
-
-@dataclasses.dataclass(frozen=True)
-class Slurm:
-    partition: str | None = None
-    account: str | None = None
-    minutes: int = 240
-    gpus: int = 1
-    cpus: int = 4
-    memory_gib: int | None = None
-    setup: tuple[str, ...] = ()
-    array_limit: int = 16
-    requeues: int = 3
+MOST_POINTS, MOST_WORKERS, LONGEST_NAME = 10_000, 1024, 120
+TOO_MANY = f"A sweep may have {MOST_POINTS:,} points. Split it."
+OPEN = {"grid.": "KEY", "tune.": "KEY", "slurm.options.": "NAME"}  # sections that take any name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,16 +45,19 @@ TYPES: Flat = {
     "runs": tuple[str, ...],
     "executor": Literal["local", "slurm"],
     "workers": int,
-    **{f"slurm.{name}": kind for name, kind in typing.get_type_hints(Slurm).items()},
+    **{f"slurm.{name}": kind for name, kind in slurm_keys.TYPES.items()},
 }
 
 
 def merged(config: Any, overrides: Mapping[str, Any]) -> Flat:
-    """The file and the command line as plain JSON, which is how workers are given them."""
+    """The file and the command line as plain JSON, which is how the sweep's folder keeps them."""
     flat, changes = keys.flatten(config), keys.flatten(overrides)
     base = keys.checked({k: v for k, v in flat.items() if not k.startswith(PREFIX)})
     given = keys.checked({k: v for k, v in changes.items() if not k.startswith(PREFIX)})
     own = {k: v for k, v in (flat | changes).items() if k.startswith(PREFIX)}
+    for key, read in ((PREFIX + "runs", _folders), (PREFIX + "slurm.setup", _shell_lines)):
+        if isinstance(own.get(key), str):
+            own[key] = read(key, own[key])
     whole = json.loads(json.dumps(base | given | own, default=_plain))
     sweep = parse(whole)
     varied = {*itertools.chain(*sweep.points), *sweep.tune, *["seed"] * (PREFIX + "seeds" in own)}
@@ -74,16 +69,29 @@ def merged(config: Any, overrides: Mapping[str, Any]) -> Flat:
     return whole
 
 
+def _folders(key: str, text: str) -> list[str]:
+    """Runs have commas in their names, so a comma divides only where a folder's name follows."""
+    names: list[str] = []
+    for part in reversed(fit(key, text, tuple[str, ...])):
+        if names and not storage.locate(names[-1]).is_dir():
+            part = f"{part},{names.pop()}"
+        names.append(part)
+    return names[::-1]
+
+
+def _shell_lines(key: str, text: str) -> tuple[Any, ...]:
+    """Commas and brackets belong to the shell, unless the text is a list as Python writes it."""
+    listed = fit(key, text, Any)
+    return listed if isinstance(listed, tuple) else (text,)
+
+
 def _plain(value: Any) -> Any:
     if hasattr(value, "items"):
         return dict(value.items())
-    return (
-        value.tolist()
-        if hasattr(value, "tolist")
-        else list(value)
-        if isinstance(value, range)
-        else str(value)
-    )
+    if isinstance(value, range):
+        require(not value[MOST_POINTS:], TOO_MANY)
+        return list(value)
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def parse(flat: Flat) -> Sweep:
@@ -97,8 +105,8 @@ def parse(flat: Flat) -> Sweep:
     )
     options = {}
     for key, value in section.items():
-        if key != "points" and not key.startswith(("grid.", "tune.")):
-            valid = [PREFIX + name for name in (*TYPES, "points", "grid.KEY", "tune.KEY")]
+        if key != "points" and not key.startswith(tuple(OPEN)):
+            valid = [PREFIX + name for name in (*TYPES, "points", *map("".join, OPEN.items()))]
             require(
                 key in TYPES, f"There is no key {PREFIX + key!r}. {suggest(PREFIX + key, valid)}"
             )
@@ -106,14 +114,11 @@ def parse(flat: Flat) -> Sweep:
     seeds = options.get("seeds", (base.get("seed", 0),))
     require(seeds, "sweep.seeds is empty. List a seed, or unset it.")
     sizes = [len(listed), len(seeds), *map(len, (grid | tune).values())]
-    require(math.prod(sizes) <= MOST_POINTS, f"A sweep may have {MOST_POINTS:,} points. Split it.")
+    require(math.prod(sizes) <= MOST_POINTS, TOO_MANY)
     listed = [keys.checked(point) for point in listed]
-    varied = [*{*itertools.chain(*listed)}, *grid, *tune, "seed"]
-    for key in varied:
-        require(
-            varied.count(key) == 1,
-            f"{key} is varied in two places. Keep one; seeds go in sweep.seeds.",
-        )
+    varied = collections.Counter([*{*itertools.chain(*listed)}, *grid, *tune, "seed"])
+    for key, places in varied.items():
+        require(places == 1, f"{key} is varied in two places. Keep one; seeds go in sweep.seeds.")
     sweep = Sweep(
         base=base,
         points=tuple(point | cell for point in listed for cell in _product(grid)),
@@ -122,7 +127,9 @@ def parse(flat: Flat) -> Sweep:
         runs=options.get("runs", ()),
         executor=options.get("executor", "local"),
         workers=options.get("workers"),
-        slurm=Slurm(**keys.under(options, "slurm.")),
+        slurm=slurm_keys.parse(
+            keys.under(options, "slurm."), keys.under(section, "slurm.options.")
+        ),
     )
     _check(sweep, section)
     return sweep
@@ -131,10 +138,14 @@ def parse(flat: Flat) -> Sweep:
 def _axes(section: Flat, name: str) -> dict[str, tuple[Any, ...]]:
     axes = {}
     for key, listed in keys.under(section, f"{name}.").items():
-        values = fit(f"{PREFIX}{name}.{key}", listed, tuple)
+        # Each value is read once, as its key's type, so that text such as 2024 stays text.
+        kind = keys.TYPES.get(key, Any)
+        values = fit(f"{PREFIX}{name}.{key}", listed, tuple[kind, ...])  # type: ignore[valid-type]
         require(values, f"{PREFIX}{name}.{key} is empty. List its values, or remove it.")
-        checked = [keys.checked({key: value}).popitem() for value in values]
-        axes[checked[0][0]] = tuple(value for _, value in checked)
+        key = keys.ALIASES.get(key, key)
+        keys.checked({key: values[0]})  # refuses a key that does not exist
+        require(key not in axes, f"{PREFIX}{name} lists {key} under two names. Keep one.")
+        axes[key] = values
     return axes
 
 
@@ -143,7 +154,7 @@ def _product(axes: dict[str, tuple[Any, ...]]) -> list[Flat]:
 
 
 def _check(sweep: Sweep, section: Flat) -> None:
-    slurm, on_slurm = sweep.slurm, sweep.executor == "slurm"
+    on_slurm = sweep.executor == "slurm"
     require(
         sweep.runs or any(sweep.points) or sweep.tune or len(sweep.seeds) > 1,
         "Nothing varies. Set sweep.grid.KEY, sweep.points or sweep.seeds, as in "
@@ -159,12 +170,9 @@ def _check(sweep: Sweep, section: Flat) -> None:
     require(
         not (on_slurm and sweep.workers), "Slurm has sweep.slurm.array_limit, not sweep.workers."
     )
-    positive = {
-        f"slurm.{n}": getattr(slurm, n) for n in ("minutes", "cpus", "memory_gib", "array_limit")
-    }
-    require_positive(**{PREFIX + k: v for k, v in (positive | {"workers": sweep.workers}).items()})
     require(
-        min(slurm.gpus, slurm.requeues) >= 0, "sweep.slurm.gpus and .requeues must be 0 or more."
+        sweep.workers is None or 0 < sweep.workers <= MOST_WORKERS,
+        f"sweep.workers must be from 1 to {MOST_WORKERS:,}, not {sweep.workers}.",
     )
     for key in sweep.tune:
         require(
@@ -187,7 +195,8 @@ def name_of(overrides: Flat) -> str:
     name = re.sub(r"[^\w.,=+-]", "_", re.sub(r"[^,=]*/", "", exact), flags=re.ASCII).lstrip(".-")
     if name == exact and len(name) <= LONGEST_NAME:
         return name
-    return f"{name[:LONGEST_NAME]}-{hashlib.sha256(exact.encode()).hexdigest()[:6]}"
+    digest = hashlib.sha256(exact.encode(errors="surrogatepass"))  # a path need not be UTF-8
+    return f"{name[:LONGEST_NAME]}-{digest.hexdigest()[:6]}"
 
 
 def _order(item: tuple[str, Any]) -> tuple[bool, bool, bool, str]:

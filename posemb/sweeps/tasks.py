@@ -19,6 +19,8 @@ from posemb.sweeps.spec import Sweep, name_of
 # Trials have a seed of their own, so that no reported run is the one that was picked for its luck.
 TUNING_SEED = 2**31
 SETTLED = ("finished", "diverged")
+STAGES = (("trial",), ("run", "evaluation"))  # the kinds of task, in the order of their turns
+STATES = "states"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,59 +41,75 @@ class Pick:
     at_edge: list[str]  # the keys whose best value is the lowest or highest one tried
 
 
+def _trainings(sweep: Sweep, root: epath.Path) -> list[Task]:
+    def task(kind: Any, point: Flat, own: Flat, name: str) -> Task:
+        tuned = kind == "run" and sweep.tune
+        return Task(kind, name, None if tuned else root / name, point, own)
+
+    trials = [
+        task("trial", point, trial | {"seed": TUNING_SEED}, f"{TUNING}/{name_of(point | trial)}")
+        for point in sweep.points
+        for trial in sweep.trials
+    ]
+    return trials + [
+        task("run", point, {"seed": seed}, name_of(point | {"seed": seed}))
+        for seed in sweep.seeds
+        for point in sweep.points
+    ]
+
+
+def _evaluations(sweep: Sweep) -> list[Task]:
+    """One task per run, since a run's tables take one writer at a time."""
+    runs = find_runs([storage.locate(name) for name in sweep.runs])
+    uses = collections.Counter(run.name.lower() for run in runs)
+    return [
+        Task("evaluation", run.name if uses[run.name.lower()] == 1 else name_of({"run": run}), run)
+        for run in runs
+    ]
+
+
 class Board:
-    def __init__(self, sweep: Sweep, root: epath.Path) -> None:
+    def __init__(self, sweep: Sweep, root: epath.Path, tasks: list[Task] | None = None) -> None:
         self.sweep, self.root = sweep, root
-        self._picks: dict[str, Pick | None] = {}
-        self.tasks = self._evaluations() if sweep.runs else self._trainings()
+        self.tasks = tasks or (_evaluations(sweep) if sweep.runs else _trainings(sweep, root))
         # Some file systems ignore case.
         for name, count in collections.Counter(t.name.lower() for t in self.tasks).items():
             require(count == 1, f"The sweep lists {name} twice. Keep one.")
+        # These three are by the name of a point.
+        self._trials: dict[str, list[Task]] = collections.defaultdict(list)
+        for trial in self.of_kind("trial"):
+            self._trials[name_of(trial.point)].append(trial)
+        self._awaited = {name: list(trials) for name, trials in self._trials.items()}
+        self._picks: dict[str, Pick | None] = {}
 
-    def _trainings(self) -> list[Task]:
-        def task(kind: Any, point: Flat, own: Flat, name: str) -> Task:
-            tuned = kind == "run" and self.sweep.tune
-            return Task(kind, name, None if tuned else self.root / name, point, own)
+    def narrowed(self, task: Task) -> "Board":
+        """All that a worker needs, whatever the sweep's size. Its last task is this one."""
+        points = self.sweep.points if task.kind == "evaluation" else ()
+        tune = self.sweep.tune if task.kind == "run" else {}
+        sweep = dataclasses.replace(self.sweep, points=points, tune=tune, seeds=(), runs=())
+        return Board(sweep, self.root, [*(self.trials_of(task.point) if tune else ()), task])
 
-        trials = [
-            task(
-                "trial", point, trial | {"seed": TUNING_SEED}, f"{TUNING}/{name_of(point | trial)}"
-            )
-            for point in self.sweep.points
-            for trial in self.sweep.trials
-        ]
-        return trials + [
-            task("run", point, {"seed": seed}, name_of(point | {"seed": seed}))
-            for seed in self.sweep.seeds
-            for point in self.sweep.points
-        ]
-
-    def _evaluations(self) -> list[Task]:
-        """One task per run, since a run's tables take one writer at a time."""
-        runs = find_runs([storage.locate(name) for name in self.sweep.runs])
-        names = [run.name for run in runs]
-        return [
-            Task(
-                "evaluation", run.name if names.count(run.name) == 1 else name_of({"run": run}), run
-            )
-            for run in runs
-        ]
+    def of_kind(self, *kinds: str) -> list[Task]:
+        return [task for task in self.tasks if task.kind in kinds]
 
     def trials_of(self, point: Flat) -> list[Task]:
-        return [task for task in self.tasks if task.kind == "trial" and task.point == point]
+        return self._trials[name_of(point)]
 
     def pick(self, point: Flat) -> Pick | None:
         """None until every trial has settled, or if all of them diverged."""
         name = name_of(point)
-        self._picks[name] = self._picks.get(name) or self._pick(point)
-        return self._picks[name]
+        awaited = self._awaited[name]
+        while awaited and self.is_settled(awaited[-1]):
+            awaited.pop()
+        if not awaited and name not in self._picks:
+            self._picks[name] = self._pick(point)
+        return self._picks.get(name)
 
     def _pick(self, point: Flat) -> Pick | None:
-        states = [(task, self.state(task)[0]) for task in self.trials_of(point)]
-        finished = [task for task, state in states if state == "finished"]
-        if not finished or any(state not in SETTLED for _, state in states):
+        finished = [task for task in self.trials_of(point) if self.state(task)[0] == "finished"]
+        if not finished:
             return None
-        losses = [Metrics(self.folder(task)).read()[-1]["validation_loss"] for task in finished]
+        losses = [self._validation_loss(task) for task in finished]
         best = finished[losses.index(min(losses))]
         values = {key: best.own[key] for key in self.sweep.tune}
         at_edge = [
@@ -101,6 +119,15 @@ class Board:
             and values[key] in (min(tried), max(tried))
         ]
         return Pick(values, min(losses), at_edge)
+
+    def _validation_loss(self, trial: Task) -> float:
+        metrics = Metrics(self.folder(trial))
+        last = (metrics.read() or [{}])[-1]
+        require(
+            "validation_loss" in last,
+            f"{metrics.path} has lost its last line. Restore it, or delete the trial's folder.",
+        )
+        return last["validation_loss"]
 
     def overrides(self, task: Task) -> Flat | None:
         """On top of the base config. None while the tuning that decides them is open."""
@@ -120,31 +147,49 @@ class Board:
         ).hexdigest()
 
     def _state_path(self, task: Task) -> epath.Path:
-        return self.root / "states" / f"{task.name}.json"
+        return self.root / STATES / f"{task.name}.json"
 
-    def record(self, task: Task, state: str, detail: str = "") -> None:
-        outcome = {"state": state, "detail": detail, "config": self._digest(task)}
-        storage.write_json(self._state_path(task), outcome)
+    def record(self, task: Task, state: str, detail: str = "", points_done: int = 0) -> None:
+        outcome = {"state": state, "detail": detail, "points_done": points_done}
+        storage.write_json(self._state_path(task), outcome | {"config": self._digest(task)})
+
+    def record_failure(self, task: Task, cause: str) -> None:
+        self.record(task, "failed", cause, self.points_done(task))
+
+    def _outcome(self, task: Task) -> Flat:
+        """What was recorded, unless the config has changed or the results have gone since."""
+        path = self._state_path(task)
+        outcome = storage.read_json(path) if path.exists() else {}
+        if not outcome or outcome.get("config") != self._digest(task):
+            return {}
+        folder = self.folder(task)
+        proof = Metrics(folder).path if task.kind == "trial" else folder / RESULTS.name
+        has_results = outcome["state"] in SETTLED or outcome.get("points_done")
+        return {} if has_results and not proof.exists() else outcome
+
+    def points_done(self, task: Task) -> int:
+        """Of an evaluation that has not settled."""
+        return self._outcome(task).get("points_done", 0)
+
+    def is_settled(self, task: Task) -> bool:
+        return self._outcome(task).get("state") in SETTLED
+
+    def unsettled(self, *kinds: str) -> list[Task]:
+        return [task for task in self.of_kind(*kinds) if not self.is_settled(task)]
+
+    def all_settled(self, near: str = "") -> bool:
+        """Tasks end roughly in order, so an unsettled one is soon found `near` one that ended."""
+        start = next((n for n, task in enumerate(self.tasks) if task.name == near), 0)
+        order = sorted(range(len(self.tasks)), key=lambda number: abs(number - start))
+        return all(self.is_settled(self.tasks[number]) for number in order)
 
     def state(self, task: Task) -> tuple[str, str]:
         """One of waiting, running, stopped, failed, diverged and finished, and some detail."""
-        path, folder = self._state_path(task), self.folder(task)
-        outcome = storage.read_json(path) if path.exists() else {}
-        state = outcome.get("state") if outcome.get("config") == self._digest(task) else None
-        record = "metrics.jsonl" if task.kind == "trial" else RESULTS.name
-        if state in SETTLED and (folder / record).exists():
-            return state, outcome["detail"]
+        outcome, folder = self._outcome(task), self.folder(task)
+        if outcome.get("state") in (*SETTLED, "failed"):
+            return outcome["state"], outcome["detail"]
         steps = [] if task.kind == "evaluation" else Metrics(folder).read()[-1:]
         reached = "".join(f"at step {line['step']}" for line in steps)
-        if state == "failed":
-            return state, outcome["detail"]
         if lock.is_held(folder):
             return "running", reached
         return "stopped" if steps else "waiting", reached
-
-    def unsettled(self, *kinds: str) -> list[int]:
-        return [
-            number
-            for number, task in enumerate(self.tasks)
-            if (not kinds or task.kind in kinds) and self.state(task)[0] not in SETTLED
-        ]

@@ -1,20 +1,18 @@
 """Checks and does a sweep's tasks, in this process."""
 
+import contextlib
 import dataclasses
 import json
 from collections.abc import Iterator
 
 from posemb import console, hosts
-from posemb.config import keys
 from posemb.config.keys import Flat
 from posemb.data.corpus import Corpus
 from posemb.errors import DivergedError, RunError, UsageError, require
 from posemb.evaluation.run import check_evaluation, evaluate
-from posemb.report.findings import Findings
-from posemb.report.merge import check_destination, report
+from posemb.report.merge import check_destination
 from posemb.runs import lock
 from posemb.runs.folder import RunFolder, recipe_of
-from posemb.runs.results import RESULTS
 from posemb.sweeps.tasks import Board, Task
 from posemb.training.dry_run import Line, dry_run, training_flops
 from posemb.training.request import request
@@ -80,7 +78,7 @@ class Worker:
 
     def dry_run(self) -> Iterator[Line]:
         """What each distinct point takes, and then the whole sweep."""
-        trainings = [task for task in self.board.tasks if task.kind != "evaluation"]
+        trainings = self.board.of_kind("trial", "run")
         flops: dict[str, float] = {}
         total = 0.0
         for task in trainings:
@@ -97,44 +95,45 @@ class Worker:
         if trainings:
             yield from [("", ""), ("in all", f"{len(trainings):,} runs, {total:.2e} FLOPs")]
 
-    def do(self, number: int) -> None:
+    def do(self, task: Task) -> None:
         """Records how the task ended. Only a divergence, which is a result, raises nothing."""
-        board, task = self.board, self.board.tasks[number]
-        overrides = board.overrides(task)
         try:
-            if overrides is None:
-                raise RunError(self._why_untuned(task))
-            board.record(task, "started")
-            if task.kind == "evaluation":
-                for point in self.sweep.points:
-                    evaluate(self.board.folder(task), keys.checked(self.sweep.base | point))
-            else:
-                self._job(task, overrides).run(evaluate=task.kind == "run")
-        except DivergedError as error:
-            console.note(f"{task.name}: {error}")
-            board.record(task, "diverged", str(error).partition(". ")[0])
+            self.board.record(task, *self._attempt(task))
         except lock.InUseError:
             raise  # its state belongs to the command that has it
         except Exception as error:
-            board.record(task, "failed", str(error) or type(error).__name__)
+            with contextlib.suppress(OSError):  # the first error is the one to tell
+                self.board.record_failure(task, str(error) or type(error).__name__)
             raise
-        else:
-            board.record(task, "finished")
+
+    def _attempt(self, task: Task) -> tuple[str, str]:
+        """The state that the task settles in, and its detail."""
+        overrides = self.board.overrides(task)
+        if overrides is None:
+            raise RunError(self._why_untuned(task))
+        try:
+            if task.kind == "evaluation":
+                self._evaluate(task)
+            else:
+                self.board.record(task, "started")
+                self._job(task, overrides).run(evaluate=task.kind == "run")
+        except DivergedError as error:
+            console.note(f"{task.name}: {error}")
+            return "diverged", str(error).partition(". ")[0]
+        return "finished", ""
+
+    def _evaluate(self, task: Task) -> None:
+        """From the first point that is not done, or a job that is often requeued may never end."""
+        board, points = self.board, self.sweep.points
+        for done in range(hosts.by_first(lambda: board.points_done(task)), len(points)):
+            board.record(task, "started", points_done=done)
+            evaluate(board.folder(task), self.sweep.base | points[done])
 
     def _why_untuned(self, task: Task) -> str:
         states = {self.board.state(trial)[0] for trial in self.board.trials_of(task.point)}
         if states == {"diverged"}:
             return "Every tuning trial diverged. Add gentler values to sweep.tune."
         return "Its tuning trials have not all finished. Run them first: they have lower indices."
-
-    def report(self) -> Findings | None:
-        """Of the runs that have results, naming those that have none."""
-        tasks = [task for task in self.board.tasks if task.kind != "trial"]
-        missing = [t.name for t in tasks if not (self.board.folder(t) / RESULTS.name).exists()]
-        runs = [self.board.folder(task) for task in tasks if task.name not in missing]
-        if not runs:
-            return None
-        return hosts.by_first(lambda: report(runs, self.board.root, missing=missing))
 
 
 def _programs(overrides: Flat) -> str:

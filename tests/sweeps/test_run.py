@@ -1,41 +1,24 @@
-import contextlib
 import json
-import os
-import shlex
 import signal
 
-import psutil
 import pytest
-import submitit
 
 from posemb.cli.main import main
 from posemb.runs import lock
-from posemb.runs.checkpoints import Checkpoints
 from posemb.runs.metrics import Metrics
 from posemb.runs.results import RESULTS
-from posemb.sweeps import processes, slurm
-from posemb.sweeps.spec import merged
-from tests.helpers import METHOD, ROOT, flags, snapshot
+from posemb.sweeps import processes
+from tests.helpers import flags, snapshot
 from tests.processes import finish, launch, launch_pair, wait_until
-
-METHODS, RATES = f"sweep.grid.{METHOD}", "sweep.tune.train.learning_rate"
-BRIEF = {"eval.lengths": 8, "eval.position_windows": 0, "train.checkpoint_every": 12}
-
-
-def sweep(workdir, config, *words):
-    return main(["sweep", "--workdir", str(workdir), *flags(config), *map(str, words)])
-
-
-def launches(run):
-    return len(json.loads((run / "provenance.json").read_text())["launches"])
+from tests.sweeps.helpers import BRIEF, METHODS, RATES, launches, sweep
 
 
 @pytest.fixture
 def in_process(monkeypatch):
     """Spares each task the start of a Python."""
 
-    def run_all(board, flat, numbers, places):
-        for number in numbers:
+    def run_all(board, tasks, places):
+        for number in map(board.tasks.index, tasks):
             main(["sweep", "--workdir", str(board.root), "--index", str(number)])
 
     monkeypatch.setattr(processes, "run_all", run_all)
@@ -128,84 +111,3 @@ def test_two_hosts_take_each_point_together(tiny, tmp_path):
         finish(process)
     assert [row["seed"] for row in RESULTS.read(root)] == [0, 1]
     assert not list(cache.glob("*")), "a cached step deadlocks CPU hosts under JAX 0.12"
-
-
-@pytest.fixture
-def cluster(tmp_path, monkeypatch):
-    """sbatch keeps its script, squeue lists a file, and scontrol logs its words."""
-    folder = tmp_path / "bin"
-    folder.mkdir()
-    scripts = {
-        "sbatch": 'n=$(ls ./*.sh 2>/dev/null | wc -l); cp "$1" $n.sh; echo Submitted batch job 7$n',
-        "squeue": "cat queue",
-        "srun": "exit 1",
-    }
-    for name, script in scripts.items():
-        (folder / name).write_text(f"#!/bin/sh\ncd {shlex.quote(str(folder))}\n{script}\n")
-        (folder / name).chmod(0o755)
-    (folder / "queue").write_text("")
-    monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    return folder
-
-
-def test_slurm_gets_two_arrays_and_no_job_twice(tiny, tmp_path, cluster, capsys):
-    options = {"partition": "long", "account": "lab", "minutes": 90, "gpus": 4, "array_limit": 3}
-    config = tiny | {f"sweep.slurm.{name}": value for name, value in options.items()}
-    config |= {"sweep.slurm.setup": "['module load cuda']", "sweep.executor": "slurm"}
-    config |= {METHODS: "rope,alibi", RATES: "0.1,0.2", "sweep.seeds": "0,1,2"}
-    assert sweep(tmp_path / "sweep", config) == 0
-    trials, runs = ((cluster / f"{n}.sh").read_text() for n in (0, 1))
-    for flag in ("partition=long", "account=lab", "time=90", "gpus-per-node=4", "array=0-3%3"):
-        assert f"#SBATCH --{flag}\n" in trials
-    assert "\nmodule load cuda\n" in trials
-    assert "dependency" not in trials
-    assert "--dependency=afterany:70\n" in runs
-    assert "--array=0-5%3\n" in runs
-    (cluster / "queue").write_text("70_3\n" + "".join(f"71_{i}\n" for i in range(1, 6)))
-    capsys.readouterr()
-    assert sweep(tmp_path / "sweep", {}, "--status") == 0
-    assert capsys.readouterr().out.count("queued") == 6
-    assert sweep(tmp_path / "sweep", config) == 0
-    assert "Submitted 4 job(s)" in capsys.readouterr().err
-    assert "--dependency=afterany:70:72\n" in (cluster / "3.sh").read_text()
-
-
-@pytest.mark.slow
-def test_submitits_jobs_run_and_the_last_one_reports(tiny, tmp_path, cluster, monkeypatch):
-    def local(board, options, after):
-        executor = submitit.LocalExecutor(tmp_path / "jobs")
-        executor.update_parameters(timeout_min=10)
-        return executor
-
-    monkeypatch.setattr(slurm, "executor", local)
-    config = tiny | BRIEF | {METHODS: "rope,alibi", "sweep.executor": "slurm"}
-    assert sweep(tmp_path / "sweep", config) == 0
-    assert not RESULTS.read(tmp_path / "sweep")
-    for job in json.loads((tmp_path / "sweep" / slurm.JOBS).read_text()).values():
-        os.waitpid(int(job), 0)
-    assert {row["method"] for row in RESULTS.read(tmp_path / "sweep")} == {"rope", "alibi"}
-
-
-@pytest.mark.slow
-def test_a_job_out_of_time_saves_before_it_is_requeued(tiny, tmp_path, cluster):
-    endless = {"train.steps": 10**6, "train.checkpoint_every": 10**6, "train.validate_every": 10**6}
-    flat = merged(tiny | endless | {METHODS: "rope", "sweep.executor": "slurm"}, {})
-    executor = submitit.LocalExecutor(tmp_path / "jobs")
-    executor.update_parameters(timeout_min=30)
-    job, run = (
-        executor.submit(slurm.SlurmTask(flat, str(tmp_path / "s"), 0)),
-        tmp_path / "s" / "rope,seed=0",
-    )
-    try:
-        wait_until(Metrics(run).read, job._process)
-        (task,) = psutil.Process(int(job.job_id)).children()
-        task.send_signal(signal.SIGUSR2)  # as Slurm does
-        wait_until(lambda: launches(run) == 2, job._process)
-        resumed_at = json.loads((run / "provenance.json").read_text())["launches"][1]["step"]
-        assert Checkpoints(run).steps() == [resumed_at]
-    finally:  # `job.cancel()` leaves the requeued job's processes behind
-        controller = psutil.Process(int(job.job_id))
-        for process in [controller, *controller.children(recursive=True)]:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()

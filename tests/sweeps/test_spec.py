@@ -1,6 +1,6 @@
 import pytest
 
-import posemb
+import posemb.sweeps.run  # loaded under capsys, submitit would close the stream that absl logs to
 from posemb.cli.main import main
 from posemb.config.experiment import resolve
 from posemb.config.files import read_config
@@ -29,6 +29,7 @@ def test_points_times_grid_times_seeds_have_stable_readable_names(tmp_path):
 
 def test_a_name_is_one_safe_folder_and_differs_when_its_values_do():
     specs = ["../a/m.py:X", "b/m.py:X", "m.py:X", "m.py_X", "$(x) y", "..", "x" * 300, "x" * 301]
+    specs += ["caf\udce9.py:X", "caf\udce8.py:X"]  # as Python holds names that are not UTF-8
     names = [name_of({METHOD: spec}) for spec in specs]
     assert len(set(names)) == len(specs)
     assert all(0 < len(n) < 130 and not {*"/$( :"} & {*n} and n[0] != "." for n in names)
@@ -49,12 +50,35 @@ def test_a_name_is_one_safe_folder_and_differs_when_its_values_do():
         ({GRID + "model.kv_heads": "1,3"}, "kv_heads=3,seed=0: model.kv_heads=3 does not divide"),
         ({"sweep.seeds": "0,1", "sweep.slurm.partition": "a"}, "needs sweep.executor=slurm"),
         ({"sweep.tune.data.source": "a,b"}, "no common validation loss"),
+        ({"sweep.seeds": "0,1", "sweep.workers": 2000}, "sweep.workers must be from 1 to 1,024"),
+        ({GRID + "model.rotary_percentage": 1, GRID + OPTION + "rotary_percentage": 0.5}, "two"),
     ],
 )
 def test_a_bad_point_stops_the_sweep_before_any_starts(tiny, tmp_path, capsys, section, message):
     assert main(["sweep", "--workdir", str(tmp_path / "sweep"), *flags(tiny | section)]) == 2
     assert message in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("listed", ["2024,1e3,true", ["2024", "1e3", "true"]])
+def test_a_grids_text_stays_text(listed):
+    key = "data.eval_source"
+    points = parse(merged({GRID + key: listed}, {})).points
+    assert [point[key] for point in points] == ["2024", "1e3", "true"]
+
+
+def test_runs_are_named_as_a_sweep_names_them(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = ["sweep/rope,base=500,seed=0", "sweep/rope", "lr=1", "sweep/seed=1", "lr[3e-3]/a"]
+    for name in names:
+        (tmp_path / name).mkdir(parents=True)
+    for wanted in (names[:1], names):
+        assert parse(merged({}, {"sweep.runs": ",".join(wanted)})).runs == tuple(wanted)
+
+
+def test_a_range_too_long_for_a_sweep_is_not_listed():
+    with pytest.raises(posemb.UsageError, match="may have 10,000 points"):
+        merged({"sweep": {"seeds": range(10**18)}}, {})
 
 
 def test_a_dry_run_lists_trials_then_runs_and_writes_nothing(tiny, tmp_path, capsys):

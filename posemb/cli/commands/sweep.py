@@ -2,7 +2,6 @@
 
 from argparse import ArgumentParser, Namespace
 
-from posemb import hosts
 from posemb.cli.shared import (
     Overrides,
     add_config,
@@ -41,26 +40,21 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
     root = locate(arguments.workdir)
     given = arguments.config is not None or overrides
     flat = spec.merged(config_of(arguments), overrides) if given else run.stored_sweep(root)
+    board = run.board_of(flat, root)
+    if arguments.status:
+        return run.print_status(board)
+    keep_compiled_programs()
     if arguments.dry_run:
-        keep_compiled_programs()
-        worker, lines = run.dry_run(flat, root, arguments.target)
-        run.print_status(worker.board)
+        lines = run.dry_run(board, arguments.target)
+        run.print_status(board)
         return show_lines(lines)
-    if arguments.index is not None or hosts.count() > 1:
-        keep_compiled_programs()
-    else:
-        run.keep_off_accelerators()
     if arguments.index is not None:
-        if findings := run.do_one(flat, root, arguments.index, reports=True):
+        if findings := run.do_index(board, flat, arguments.index):
             show_report(findings, root)
         return
-    worker = run.checked_worker(flat, root, every_point=not arguments.status)
-    if arguments.status:
-        run.print_status(worker.board)
-        return
-    findings = run.do_all(worker, flat)
-    run.print_status(worker.board)
-    if findings:
-        show_report(findings, root)
-    if findings or worker.sweep.executor == "local":
-        run.require_success(worker.board)
+    ended = run.do_all(board, flat)
+    run.print_status(board)
+    if ended:
+        if findings := run.report(board):
+            show_report(findings, root)
+        run.require_success(board)
