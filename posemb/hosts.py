@@ -10,7 +10,6 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from posemb import console
 from posemb.errors import RunError, require
 
 Result = TypeVar("Result")
@@ -93,7 +92,7 @@ def _own_gpus() -> list[int] | None:
     )
     each, idle = divmod(seen, tasks)
     if idle:
-        console.note(f"{tasks} tasks take {each} of {seen} GPUs each, which leaves {idle} idle.")
+        print(f"{tasks} tasks share {seen} GPUs, which leaves {idle} idle.", file=sys.stderr)
     return list(range(rank * each, (rank + 1) * each))
 
 

@@ -64,6 +64,11 @@ def test_the_tasks_of_a_node_share_out_its_gpus(chosen, env, gpus, named):
     assert chosen(env, *named) == gpus
 
 
+def test_gpus_that_stay_idle_are_noted(chosen, capsys):
+    chosen(srun("3", 0, "0,1,2,3"))
+    assert "leaves 1 idle" in capsys.readouterr().err
+
+
 def test_more_tasks_than_gpus_are_refused(chosen):
     with pytest.raises(posemb.UsageError, match="8 tasks on one node would share 4 GPUs"):
         chosen(srun("8", 0, "0,1,2,3"))

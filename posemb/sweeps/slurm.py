@@ -106,7 +106,7 @@ def submit(board: Board) -> int:
     Each array waits for the one before, so runs follow their trials and array_limit holds for all.
     """
     queued, size = in_queue(board), board.sweep.slurm.array_size
-    jobs, previous, after = dict(queued), set(), set()
+    jobs, previous, after = dict(queued), set[str](), set[str]()
     for kinds in STAGES:
         tasks = [task for task in board.unsettled(*kinds) if task.name not in queued]
         for part in (tasks[start : start + size] for start in range(0, len(tasks), size)):
