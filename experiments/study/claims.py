@@ -27,8 +27,8 @@ class Evidence:
         for entry in comparison.entries:
             curve = entry.curve
             prefixes = {"": "", f"block: mask_block={curve.train_length // 2}": "masked "}
-            if curve.rows[0]["variant"] in prefixes and curve.seeds == SEEDS:
-                self.entries[prefixes[curve.rows[0]["variant"]] + curve.method] = entry
+            if curve.key.variant in prefixes and curve.seeds == tuple((seed,) for seed in SEEDS):
+                self.entries[prefixes[curve.key.variant] + curve.method] = entry
 
     def sample(self, name, multiple):
         if name not in self.entries:

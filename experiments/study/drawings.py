@@ -12,8 +12,10 @@ from posemb.report import charts, figures
 def headline(decoders):
     """The main methods as trained, under their own names."""
     comparison = latest(decoders)
-    verdicts = [one for one in comparison.verdicts if not one.curve.rows[0]["variant"]]
-    names = [v.curve.method + ", rescaled" * ("max_distance" in v.curve.title) for v in verdicts]
+    verdicts = [one for one in comparison.verdicts if not one.curve.key.variant]
+    names = [
+        v.curve.method + ", rescaled" * ("max_distance" in v.curve.key.options) for v in verdicts
+    ]
     curves = [dataclasses.replace(v.curve, title=n) for v, n in zip(verdicts, names, strict=True)]
     figure = Figure(figsize=(13, 4.4), layout="constrained")
     whole, close, bars = figure.subplots(1, 3, width_ratios=(1, 1, 1.1))

@@ -12,6 +12,7 @@ from drawings import both_axes, exact_matches, headline
 from posemb.report import canvas, charts, figures, insides, markup, records
 from posemb.report.curves import panels
 from posemb.report.findings import findings_of
+from posemb.report.keys import stored
 from posemb.report.merge import find_runs
 from posemb.report.sheets import Sheet, with_interval
 from posemb.report.verdicts import LEAST_GAIN
@@ -49,7 +50,7 @@ def method_of(run):
 
 def write_rows(path, rows):
     """Rounded, and without the columns that are empty."""
-    rows = list(rows)
+    rows = stored(rows)
     used = [name for name in rows[0] if any(row[name] not in (None, "") for row in rows)]
     rows = [{n: round(r[n], 5) if isinstance(r[n], float) else r[n] for n in used} for r in rows]
     Table(path.name, {}, ()).write(storage.locate(path.parent), rows)

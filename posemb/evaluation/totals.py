@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
-from scipy.special import stdtrit  # Student's t; scipy.stats takes a second to import
 
+from posemb.report.intervals import Sample, difference
+from posemb.report.records import columns
 from posemb.runs.results import Row
 
 LARGEST_LOSS = math.log(sys.float_info.max)  # whose perplexity is still finite
@@ -56,14 +57,9 @@ def summary(totals: Totals | str, answers: bool = False) -> Row:
 
 
 def source_gain(true: Totals, shuffled: Totals) -> Row:
-    """Nats per target that the true source saves, with a paired 95% interval over examples."""
-    saved, counts = shuffled.nats - true.nats, true.counts
-    gain = saved.sum() / counts.sum()
-    # The standard error of a ratio of sums, since examples may differ in their number of targets.
-    error = np.std(saved - gain * counts, ddof=1) / len(counts) ** 0.5 / counts.mean()
-    margin = stdtrit(len(counts) - 1, 0.975) * error
-    return {
-        "gain": float(gain),
-        "gain_low": float(gain - margin),
-        "gain_high": float(gain + margin),
-    }
+    """Nats per target that the true source saves, with the interval that a report gives it.
+
+    The entries are those of documents.csv, since one document's examples are not independent.
+    """
+    worse, better = (Sample(((0,),), one.nats[None], one.counts) for one in (shuffled, true))
+    return columns("gain", difference(worse, better))

@@ -14,6 +14,8 @@ from matplotlib.figure import Figure
 DPI = 130
 SETTINGS: Any = {
     "text.parse_math": False,  # names are text, $ included
+    "text.usetex": False,  # whatever a matplotlibrc says
+    "axes.formatter.use_mathtext": False,
     "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -32,6 +34,14 @@ def content(figure: Figure, kind: str) -> bytes:
     metadata = {"CreationDate": None} if kind == "pdf" else None
     figure.savefig(file, format=kind, dpi=DPI, metadata=metadata)
     return file.getvalue()
+
+
+def is_ours(file: bytes) -> bool:
+    """Whether `content` made it, in any release: few others use its resolution, or omit dates."""
+    if file.startswith(b"%PDF"):
+        return b"Matplotlib" in file and b"/CreationDate" not in file
+    per_metre = round(DPI / 0.0254).to_bytes(4)
+    return b"Software\0Matplotlib" in file and b"pHYs" + 2 * per_metre in file
 
 
 def small_plots(

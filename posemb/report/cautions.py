@@ -1,9 +1,10 @@
 """What a reader must know before trusting a ranking."""
 
-import itertools
+import collections
 from collections.abc import Iterable, Iterator, Sequence
 
 from posemb.report.comparison import Comparison, Entry
+from posemb.report.keys import RunKey
 
 MOST_NAMED = 4
 
@@ -27,21 +28,24 @@ def _named(entries: Iterable[Entry]) -> str:
 
 def _refusals(comparisons: Sequence[Comparison]) -> Iterator[str]:
     """Models that meet in no panel have no common ground."""
-    members = [
-        {(e.curve.rows[0]["label"], e.curve.rows[0]["variant"]): e for e in one.entries}
-        for one in comparisons
-    ]
-    met = {pair for some in members for pair in itertools.product(some, some)}
-    for first, second in itertools.combinations(members, 2):
-        apart = [(a, b) for a in first for b in second if (a, b) not in met]
-        if apart:
+    entries: dict[RunKey, Entry] = {}
+    places = collections.defaultdict(set)
+    for number, comparison in enumerate(comparisons):
+        for entry in comparison.entries:
+            entries.setdefault(entry.curve.key, entry)
+            places[entry.curve.key].add(number)
+    alike = collections.defaultdict(list)
+    for key, entry in entries.items():
+        alike[frozenset(places[key])].append(entry)
+    for ours in list(alike):
+        some = alike.pop(ours)
+        if apart := [e for theirs, others in alike.items() if not ours & theirs for e in others]:
             yield (
-                f"Not ranked against each other: ({_named({first[a]: 0 for a, _ in apart})}) and "
-                f"({_named({second[b]: 0 for _, b in apart})}). Their evaluation text, tokenizer "
-                "or protocol differs. Evaluate them alike; across tokenizers, use "
-                "eval.protocols=nonoverlapping and eval.targets=0 on the same documents."
+                f"Not ranked against each other: ({_named(some)}) and ({_named(apart)}). "
+                "Their evaluation text, tokenizer or protocol differs. Evaluate them alike; "
+                "across tokenizers, use eval.protocols=nonoverlapping and eval.targets=0 on the "
+                "same documents."
             )
-            met |= {*apart, *((b, a) for a, b in apart)}
 
 
 def _of_sources(comparison: Comparison, tolerance: float) -> Iterator[str]:
@@ -74,6 +78,13 @@ def _of_one(comparison: Comparison) -> Iterator[str]:
                 f"{entry.curve.title}: {entry.absent} more seed(s) were not evaluated on "
                 f"{comparison.panel.caption}. Evaluate them all alike."
             )
+        if not entry.curve.independent:
+            yield (
+                f"{entry.curve.title}: its {len(entry.runs)} runs are not independent, since they "
+                f"share an ancestor or a seed ({len(entry.parents)} parent(s), "
+                f"{entry.curve.draws[-1]} fine-tuning seed(s)). Runs that share one count as a "
+                "single draw of it, and intervals leave out the noise of one that all share."
+            )
     for term in dict.fromkeys(term for entry in entries for term in entry.unequal):
         names = _named(entry for entry in entries if term in entry.unequal)
         yield f"Unequal {term}, against the baseline {baseline.curve.title}: {names}."
@@ -83,7 +94,7 @@ def _of_one(comparison: Comparison) -> Iterator[str]:
     if alone := [entry for entry in entries if len(entry.runs) == 1]:
         names = "every model" if len(alone) == len(entries) else _named(alone)
         yield f"One seed, so exploratory: {names}. Their own intervals leave out seed noise."
-    if any(len(entry.runs) == 2 for entry in entries):
+    if any(2 in entry.curve.draws for entry in entries):
         yield (
             "Two seeds say so little of seed noise that even a large gap may go undetected. "
             "A third narrows that margin about fourfold."
@@ -95,6 +106,11 @@ def _of_one(comparison: Comparison) -> Iterator[str]:
         )
     if bare := [entry for entry in entries if set(entry.curve.by_seed) - set(entry.scores)]:
         yield f"No documents.csv, so no intervals: {_named(bare)}. Run `posemb eval` again."
+    if lone := [e for e in entries if not all(score.bounded for score in e.scores.values())]:
+        yield (
+            "Nearly all targets are in one window or document, so no intervals and no verdicts: "
+            f"{_named(lone)}. Raise eval.targets, or evaluate on more documents."
+        )
     if comparison.panel.protocol in ("nonoverlapping", "sliding"):
         yield (
             f"Under the {comparison.panel.protocol} protocol the loss can fall with length for a "

@@ -55,7 +55,7 @@ def _ends(found: Estimate, scale: float = 1) -> list[float]:
 
 def differences(comparison: Comparison) -> Figure | None:
     panel, baseline, rivals = comparison.panel, comparison.baseline, comparison.rivals
-    lengths = [n for n in panel.axis if any(n in entry.differences for entry in rivals)]
+    lengths = sorted({n for e in rivals for n, found in e.differences.items() if found.bounded})
     if not lengths:
         return None
     scale, names = 100 if panel.metric in RATES else 1, [entry.curve.title for entry in rivals]
@@ -69,7 +69,8 @@ def differences(comparison: Comparison) -> Figure | None:
     for axes, length in zip(grid, lengths, strict=False):
         axes.axvline(0, color="grey", linewidth=1)
         for row, entry in enumerate(rivals):
-            if (found := entry.differences.get(length)) is None:
+            found = entry.differences.get(length)
+            if found is None or not found.bounded:
                 words = comparison.reading(entry, length)
                 place: Any = {"transform": axes.get_yaxis_transform(), "va": "center"}
                 axes.text(0.98, row, words, size=7, color="grey", ha="right", **place)

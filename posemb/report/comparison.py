@@ -1,23 +1,20 @@
 """Compares the curves of one panel: intervals, differences from a baseline, and unequal terms."""
 
 import dataclasses
-import math
-import re
+import functools
 import statistics
-from collections.abc import Mapping
+from typing import NamedTuple
 
 from posemb.errors import require
 from posemb.report.curves import RATES, Curve, Panel
-from posemb.report.facts import Facts
-from posemb.report.intervals import Estimate, difference, estimate
+from posemb.report.facts import Facts, FactsOfRuns
+from posemb.report.intervals import NO_INTERVAL, Estimate, difference, estimate
 from posemb.report.samples import Samples
 from posemb.report.verdicts import SAME_TARGETS, Verdict, verdict
 
 DEFAULT_BASELINE = "rope"
 SIZE_TOLERANCE = 0.05  # a position table alone seldom adds more to a model
 NO_DIFFERENCE = "no detectable difference"
-
-FactsOfRuns = Mapping[tuple[str, int], Facts]  # by label and seed
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -31,7 +28,11 @@ class Entry:
     source_gains: dict[int, Estimate]  # a shuffled source's loss, minus this curve's
     verdict: Verdict | None
 
-    @property
+    @functools.cached_property
+    def parents(self) -> set[str | None]:
+        return {run.parent for run in self.runs}
+
+    @functools.cached_property
     def tokens_per_second(self) -> float | None:
         speeds = [run.tokens_per_second for run in self.runs if run.tokens_per_second]
         return statistics.median(speeds) if speeds else None
@@ -59,27 +60,34 @@ class Comparison:
             lacking = [e for e in (entry, self.baseline) if length not in e.curve.by_seed]
             whose = "" if not lacking or lacking[0] is entry else "baseline: "
             return whose + (lacking[0].curve.why_not(length) if lacking else "no documents.csv")
-        if math.isinf(found.high):
-            return "no interval"
+        if not found.bounded:
+            return NO_INTERVAL
         if not found.excludes(0):
             return NO_DIFFERENCE
         word = "better" if (found.value > 0) == (self.panel.metric in RATES) else "worse"
-        alone = min(len(entry.runs), len(self.baseline.runs)) == 1
-        same_weights = entry.curve.rows[0]["label"] == self.baseline.curve.rows[0]["label"]
-        return word + ", on one seed" * (alone and not same_weights)
+        return word + ", on one seed" * _on_one_seed(entry, self.baseline)
+
+
+def _on_one_seed(a: Entry, b: Entry) -> bool:
+    """Whether the luck of one seed, be it an ancestor's, could be all that sets them apart."""
+    if a.curve.key.label == b.curve.key.label:  # variants of the same weights
+        return False
+    if min(len(a.runs), len(b.runs)) == 1:
+        return True
+    return a.parents != b.parents and 1 in (a.curve.draws[0], b.curve.draws[0])
 
 
 def choose_baseline(panel: Panel, name: str | None) -> Curve | None:
     curves = [curve for curve in panel.curves if not curve.control]
     if name is None:  # never by its result, which would bias every difference
         return min(
-            curves,
-            key=lambda c: (-len(c.seeds), " → " in c.title, c.method != DEFAULT_BASELINE),
+            curves, key=lambda c: (-len(c.seeds), _distance(c), c.method != DEFAULT_BASELINE)
         )
-    plain = [curve for curve in curves if " → " not in curve.title] or curves
+    nearest = min(map(_distance, curves))
+    plain = [curve for curve in curves if _distance(curve) == nearest]
     found = (
         [curve for curve in curves if name == curve.title]
-        or [c for c in plain if name == c.rows[0]["label"].rpartition(" #")[0] == c.method]
+        or [c for c in plain if name == c.key.name == c.method]
         or [c for c in plain if any(name in (r["run"], r["label"], c.method) for r in c.rows)]
         or [curve for curve in curves if name == curve.method]
     )
@@ -91,6 +99,12 @@ def choose_baseline(panel: Panel, name: str | None) -> Curve | None:
     return found[0] if found else None
 
 
+def _distance(curve: Curve) -> tuple[bool, bool, bool]:
+    """From the model as trained, on its test split."""
+    key = curve.key
+    return not key.as_trained, bool(key.without_text), bool(key.text)
+
+
 def compare(
     panel: Panel, samples: Samples, facts: FactsOfRuns, baseline: str | None, tolerance: float
 ) -> Comparison:
@@ -99,9 +113,11 @@ def compare(
     assert base is not None
 
     def runs(curve: Curve) -> list[Facts]:
-        found = [facts[curve.rows[0]["label"], seed] for seed in curve.seeds]
-        unfinished = re.search(r"(?:^| )step=(\d+)", curve.rows[0]["variant"])
-        return [run.at_step(int(unfinished[1])) for run in found] if unfinished else found
+        found, step = [facts[curve.key.label][seed] for seed in curve.seeds], curve.key.step
+        return found if step is None else [run.at_step(step) for run in found]
+
+    base_terms = _terms(base, runs(base))
+    controls = {curve.key: curve for curve in panel.curves if curve.control}
 
     def minus(a: Curve | None, b: Curve, metric: str) -> dict[int, Estimate]:
         if a is None or a is b:
@@ -111,16 +127,15 @@ def compare(
 
     def entry(curve: Curve) -> Entry:
         own = {n: samples.of(curve, n, panel.metric) for n in curve.points}
-        title = f"{curve.title}, shuffled source"
-        shuffled = next((c for c in panel.curves if c.control and c.title == title), None)
+        shuffled = controls.get(curve.key)
         judged = panel.protocol in SAME_TARGETS and panel.metric == "loss"
         return Entry(
             curve,
             runs(curve),
-            absent=sum(label == curve.rows[0]["label"] for label, _ in facts) - len(curve.seeds),
+            absent=len(facts[curve.key.label]) - len(curve.seeds),
             scores={n: estimate(sample) for n, sample in own.items() if sample},
             differences=minus(curve, base, panel.metric),
-            unequal=_unequal(curve, runs(curve), base, runs(base)),
+            unequal=_unequal(_terms(curve, runs(curve)), base_terms),
             source_gains={} if panel.metric == "accuracy" else minus(shuffled, curve, "loss"),
             verdict=verdict(curve, samples, tolerance)
             if judged and max(curve.points) > curve.train_length
@@ -132,13 +147,26 @@ def compare(
     return Comparison(panel, chosen, entries, *_units(panel, samples))
 
 
-def _unequal(curve: Curve, runs: list[Facts], base: Curve, base_runs: list[Facts]) -> list[str]:
-    ours, theirs = runs[0], base_runs[0]
-    budgets = [{run.tokens for run in some if run.tokens} for some in (runs, base_runs)]
+class Terms(NamedTuple):
+    """What a fair comparison holds equal."""
+
+    mask: str
+    length: int
+    budgets: set[int]
+    parameters: int
+    corpus: str
+
+
+def _terms(curve: Curve, runs: list[Facts]) -> Terms:
+    budgets, first = {run.tokens for run in runs if run.tokens}, runs[0]
+    return Terms(curve.rows[0]["mask"], curve.train_length, budgets, first.parameters, first.corpus)
+
+
+def _unequal(ours: Terms, theirs: Terms) -> list[str]:
     terms = {
-        "mask": curve.rows[0]["mask"] != base.rows[0]["mask"],
-        "training length": curve.train_length != base.train_length,
-        "token budget": all(budgets) and budgets[0] != budgets[1],
+        "mask": ours.mask != theirs.mask,
+        "training length": ours.length != theirs.length,
+        "token budget": ours.budgets and theirs.budgets and ours.budgets != theirs.budgets,
         "model size": abs(ours.parameters / theirs.parameters - 1) > SIZE_TOLERANCE,
         "training data": ours.corpus != theirs.corpus,
     }

@@ -2,10 +2,12 @@
 
 import collections
 import dataclasses
+import functools
 import math
 import statistics
 from collections.abc import Iterable
 
+from posemb.report.keys import Lineage, RunKey, printable
 from posemb.runs.results import Row
 
 METRICS = {
@@ -27,12 +29,26 @@ class Curve:
     bits: dict[int, float]  # per byte, where it is known
 
     @property
-    def seeds(self) -> tuple[int, ...]:
-        return tuple(sorted({row["seed"] for row in self.rows}))
+    def key(self) -> RunKey:
+        return self.rows[0]["run_key"]
+
+    @functools.cached_property
+    def seeds(self) -> tuple[Lineage, ...]:
+        return tuple(sorted({row["lineage"] for row in self.rows}))
+
+    @functools.cached_property
+    def draws(self) -> list[int]:
+        """For each place in its runs' lineages, how many different values it has."""
+        return [len(set(values)) for values in zip(*self.seeds, strict=True)]
+
+    @property
+    def independent(self) -> bool:
+        return min(self.draws) == len(self.seeds)
 
     @property
     def name(self) -> str:
-        return self.title + (f" ({len(self.seeds)} seeds)" if len(self.seeds) > 1 else "")
+        count, word = len(self.seeds), "seeds" if self.independent else "related runs"
+        return self.title + f" ({count} {word})" * (count > 1)
 
     @property
     def method(self) -> str:
@@ -73,7 +89,7 @@ class Panel:
             f"{self.tokens:,} targets {self.targets}" if self.tokens else f"targets {self.targets}"
         )
 
-    @property
+    @functools.cached_property
     def axis(self) -> list[int]:
         return sorted({x for curve in self.curves for x in curve.points})
 
@@ -100,9 +116,8 @@ def grouped(rows: Iterable[Row], *columns: str) -> list[list[Row]]:
 
 
 def panels(rows: list[Row], protocol: str | None = None) -> list[Panel]:
-    """Rows of results.csv, or bins of the table that `protocol` names."""
-    rows = _without_shared_text(rows)
-    labels, by_distance = {row["label"] for row in rows}, protocol == "by_distance"
+    """Keyed rows of results.csv, or bins of the table that `protocol` names."""
+    titles, by_distance = titles_of(rows), protocol == "by_distance"
     axis, found = "last" if protocol else "length", []
     alike = ("protocol", "targets", "start_token", "length" * by_distance)
     for group in grouped(map(_placed, rows), *alike):
@@ -113,43 +128,33 @@ def panels(rows: list[Row], protocol: str | None = None) -> list[Panel]:
         answers = any(row.get("exact_match") is not None for row in group)
         for metric in (RATES if answers else ("loss",))[: 1 if protocol else None]:
             name = protocol or first["protocol"]
-            found.append(_panel(group, name, metric, targets, axis, labels))
+            found.append(_panel(group, name, metric, targets, axis, titles))
     # Other tokenizers have other targets, which compare only if they spell the same bytes.
     whole = [r for r in rows if r.get("text") and (r["bits_per_byte"] or r["status"] != "ok")]
     for group in grouped(whole, "protocol", "text", "stride", "start_token"):
         if len({row["targets"] for row in group}) > 1:
             name, text = group[0]["protocol"], group[0]["text"]
-            found.append(_panel(_latest(group), name, "bits_per_byte", text, axis, labels))
+            found.append(_panel(_latest(group), name, "bits_per_byte", text, axis, titles))
     return found
-
-
-def _without_shared_text(rows: list[Row]) -> list[Row]:
-    """Text that every row was evaluated on tells no curve from another, so names leave it out."""
-    parts = [row["variant"].partition("eval_source=") for row in rows]
-    if len({marker + text for _, marker, text in parts}) > 1:
-        return rows
-    return [
-        row | {"shown_variant": own.strip()} for row, (own, _, _) in zip(rows, parts, strict=True)
-    ]
 
 
 def _latest(rows: list[Row]) -> list[Row]:
     """A run may have scored the same text in several evaluations."""
-    return [same[-1] for same in grouped(rows, "label", "variant", "seed", "length")]
+    return [same[-1] for same in grouped(rows, "run_key", "lineage", "length")]
 
 
 def _panel(
-    rows: list[Row], protocol: str, metric: str, targets: str, axis: str, labels: set[str]
+    rows: list[Row], protocol: str, metric: str, targets: str, axis: str, titles: dict[RunKey, str]
 ) -> Panel:
     counts = {row["tokens"] for row in rows if row["status"] == "ok"}
-    curves = grouped(rows, "label", "variant", "control")
+    curves = grouped(rows, "run_key", "control")
     return Panel(
         protocol=protocol,
         metric=metric,
         targets=targets,
         tokens=min(counts) if len(counts) == 1 else None,
         train_lengths=sorted({row["train_length"] for row in rows}),
-        curves=[_curve(some, axis, metric, labels) for some in curves],
+        curves=[_curve(some, axis, metric, titles[some[0]["run_key"]]) for some in curves],
     )
 
 
@@ -160,18 +165,22 @@ def _placed(row: Row) -> Row:
     return row
 
 
-def title_of(row: Row, labels: set[str]) -> str:
-    short = row["label"].rpartition(" #")[0]
-    # A label's hash is shown only where it is all that tells two apart.
-    alone = sum(other.rpartition(" #")[0] == short for other in labels) == 1
-    name = short if alone else row["label"]
-    name += f" [{row['unequal']}]" if row.get("unequal") else ""
-    name += f" → {variant}" if (variant := row.get("shown_variant", row["variant"])) else ""
-    return name + (", shuffled source" if row.get("control") else "")
+def titles_of(rows: list[Row]) -> dict[RunKey, str]:
+    """A label's hash and the evaluation's text are shown only where they tell models apart."""
+    unequal = {row["run_key"]: row.get("unequal") for row in reversed(rows)}
+    namesakes = collections.Counter({key.label: key.name for key in unequal}.values())
+    one_text = len({key.text for key in unequal}) == 1
+    titles = {}
+    for key, settings in unequal.items():
+        title = key.name if namesakes[key.name] == 1 else key.label
+        title += f" [{settings}]" if settings else ""
+        variant = key.without_text if one_text else key.variant
+        titles[key] = printable(f"{title} → {variant}" if variant else title)
+    return titles
 
 
-def _curve(rows: list[Row], axis: str, metric: str, labels: set[str]) -> Curve:
-    seeds = {row["seed"] for row in rows}
+def _curve(rows: list[Row], axis: str, metric: str, title: str) -> Curve:
+    seeds = {row["lineage"] for row in rows}
     points: dict[int, float | str] = {}
     by_seed, bits = {}, {}
     for group in grouped(rows, axis):
@@ -185,4 +194,5 @@ def _curve(rows: list[Row], axis: str, metric: str, labels: set[str]) -> Curve:
         by_seed[x] = [row[metric] for row in group]
         if metric == "loss" and all(row.get("bits_per_byte") is not None for row in group):
             bits[x] = statistics.fmean(row["bits_per_byte"] for row in group)
-    return Curve(title_of(rows[0], labels), rows, dict(sorted(points.items())), by_seed, bits)
+    title += ", shuffled source" if rows[0].get("control") else ""
+    return Curve(title, rows, dict(sorted(points.items())), by_seed, bits)

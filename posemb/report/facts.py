@@ -1,5 +1,6 @@
 """What each run was made of, apart from its results, and where runs are unequal."""
 
+import collections
 import dataclasses
 import statistics
 from collections.abc import Mapping, Sequence
@@ -7,8 +8,14 @@ from typing import Any
 
 from etils.epath import Path
 
+from posemb.report.keys import Lineage, parse
 from posemb.runs.metrics import Metrics
-from posemb.runs.provenance import read_provenance
+
+METHOD = "position_embedding_type"
+
+Provenance = Mapping[str, Any]
+# The runs that a setting is compared among: all, or for an option those of one stack and method.
+Peers = tuple[str, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,10 +27,14 @@ class Facts:
     hardware: str
     corpus: str
     diverged: bool
+    parent: str | None  # a revision of the weights that it began from
 
     def at_step(self, step: int) -> "Facts":
         tokens = self.tokens and self.tokens // self.steps * step
         return dataclasses.replace(self, tokens=tokens, steps=step)
+
+
+FactsOfRuns = Mapping[str, Mapping[Lineage, Facts]]  # by label
 
 
 def _hardware(launch: Mapping[str, Any]) -> str:
@@ -32,8 +43,8 @@ def _hardware(launch: Mapping[str, Any]) -> str:
     return f"{count} x {name}" if count > 1 else name
 
 
-def facts_of(run: Path) -> Facts:
-    provenance, records = read_provenance(run), Metrics(run).read()
+def facts_of(run: Path, provenance: Provenance) -> Facts:
+    records = Metrics(run).read()
     logged = [record for record in records if "tokens" in record]
     steps = provenance["recipe"]["train.steps"]
     return Facts(
@@ -46,33 +57,56 @@ def facts_of(run: Path) -> Facts:
         hardware=_hardware(provenance["launches"][-1]) if provenance["launches"] else "",
         corpus=provenance["corpus_fingerprint"][:8],
         diverged=any("status" in record for record in records),
+        parent=(provenance["parent"] or {}).get("revision"),
     )
 
 
-def unequal_settings(runs: Sequence[Path]) -> dict[Path, str]:
+def ancestry(provenance: Provenance) -> Lineage:
+    """The seeds that went into a fine-tuned run's first weights. Its label leaves them out."""
+    config = (provenance["parent"] or {}).get("config")
+    if config is None:
+        return ()
+    if not (config["train.steps"] and config.get("train.init_from")):
+        return (config["seed"],)
+    # Of a grandparent, only the path is recorded. The parent's weights tell the rest.
+    return config["train.init_from"], config["seed"], provenance["parent"]["revision"]
+
+
+def unequal_settings(provenances: Sequence[Provenance]) -> list[str]:
     """Each run's values of the settings that the runs do not share and labels do not show."""
-    found = {run: read_provenance(run) for run in runs}
-    recipes = {
-        run: p["recipe"]
-        | {"corpus": p["corpus_fingerprint"][:8]}
-        | ({"parent": p["parent"]["label"]} if p["parent"] else {})
-        for run, p in found.items()
+    settings = [_settings(provenance) for provenance in provenances]
+    values, labelled = collections.defaultdict(list), set()
+    peers: collections.Counter[Peers] = collections.Counter()
+    for provenance, own in zip(provenances, settings, strict=True):
+        peers.update({among for among, _ in own})
+        shown = parse(provenance["label"]).options
+        for (among, key), value in own.items():
+            values[among, key].append(value)
+            if among and key in shown:
+                labelled.add((among, key))
+    unequal = {
+        (among, key)
+        for (among, key), some in values.items()
+        if some.count(some[0]) < peers[among] and (among, key) not in labelled
     }
-
-    def unequal(run: Path, key: str) -> bool:
-        stack, is_option, option = key.partition(".position_options.")
-        method = f"{stack}.position_embedding_type"
-        if key == "seed" or key.endswith("_type"):
-            return False
-        peers = [r for r in runs if not is_option or recipes[r].get(method) == recipes[run][method]]
-        labelled = is_option and any(f" {option}=" in found[r]["label"] for r in peers)
-        return not labelled and any(recipes[r].get(key) != recipes[run][key] for r in peers)
-
-    return {
-        run: " ".join(
+    return [
+        " ".join(
             f"{key.rpartition('.')[2]}={value}"
-            for key, value in recipe.items()
-            if unequal(run, key)
+            for (among, key), value in own.items()
+            if (among, key) in unequal
         )
-        for run, recipe in recipes.items()
-    }
+        for own in settings
+    ]
+
+
+def _settings(provenance: Provenance) -> dict[tuple[Peers, str], Any]:
+    recipe = provenance["recipe"] | {"corpus": provenance["corpus_fingerprint"][:8]}
+    recipe |= {"parent": provenance["parent"]["label"]} if provenance["parent"] else {}
+    found: dict[tuple[Peers, str], Any] = {}
+    for key, value in recipe.items():
+        stack, is_option, option = key.partition(".position_options.")
+        if is_option:
+            found[(stack, recipe[f"{stack}.{METHOD}"]), option] = value
+        elif key != "seed" and not key.endswith(METHOD):
+            found[(), key] = value
+    return found

@@ -1,5 +1,6 @@
 """Scores against length, position or distance."""
 
+import collections
 import dataclasses
 import itertools
 import math
@@ -40,18 +41,17 @@ Looks = dict[str, dict[str, Any]]
 
 def looks_of(found: list[Panel]) -> Looks:
     looks: Looks = {}
+    alike: collections.Counter[str] = collections.Counter()
     for curve in (curve for panel in found for curve in panel.curves):
-        colour, marker = style(curve.method)
-        alike = sum(look["color"] == colour for look in looks.values())
-        looks.setdefault(
-            curve.name,
-            {
+        if curve.name not in looks:
+            colour, marker = style(curve.method)
+            looks[curve.name] = {
                 "color": colour,
                 "marker": marker,
                 "markerfacecolor": "white" if curve.control else colour,
-                "linestyle": DASHES[alike % len(DASHES)],
-            },
-        )
+                "linestyle": DASHES[alike[colour] % len(DASHES)],
+            }
+            alike[colour] += 1
     return looks
 
 

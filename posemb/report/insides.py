@@ -12,7 +12,7 @@ from matplotlib.colors import Normalize, PowerNorm
 from matplotlib.figure import Figure
 
 from posemb.report.canvas import mark_training, plain_numbers, small_plots
-from posemb.report.curves import grouped, title_of
+from posemb.report.curves import grouped, titles_of
 from posemb.runs.results import Row
 
 DISTANCE = "distance + 1, in tokens; dotted: the training length"
@@ -22,10 +22,10 @@ DEPTH = matplotlib.colormaps["viridis"]
 def _models(rows: list[Row]) -> dict[str, list[Row]]:
     """Heads do not correspond across seeds, so each model shows its first seed's latest rows."""
     rows = [row for row in rows if row["status"] == "ok"]
-    labels, found = {row["label"] for row in rows}, {}
-    for group in grouped(rows, "label", "variant"):
-        own = min(grouped(group, "seed"), key=lambda some: some[0]["seed"])
-        found[title_of(group[0], labels)] = [r for r in own if r["targets"] == own[-1]["targets"]]
+    titles, found = titles_of(rows), {}
+    for group in grouped(rows, "run_key"):
+        own = min(grouped(group, "lineage"), key=lambda some: some[0]["lineage"])
+        found[titles[own[0]["run_key"]]] = [r for r in own if r["targets"] == own[-1]["targets"]]
     return found
 
 

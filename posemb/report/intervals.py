@@ -8,22 +8,30 @@ quadrature, which keeps the coverage whichever source is the larger.
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
-from scipy.special import stdtrit
+from scipy.special import stdtrit  # Student's t; scipy.stats takes a second to import
+
+from posemb.report.keys import Lineage
 
 CONFIDENCE, RESAMPLES = 0.95, 2000
 MOST_UNITS = 1000  # more are summed in groups, which leaves the spread of their mean as it is
 # An event that n trials never show may still have a rate of this over n.
 UNSEEN_RATE = -math.log((1 - CONFIDENCE) / 2)
+NO_INTERVAL = "no interval"
 
 
 class Estimate(NamedTuple):
     value: float
     low: float  # infinite if one document is all there is
     high: float
+
+    @property
+    def bounded(self) -> bool:
+        return math.isfinite(self.high)
 
     def excludes(self, value: float) -> bool:
         return not self.low <= value <= self.high
@@ -33,12 +41,12 @@ class Estimate(NamedTuple):
 class Sample:
     """A figure that is totals over weights, such as nats over targets, averaged over seeds."""
 
-    seeds: tuple[int, ...]
+    seeds: tuple[Lineage, ...]
     totals: Float[np.ndarray, "seeds units"]
     weights: Float[np.ndarray, " units"]
     is_rate: bool = False  # a share of successes
 
-    @property
+    @functools.cached_property
     def by_seed(self) -> Float[np.ndarray, " seeds"]:
         return self.totals.sum(1) / self.weights.sum()
 
@@ -58,6 +66,10 @@ class Sample:
         totals, weights = (_draws(len(starts)) @ np.add.reduceat(sums, starts)).T
         return totals / weights
 
+    @functools.cached_property
+    def seed_margin(self) -> float:
+        return _over_seeds(self.by_seed, self.seeds)
+
 
 @functools.lru_cache(maxsize=8)
 def _draws(units: int) -> Float[np.ndarray, "resamples units"]:
@@ -75,10 +87,28 @@ def _over_units(draws: Float[np.ndarray, " resamples"], units: float) -> float:
     return _margin(float(draws.var()) * units / (units - 1), units - 1)
 
 
-def _over_seeds(values: Float[np.ndarray, " seeds"]) -> float:
-    """For a mean, the corrected bootstrap has this closed form."""
-    count = len(values)
-    return _margin(float(values.var(ddof=1)) / count, count - 1) if count > 1 else 0.0
+def _sources(seeds: Sequence[Lineage]) -> set[tuple[int | str, ...]]:
+    """Each run's seed, at every stage of training."""
+    return set(zip(*seeds, strict=True))
+
+
+def _over_seeds(values: Float[np.ndarray, " seeds"], seeds: Sequence[Lineage]) -> float:
+    """For a mean, the corrected bootstrap has this closed form.
+
+    A parent's seed and a fine-tuning's are separate sources, and runs that share one are a single
+    draw of it. Sources that group the runs alike cannot be told apart, and count as one.
+    """
+    groupings = set()
+    for source in _sources(seeds):
+        numbers = {seed: number for number, seed in enumerate(dict.fromkeys(source))}
+        groupings.add(tuple(numbers[seed] for seed in source))
+    margins = []
+    for groups in sorted(groupings):
+        if len(sizes := np.bincount(groups)) > 1:
+            means = np.bincount(groups, values) / sizes
+            count = sizes.sum() ** 2 / (sizes**2).sum()  # Kish's
+            margins.append(_margin(float(means.var(ddof=1) / count), len(sizes) - 1))
+    return math.hypot(*margins)
 
 
 def _around(value: float, sample: Sample, *margins: float) -> Estimate:
@@ -90,23 +120,24 @@ def _around(value: float, sample: Sample, *margins: float) -> Estimate:
 
 def estimate(sample: Sample) -> Estimate:
     units = _over_units(sample.resampled(), sample.effective_units)
-    value, low, high = _around(sample.value, sample, units, _over_seeds(sample.by_seed))
+    value, low, high = _around(sample.value, sample, units, sample.seed_margin)
     return Estimate(value, max(low, 0), min(high, 1) if sample.is_rate else high)
 
 
 def difference(a: Sample, b: Sample) -> Estimate:
-    """`a` minus `b`, paired by unit, and by seed if both have the same seeds."""
+    """`a` minus `b`, paired by unit, and by seed if both have the same seeds at some stage."""
     value = a.value - b.value
     if not np.array_equal(a.weights > 0, b.weights > 0):
         return Estimate(value, -math.inf, math.inf)
     units = _over_units(a.resampled() - b.resampled(), min(a.effective_units, b.effective_units))
-    if a.seeds == b.seeds:
-        seeds = [_over_seeds(a.by_seed - b.by_seed)]
+    if len(a.seeds) == len(b.seeds) and _sources(a.seeds) & _sources(b.seeds):
+        both = [ours + theirs for ours, theirs in zip(a.seeds, b.seeds, strict=True)]
+        seeds = [_over_seeds(a.by_seed - b.by_seed, both)]
     elif min(len(a.seeds), len(b.seeds)) == 1:
         # The lone seed is taken to vary as the others do.
-        several = max(a, b, key=lambda sample: len(sample.seeds)).by_seed
-        seeds = [_over_seeds(several) * math.sqrt(len(several) + 1)]
+        several = max(a, b, key=lambda sample: len(sample.seeds))
+        seeds = [several.seed_margin * math.sqrt(len(several.seeds) + 1)]
     else:
-        seeds = [_over_seeds(a.by_seed), _over_seeds(b.by_seed)]
+        seeds = [a.seed_margin, b.seed_margin]
     value, low, high = _around(value, a, units, *seeds)
     return Estimate(value, max(low, -1), min(high, 1)) if a.is_rate else Estimate(value, low, high)

@@ -1,7 +1,6 @@
 """Finds runs, and writes their report's folder."""
 
 import contextlib
-import re
 from collections.abc import Iterator, Sequence
 
 from etils.epath import Path
@@ -9,6 +8,7 @@ from etils.epath import Path
 from posemb.errors import UsageError, require
 from posemb.report import markup, pictures, records
 from posemb.report.findings import Findings, findings_of
+from posemb.report.keys import printable, stored
 from posemb.report.page import page
 from posemb.report.verdicts import TOLERANCE
 from posemb.runs import storage
@@ -17,7 +17,6 @@ from posemb.runs.results import RESULTS, TABLES, Table
 PAGE = "report.html"
 SCORES, VERDICTS = Table("scores.csv", {}, ()), Table("verdicts.csv", {}, ())
 FILES = (PAGE, "tables.md", "tables.tex", *(table.name for table in (*TABLES, SCORES, VERDICTS)))
-PICTURE = re.compile(rf"({'|'.join(pictures.NAMES)})(_\d+)?\.(png|pdf)")
 SWEEP_FILE, TUNING = "sweep.json", "tuning"
 
 
@@ -46,12 +45,14 @@ def find_runs(folders: Sequence[Path]) -> list[Path]:
 
 
 def report_files(out: Path) -> list[Path]:
-    return [p for p in storage.children(out) if p.name in FILES or PICTURE.fullmatch(p.name)]
+    texts = [path for path in storage.children(out) if path.name in FILES]
+    return texts + pictures.drawn_in(out, pictures.IN_A_REPORT)
 
 
 def check_destination(out: Path) -> None:
     """A report may replace an earlier report, and nothing else."""
-    free = not report_files(out)
+    names = [path.name for path in storage.children(out)]
+    free = not any(name in FILES or pictures.IN_A_REPORT.fullmatch(name) for name in names)
     with contextlib.suppress(UsageError):
         free = free or any("unequal" in row for row in RESULTS.read(out))  # only a report has it
     require(
@@ -71,11 +72,11 @@ def report(
     check_destination(out)
     found = findings_of(runs, baseline, tolerance, missing)
     drawn = pictures.pictures(found.tables, found.comparisons, ("png", "pdf"))
-    tables = [(table, found.tables[table.name]) for table in TABLES]
+    tables = [(table, stored(found.tables[table.name])) for table in TABLES]
     tables.append((SCORES, list(records.scores(found.comparisons))))
     tables.append((VERDICTS, list(records.verdicts(found.comparisons, tolerance))))
     texts = {
-        PAGE: page(out.name, found, drawn),
+        PAGE: page(printable(out.name), found, drawn),
         "tables.md": markup.markdown(found.cautions, found.sections),
         "tables.tex": markup.latex(found.cautions, found.sections),
     }

@@ -1,19 +1,22 @@
 """Which figures there are, under which names."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from etils.epath import Path
 from matplotlib.figure import Figure
 
+from posemb import hosts
 from posemb.report import canvas, charts, figures, insides
 from posemb.report.comparison import Comparison
 from posemb.report.curves import panels
+from posemb.report.keys import keyed
 from posemb.runs import results
-from posemb.runs.results import TABLES, Row
-from posemb.runs.storage import write_bytes
+from posemb.runs.results import DOCUMENTS, TABLES, Row
+from posemb.runs.storage import children, write_bytes
 
-Tables = Mapping[str, list[Row]]  # by file name
+Tables = Mapping[str, list[Row]]  # keyed, by file name
 OF_ATTENTION = {
     "attention": insides.mass,
     "entropy": insides.entropy,
@@ -25,7 +28,9 @@ OF_COMPARISON = {
     "differences": charts.differences,
     "context": charts.context,
 }
-NAMES = ("curves", "positions", "distances", *OF_ATTENTION, "receptive_field", *OF_COMPARISON)
+NAMES = ("curves", "positions", "distances", *OF_ATTENTION, "receptive_field")
+IN_A_RUN = re.compile(rf"({'|'.join(NAMES)})\.png")
+IN_A_REPORT = re.compile(rf"({'|'.join(NAMES)}|({'|'.join(OF_COMPARISON)})(_[0-9]+)?)\.(png|pdf)")
 
 
 class Picture(NamedTuple):
@@ -70,5 +75,20 @@ def write_pictures(folder: Path, found: Sequence[Picture]) -> None:
             write_bytes(folder / f"{picture.name}.{kind}", content)
 
 
+def drawn_in(folder: Path, names: re.Pattern[str]) -> list[Path]:
+    """The figures that posemb drew there. A user's own may have such a name too."""
+    named = (path for path in children(folder) if names.fullmatch(path.name) and path.is_file())
+    return [path for path in named if canvas.is_ours(path.read_bytes())]
+
+
 def draw_run(folder: Path) -> None:
-    write_pictures(folder, pictures({table.name: table.read(folder) for table in TABLES}))
+    """Leaves no figure but those of the tables as they now are."""
+    found = pictures({t.name: keyed(t.read(folder)) for t in TABLES if t is not DOCUMENTS})
+
+    def remove_others() -> None:
+        for path in drawn_in(folder, IN_A_RUN):
+            if all(path.stem != picture.name for picture in found):
+                path.unlink()
+
+    hosts.by_first(remove_others)
+    write_pictures(folder, found)

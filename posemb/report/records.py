@@ -11,7 +11,7 @@ from posemb.runs.results import Row
 GAINS = ("over_training", "over_window", "over_swapped", "repeat_over_window")
 
 
-def _columns(name: str, found: Estimate | None) -> Row:
+def columns(name: str, found: Estimate | None) -> Row:
     values = [v if math.isfinite(v) else None for v in found] if found else [None] * 3
     return dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))
 
@@ -36,16 +36,16 @@ def scores(comparisons: Sequence[Comparison]) -> Iterator[Row]:
                 row = _who(comparison, entry)
                 row |= {"metric": comparison.panel.metric, "length": length}
                 row |= {"status": point if isinstance(point, str) else "ok"}
-                row |= _columns("score", entry.scores.get(length))
+                row |= columns("score", entry.scores.get(length))
                 row |= {"score": None if isinstance(point, str) else point}
                 row |= {"baseline": baseline.curve.title}
-                row |= _columns("difference", entry.differences.get(length))
+                row |= columns("difference", entry.differences.get(length))
                 compared = entry is not baseline
                 row |= {"reading": comparison.reading(entry, length) if compared else ""}
                 row |= {"unequal": ", ".join(entry.unequal)}
                 for name in (*GAINS, "repeat_loss"):
-                    row |= _columns(name, getattr(gains, name, None))
-                yield row | _columns("source_gain", entry.source_gains.get(length))
+                    row |= columns(name, getattr(gains, name, None))
+                yield row | columns("source_gain", entry.source_gains.get(length))
 
 
 def verdicts(comparisons: Sequence[Comparison], tolerance: float) -> Iterator[Row]:

@@ -8,7 +8,8 @@ from matplotlib.ticker import EngFormatter
 
 from posemb.report.comparison import Comparison, Entry
 from posemb.report.curves import METRICS, RATES, Panel
-from posemb.report.intervals import Estimate
+from posemb.report.intervals import NO_INTERVAL, Estimate
+from posemb.report.keys import RunKey
 from posemb.report.verdicts import LEAST_GAIN, Reach
 
 UNITS = {"loss": "nats per target", "bits_per_byte": "bits per byte"}
@@ -42,8 +43,8 @@ def signed(value: float, digits: int = 3) -> str:
 def with_interval(found: Estimate | None, text: Callable[[float], str] = signed) -> str:
     if found is None:
         return ""
-    if math.isinf(found.high):
-        return f"{text(found.value)} [no interval]"
+    if not found.bounded:
+        return f"{text(found.value)} [{NO_INTERVAL}]"
     return f"{text(found.value)} [{text(found.low)}, {text(found.high)}]"
 
 
@@ -191,10 +192,10 @@ def _source_use(comparison: Comparison) -> Sheet:
 
 
 def models_sheet(comparisons: Sequence[Comparison]) -> Sheet:
-    rows: dict[str, list[str]] = {}
+    rows: dict[RunKey, list[str]] = {}
     for entry in (entry for one in comparisons for entry in one.entries):
         runs, curve = entry.runs, entry.curve
-        rows[curve.title] = rows.get(curve.title) or [
+        rows[curve.key] = rows.get(curve.key) or [
             curve.title,
             str(len(runs)),
             str(sum(run.diverged for run in runs)),

@@ -1,5 +1,6 @@
 """Results as tables in the terminal."""
 
+import math
 import textwrap
 from collections.abc import Container, Sequence
 
@@ -10,7 +11,9 @@ from rich.text import Text
 
 from posemb.report.curves import METRICS, Curve, Panel, grouped, panels
 from posemb.report.findings import Findings
-from posemb.report.sheets import score_text, signed
+from posemb.report.intervals import Estimate
+from posemb.report.keys import keyed, printable
+from posemb.report.sheets import score_text, signed, with_interval
 from posemb.runs.results import Row
 
 UNLIMITED, PROSE_WIDTH = 10_000, 100
@@ -22,10 +25,10 @@ def print_table(
     """The columns in `words` align left. No cell is cut to fit, or read as markup."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for number, name in enumerate(header):
-        table.add_column(Text(name), justify="left" if number in words else "right")
+        table.add_column(Text(printable(name)), justify="left" if number in words else "right")
     for row in rows:
-        table.add_row(*map(Text, row))
-    print(f"\n{title}")
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    print(f"\n{printable(title)}")
     Console(width=UNLIMITED).print(table)
 
 
@@ -43,12 +46,16 @@ def print_findings(findings: Findings) -> None:
 
 def print_results(rows: list[Row]) -> None:
     """Of one run."""
-    _print_scores(rows)
+    _print_scores(keyed(rows))
     _print_costs(rows)
     _print_gains(rows)
 
 
 def _print_scores(rows: list[Row]) -> None:
+    unknown = {
+        some[0]["targets"]: max(row.get("unknown_rate") or 0 for row in some)
+        for some in grouped(rows, "targets")
+    }
     for panel in panels(rows):
         bits = any(curve.bits for curve in panel.curves)
         print_table(
@@ -57,11 +64,16 @@ def _print_scores(rows: list[Row]) -> None:
             ["length", *(f"{x}{'*' if x in panel.train_lengths else ''}" for x in panel.axis)],
             [[c.name, *(_cell(c, x, panel) for x in panel.axis)] for c in panel.curves],
         )
-        rates = [r.get("unknown_rate") or 0 for r in rows if r["targets"] == panel.targets]
-        if any(rates):
-            print(f"Up to {100 * max(rates):.2g}% of these targets are the unknown token.")
+        if rate := unknown.get(panel.targets):
+            print(f"Up to {100 * rate:.2g}% of these targets are the unknown token.")
     if any(row["length"] == row["train_length"] for row in rows):
         print("* training length")
+
+
+def _gain(row: Row) -> Estimate:
+    if row["gain_high"] is None:
+        return Estimate(row["gain"], -math.inf, math.inf)
+    return Estimate(row["gain"], row["gain_low"], row["gain_high"])
 
 
 def _print_gains(rows: list[Row]) -> None:
@@ -69,9 +81,7 @@ def _print_gains(rows: list[Row]) -> None:
         lengths = sorted({row["length"] for row in group})
         table = []
         for run in grouped(group, "run", "label", "seed", "variant"):
-            cells = {
-                r["length"]: "{gain:.3f} [{gain_low:.3f}, {gain_high:.3f}]".format(**r) for r in run
-            }
+            cells = {row["length"]: with_interval(_gain(row)) for row in run}
             table.append(
                 [f"{run[0]['run']} {run[0]['variant']}", *(cells.get(n, "") for n in lengths)]
             )

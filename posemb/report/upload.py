@@ -12,6 +12,7 @@ from posemb import console
 from posemb.errors import RunError
 from posemb.report.curves import METRICS, Panel, panels
 from posemb.report.findings import Findings
+from posemb.report.keys import printable, stored
 from posemb.report.merge import PAGE, report_files
 from posemb.runs import storage
 from posemb.runs.metrics import Metrics
@@ -60,7 +61,7 @@ def _upload_run(run: epath.Path, config: dict[str, Any], report: epath.Path) -> 
     history = History(
         report,
         config | {"label": provenance["label"]},
-        name=run.name,
+        name=printable(run.name),
         job_type="upload",
         id=_content_id(provenance["wandb_id"], steps, results, positions),
         resume="allow",
@@ -80,8 +81,8 @@ def _latest_targets(rows: list[Row], *curve: str) -> list[Row]:
 
 
 def _upload_summary(options: dict[str, Any], report: epath.Path, findings: Findings) -> None:
-    rows, sections = findings.rows, findings.sections
-    arguments = {"name": f"{report.name} summary", "job_type": "summary", "resume": "allow"}
+    rows, sections, title = stored(findings.rows), findings.sections, printable(report.name)
+    arguments = {"name": f"{title} summary", "job_type": "summary", "resume": "allow"}
     with start_wandb(
         options, report, id=_content_id("summary", rows, sections), **arguments
     ) as run:
@@ -89,12 +90,13 @@ def _upload_summary(options: dict[str, Any], report: epath.Path, findings: Findi
             return
         import wandb
 
-        columns: list[Any] = list(rows[0])
+        columns: list[Any] = list(dict.fromkeys(column for row in rows for column in row))
         media: dict[str, Any] = {
-            name: wandb.Table(columns=columns, data=[[row[c] for c in columns] for row in part])
+            name: wandb.Table(columns=columns, data=[list(map(row.get, columns)) for row in part])
             for name, part in _in_parts("results", rows)
         }
-        for panel in [*panels(rows), *panels(POSITIONS.read(report), "by_position")]:
+        positions = panels(findings.tables[POSITIONS.name], "by_position")
+        for panel in [*(one.panel for one in findings.comparisons), *positions]:
             metric = METRICS[panel.metric]
             title = f"{metric}, {panel.protocol}, {panel.caption}"
             axis = "position" if panel.protocol == "by_position" else "length"

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable
 
 from posemb.report.curves import Curve
-from posemb.report.intervals import Estimate, Sample, difference, estimate
+from posemb.report.intervals import NO_INTERVAL, Estimate, Sample, difference, estimate
 from posemb.report.samples import Samples
 from posemb.runs.results import PLAIN, SWAPPED, WINDOWED
 
@@ -51,29 +51,37 @@ class Verdict:
 
 def verdict(curve: Curve, samples: Samples, tolerance: float) -> Verdict:
     trained = curve.train_length
+
+    def why_not(length: int) -> str:
+        if length not in curve.by_seed:
+            return curve.why_not(length)
+        return NO_INTERVAL if samples.of(curve, length, "loss") else "no documents.csv"
+
     base = samples.of(curve, trained, "loss")
     if base is None:
-        why = "no documents.csv" if trained in curve.by_seed else curve.why_not(trained)
-        why = why if trained in curve.points else f"needs length {trained}"
+        why = why_not(trained) if trained in curve.points else f"needs length {trained}"
         return Verdict(curve, {}, why, why)
     gains = {n: _gains(curve, samples, n, base) for n in curve.points if n > trained}
-    # A length that gave no number by the method's own fault is a failure. Others say nothing.
+    # A length that gave no number by the method's own fault is a failure. Others say nothing,
+    # and neither does a number with no interval.
     failed = {n for n in gains if curve.points[n] in ("unsupported", "non_finite")}
-    unknown = {n for n, found in gains.items() if n not in failed and not found.over_training}
+    known = {n: e for n, found in gains.items() if (e := found.over_training) and e.bounded}
 
     def stable(end: Callable[[Estimate], float], unknown_passes: bool) -> int:
         def passes(length: int) -> bool:
-            gain = gains[length].over_training
-            if gain is None:
-                return unknown_passes and length in unknown
-            return end(gain) >= -tolerance * base.value
+            if length not in known:
+                return unknown_passes and length not in failed
+            return end(known[length]) >= -tolerance * base.value
 
         return max(itertools.takewhile(passes, gains), default=trained)
 
-    stable_to = Reach(stable(lambda e: e.low, False), stable(lambda e: e.high, True))
-    tested = {n: found.tests for n, found in gains.items() if found.tests}
+    stable_to: Reach | str = Reach(stable(lambda e: e.low, False), stable(lambda e: e.high, True))
+    if (first := min(gains)) not in failed and first not in known:
+        stable_to = why_not(first)  # "stable to the training length" would be true of any model
+    tested = {n: found.tests for n, found in gains.items() if found.tests and n in known}
     if not tested and (set(gains) - failed or curve.rows[0]["protocol"] != SAME_TARGETS[0]):
-        return Verdict(curve, gains, stable_to, "no controls")
+        controlled = any(found.tests for found in gains.values())
+        return Verdict(curve, gains, stable_to, NO_INTERVAL if controlled else "no controls")
     shown = [n for n, tests in tested.items() if all(e.low > LEAST_GAIN for e in tests)]
     possible = [n for n, tests in tested.items() if all(e.high > LEAST_GAIN for e in tests)]
     possible += set(gains) - failed - set(tested)

@@ -2,13 +2,12 @@
 
 import numpy as np
 import pytest
-from scipy import stats
 
 import posemb
 from posemb.cli.main import main
 from posemb.data.objectives import Objective
 from posemb.evaluation.on_text import OnText
-from posemb.evaluation.totals import Totals, source_gain, summary
+from posemb.evaluation.totals import Totals, summary
 from posemb.runs.results import DISTANCES, RESULTS
 from tests.data.helpers import END, MASK, START, documents_of
 from tests.helpers import METHOD, flags
@@ -81,14 +80,6 @@ def test_shuffling_gives_every_example_another_source():
     assert (a.targets == b.targets).all()
     assert sorted(a.source[:, 0]) == sorted(b.source[:, 0])
     assert (a.source[:, 0] != b.source[:, 0]).all()
-
-
-def test_the_gains_interval_is_the_paired_t_interval():
-    true, shuffled = np.random.default_rng(0).normal([[8], [9]], size=(2, 30))
-    fours = np.full(30, 4)
-    found = source_gain(Totals(true, fours, fours), Totals(shuffled, fours, fours))
-    expected = stats.ttest_rel(shuffled / 4, true / 4).confidence_interval()
-    assert (found["gain_low"], found["gain_high"]) == pytest.approx(tuple(expected))
 
 
 def test_accuracy_counts_tokens_and_exact_match_counts_examples():

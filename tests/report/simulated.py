@@ -11,9 +11,13 @@ LENGTHS, DIFFICULTY = (8, 16, 32), np.array([0.3, -0.2, 0.1, 0.0, -0.3, 0.2])
 
 
 def write_run(root, method, seed, effect=lambda length, condition: 0.0, parameters=1000, **changes):
-    """Documents differ widely, seeds a little. `changes` are result cells, `steps` or `launch`."""
+    """Documents differ widely, seeds a little.
+
+    `changes` are result cells, or `steps`, `launch`, `parent` or the number of `units`.
+    """
     folder, steps = root / f"{len(list(root.iterdir()))}", changes.pop("steps", 10)
     launch = changes.pop("launch", {"devices": ["abacus"]})
+    origin, units = changes.pop("parent", None), changes.pop("units", 6)
     random = np.random.default_rng([seed, *method.encode()])
     own = 3 + DIFFICULTY + random.normal(0, 0.004) + random.normal(0, 0.004, 6)
     who = {"run": folder.name, "label": f"{method} #{steps}", "method": method, "seed": seed}
@@ -23,15 +27,16 @@ def write_run(root, method, seed, effect=lambda length, condition: 0.0, paramete
         row = RESULTS.blank() | who | {"length": length, "start_token": "none"} | changes
         for condition in ("plain", "windowed", "swapped")[: 3 if length > 8 else 1]:
             losses = own + effect(length, condition) + random.normal(0, 0.001, 6)
+            losses = losses[:units]
             if row["status"] == "ok":
                 place = DOCUMENTS.blank() | {c: row[c] for c in row if c in DOCUMENTS.columns}
                 place |= {"condition": condition, "tokens": 100, "bytes": 300, "examples": 10}
                 documents += [place | {"unit": n, "nats": 100 * v} for n, v in enumerate(losses)]
                 if condition == "plain":
-                    row |= {"tokens": 600, "loss": losses.mean()}
+                    row |= {"tokens": 100 * units, "loss": losses.mean()}
                     row |= {"bits_per_byte": losses.mean() / 3 / np.log(2)}
         results.append(row)
-    return _store(folder, who["label"], results, documents, parameters, steps, launch)
+    return _store(folder, who["label"], results, documents, parameters, steps, launch, origin)
 
 
 def write_task_run(root, method, seed, solved):
@@ -51,12 +56,19 @@ def write_task_run(root, method, seed, solved):
     return _store(folder, who["label"], results, documents, 1000, 10, {"devices": ["abacus"]})
 
 
-def _store(folder, label, results, documents, parameters, steps, launch):
+def parent(seed, weights="rope", grandparent=None):
+    """As a fine-tuned run records it."""
+    config = {"seed": seed, "train.steps": 10, "train.init_from": grandparent}
+    name = f"{weights}, seed {seed}"
+    return {"name": name, "label": "parent #1", "revision": f"checksum of {name}", "config": config}
+
+
+def _store(folder, label, results, documents, parameters, steps, launch, origin=None):
     RESULTS.write(folder, results)
     DOCUMENTS.write(folder, documents)
     provenance = dict.fromkeys(FIELDS) | {"label": label, "parameters": parameters}
     provenance |= {"recipe": {"train.steps": steps}, "corpus_fingerprint": "books"}
-    provenance |= {"launches": [launch]}
+    provenance |= {"launches": [launch], "parent": origin}
     (folder / "provenance.json").write_text(json.dumps(provenance))
     (folder / "config.json").write_text("{}")
     lines = [{"step": 2, "tokens": 200, "tokens_per_second": 1234.0}]
@@ -67,3 +79,11 @@ def _store(folder, label, results, documents, parameters, steps, launch):
 
 def write_seeds(root, method, *effect, **changes):
     return [write_run(root, method, seed, *effect, **changes) for seed in range(3)]
+
+
+def entries(findings, number=0):
+    return {entry.curve.title: entry for entry in findings.comparisons[number].entries}
+
+
+def said(findings, words):
+    return [caution for caution in findings.cautions if words in caution]

@@ -12,15 +12,7 @@ from posemb.report.findings import findings_of
 from posemb.report.sheets import Sheet
 from posemb.report.verdicts import Reach
 from posemb.runs.results import DOCUMENTS, RESULTS
-from tests.report.simulated import write_run, write_seeds
-
-
-def entries(findings, number=0):
-    return {entry.curve.title: entry for entry in findings.comparisons[number].entries}
-
-
-def said(findings, words):
-    return [caution for caution in findings.cautions if words in caution]
+from tests.report.simulated import entries, said, write_run, write_seeds
 
 
 def test_a_gap_far_below_the_spread_of_documents_is_found_and_no_gap_is_called_none(tmp_path):
@@ -111,7 +103,7 @@ def test_stability_is_called_weak_unless_the_source_matters(tmp_path, gain, weak
         controls = write_seeds(tmp_path, "rope", lambda *_: gain, protocol="shuffled_source")
         for run, control in zip(runs, controls, strict=True):
             for table in (RESULTS, DOCUMENTS):
-                table.add(run, table.read(control))
+                table.write(run, table.read(run) + table.read(control))
     findings = findings_of(runs)
     assert entries(findings)["rope"].verdict.stable == Reach(32, 32)
     assert bool(said(findings, "weak evidence for: rope")) == weak

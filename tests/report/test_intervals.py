@@ -17,6 +17,10 @@ NOISES = {
 }
 
 
+def apart(count):
+    return tuple((seed,) for seed in range(count))
+
+
 def two_methods(random, weights, seeds, noise, gap=0.0):
     """Documents are hard or easy for both alike."""
     shared, (by_document, by_seed, residual) = random.normal(3, 0.3, len(weights)), noise
@@ -24,7 +28,7 @@ def two_methods(random, weights, seeds, noise, gap=0.0):
         loss = shared + shift + random.normal(0, by_document, len(weights))
         loss = loss + random.normal(0, by_seed, (count, 1))
         loss += random.normal(0, residual, loss.shape)
-        yield Sample(tuple(range(count)), loss * weights, weights)
+        yield Sample(apart(count), loss * weights, weights)
 
 
 def misses(weights, seeds, noise, gap=0.0, truth=0.0):
@@ -44,6 +48,27 @@ def test_with_no_true_difference_at_most_one_interval_in_twenty_finds_one(weight
     assert stats.binomtest(count, TRIALS, 0.05, alternative="greater").pvalue > 0.005
 
 
+@pytest.mark.parametrize("noise", [(0.05, 0), (0, 0.05), (0.03, 0.03)], ids=str)
+@pytest.mark.parametrize(
+    "design",
+    [
+        [(parent, own) for parent in range(3) for own in range(3)],
+        [(0, own) for own in range(6)] + [(1, 6), (2, 7)],
+    ],
+    ids=["crossed", "unbalanced"],
+)
+def test_fine_tunings_that_share_a_parent_or_a_seed_keep_that_rate(design, noise):
+    random, (parents, seeds) = np.random.default_rng(0), np.array(design).T
+
+    def sample():
+        loss = random.normal(3, noise[0], 3)[parents] + random.normal(0, noise[1], 8)[seeds]
+        loss += random.normal(0, 0.002, len(design))
+        return Sample(tuple(design), loss[:, None] * EQUAL, EQUAL)
+
+    count = sum(difference(sample(), sample()).excludes(0) for _ in range(TRIALS))
+    assert stats.binomtest(count, TRIALS, 0.05, alternative="greater").pvalue > 0.005
+
+
 def test_intervals_are_not_merely_wide():
     assert misses(EQUAL, (3, 3), NOISES["documents"]) > 0.02 * TRIALS
     # A gap of 0.3 is no larger than the spread between documents, so only pairing can find it.
@@ -59,8 +84,8 @@ def test_a_score_covers_its_true_value():
 def test_one_source_of_noise_gives_students_interval():
     values = np.array([3.1, 2.7, 3.4, 2.9, 3.0, 3.3])
     expected = stats.ttest_1samp(values, 0).confidence_interval()
-    over_documents = estimate(Sample((0,), values[None] * EQUAL, EQUAL))
-    over_seeds = estimate(Sample(tuple(range(6)), values[:, None] * EQUAL, EQUAL))
+    over_documents = estimate(Sample(apart(1), values[None] * EQUAL, EQUAL))
+    over_seeds = estimate(Sample(apart(6), values[:, None] * EQUAL, EQUAL))
     assert over_documents[1:] == pytest.approx(expected, abs=0.01)
     assert over_seeds[1:] == pytest.approx(expected)
 
@@ -68,12 +93,12 @@ def test_one_source_of_noise_gives_students_interval():
 def test_thousands_of_units_give_the_same_interval_in_groups():
     values = np.random.default_rng(0).normal(3, 1, 5500)
     low, high = stats.ttest_1samp(values, 0).confidence_interval()
-    found = estimate(Sample((0,), values[None], np.ones(5500)))
+    found = estimate(Sample(apart(1), values[None], np.ones(5500)))
     assert found.high - found.low == pytest.approx(high - low, rel=0.1)
 
 
 def test_a_perfect_score_and_a_lone_document_claim_no_certainty():
-    perfect = estimate(Sample((0,), np.ones((1, 40)), np.ones(40), is_rate=True))
+    perfect = estimate(Sample(apart(1), np.ones((1, 40)), np.ones(40), is_rate=True))
     exact = stats.binomtest(40, 40).proportion_ci()
     assert perfect[1:] == pytest.approx(exact, abs=0.005)
-    assert estimate(Sample((0,), np.ones((1, 1)), np.ones(1))).high == math.inf
+    assert estimate(Sample(apart(1), np.ones((1, 1)), np.ones(1))).high == math.inf

@@ -10,6 +10,7 @@ from posemb import UsageError
 from posemb.report import merge
 from posemb.report.curves import panels
 from posemb.report.figures import figure
+from posemb.report.keys import keyed, stored
 from posemb.report.pictures import pictures
 from posemb.report.style import style
 from posemb.report.tables import print_results
@@ -40,7 +41,7 @@ def test_only_seeds_are_pooled_and_other_targets_get_their_own_panel():
         row(variant="window=4"),
         row(targets="other"),
     ]
-    first, second = panels(rows)
+    first, second = panels(keyed(rows))
     found = {curve.name: curve.points[8] for curve in first.curves}
     assert found == {"rope #1 (2 seeds)": 2.0, "rope #2": 1.0, "rope #1 → window=4": 1.0}
     assert second.targets == "other"
@@ -48,11 +49,15 @@ def test_only_seeds_are_pooled_and_other_targets_get_their_own_panel():
 
 def test_a_failed_or_absent_seed_is_not_averaged_away():
     rows = [row(8), row(16), row(32), row(8, seed=1), row(16, None, seed=1, status="non_finite")]
-    assert panels(rows)[0].curves[0].points == {8: 1.0, 16: "non_finite", 32: "seeds_missing"}
+    assert panels(keyed(rows))[0].curves[0].points == {
+        8: 1.0,
+        16: "non_finite",
+        32: "seeds_missing",
+    }
 
 
 def test_the_figure_has_log_axes_the_training_length_and_marks_for_missing_numbers():
-    (axes,) = figure(panels([row(8, 2.0), row(16, None, status="unsupported")])).axes
+    (axes,) = figure(panels(keyed([row(8, 2.0), row(16, None, status="unsupported")]))).axes
     assert (axes.get_xscale(), axes.get_yscale()) == ("log", "log")
     curve, training_length, gap = axes.lines
     assert curve.get_ydata()[0] == pytest.approx(math.exp(2))
@@ -67,7 +72,7 @@ def test_each_built_in_method_has_its_own_look():
 
 def test_names_stay_text_in_figures_and_tables(capsys):
     rows = [row(label=r"[bold]$\broken$ #1")]
-    assert pictures({RESULTS.name: rows})[0].files["png"].startswith(b"\x89PNG")
+    assert pictures({RESULTS.name: keyed(rows)})[0].files["png"].startswith(b"\x89PNG")
     print_results(rows)
     assert r"[bold]$\broken$" in capsys.readouterr().out
 
@@ -90,7 +95,7 @@ def test_a_damaged_table_is_refused(tmp_path, old, new):
 
 def test_a_report_neither_counts_a_run_twice_nor_overwrites_one(run, tmp_path):
     merged = merge.report(merge.find_runs([run, tmp_path]), tmp_path / "out")
-    assert merged.rows == [row | {"unequal": ""} for row in RESULTS.read(run)]
+    assert stored(merged.rows) == [row | {"unequal": ""} for row in RESULTS.read(run)]
     (tmp_path / "results.csv").write_text("my,own\n1,2\n")
     with pytest.raises(UsageError, match="would overwrite"):
         merge.report([run], tmp_path)

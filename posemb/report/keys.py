@@ -1,0 +1,70 @@
+"""Whose a row is. Stored labels and variants are parsed here, once, and nowhere else."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Iterable
+
+from posemb.runs.results import Row
+
+# All that tells apart the runs of one label, oldest first: a run's own seed comes last.
+Lineage = tuple[int | str, ...]
+
+# In the order that they are written. A file's name may hold any of these words, and comes last.
+VARIANT = re.compile(
+    r"(?P<own>(?P<changes>.*?)(?: step=(?P<step>[0-9]+))?(?: split=\w+)?(?: start_token)?)"
+    r"(?P<text> eval_source=.*)?",
+    re.DOTALL,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class RunKey:
+    """One way to evaluate one model, whatever its seed."""
+
+    label: str
+    variant: str
+    name: str  # the label, less its hash
+    options: frozenset[str]  # of the method, those that the label shows
+    changes: str  # to the method, the mask or the precision
+    step: int | None  # if the run was unfinished
+    text: str  # the words that name data.eval_source
+    without_text: str  # the variant's other words
+
+    @property
+    def as_trained(self) -> bool:
+        return not self.changes and self.step is None
+
+
+@functools.lru_cache(maxsize=1024)
+def parse(label: str, variant: str = "") -> RunKey:
+    name, words = label.rpartition(" #")[0] or label, VARIANT.fullmatch(f" {variant}")
+    assert words is not None
+    return RunKey(
+        label,
+        variant,
+        name,
+        options=frozenset(re.findall(r" ([\w.]+)=", name)),
+        changes=words["changes"][1:],
+        step=int(words["step"]) if words["step"] else None,
+        text=(words["text"] or "")[1:],
+        without_text=words["own"][1:],
+    )
+
+
+def keyed(rows: Iterable[Row], ancestry: Lineage = ()) -> list[Row]:
+    """One run's rows, as the rest of the report takes them."""
+    return [
+        row | {"run_key": parse(row["label"], row["variant"]), "lineage": (*ancestry, row["seed"])}
+        for row in rows
+    ]
+
+
+def stored(rows: Iterable[Row]) -> list[Row]:
+    """Keyed rows, as a file takes them."""
+    return [{c: v for c, v in row.items() if c not in ("run_key", "lineage")} for row in rows]
+
+
+def printable(text: str) -> str:
+    """A file's name may hold bytes that are not UTF-8, which no page, table or font takes."""
+    return text.encode(errors="backslashreplace").decode()

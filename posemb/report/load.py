@@ -1,0 +1,118 @@
+"""Reads the runs' files, checks that they agree, and merges their tables."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from etils.epath import Path
+
+from posemb.errors import UsageError, require
+from posemb.report.curves import grouped
+from posemb.report.facts import Facts, FactsOfRuns, ancestry, facts_of, unequal_settings
+from posemb.report.keys import Lineage, keyed, printable
+from posemb.report.samples import COLUMNS
+from posemb.runs.provenance import read_provenance
+from posemb.runs.results import (
+    DISTANCES,
+    DOCUMENTS,
+    FIGURES,
+    PLAIN,
+    POSITIONS,
+    RESULTS,
+    TABLES,
+    Row,
+    Table,
+)
+
+ROUNDING = 1e-5  # allows for a spreadsheet's digits, and is far below any difference shown
+OF_A_RUN = ("run", "seed", "lineage", "unequal", "parent")
+
+
+@dataclasses.dataclass(frozen=True)
+class Loaded:
+    tables: dict[str, list[Row]]  # merged, by file name
+    facts: FactsOfRuns
+    absent: list[str]  # runs that have no results
+
+
+def load(runs: Sequence[Path]) -> Loaded:
+    provenances = [read_provenance(run) for run in runs]
+    tables: dict[str, list[Row]] = {table.name: [] for table in TABLES}
+    facts: dict[str, dict[Lineage, Facts]] = collections.defaultdict(dict)
+    absent, diverged = [], []
+    owners: dict[tuple[object, ...], Path] = {}
+    for run, provenance, unequal in zip(
+        runs, provenances, unequal_settings(provenances), strict=True
+    ):
+        before = ancestry(provenance)
+        names = {"run": run.name, "unequal": unequal}
+        names |= {"parent": provenance["parent"]["name"]} if before else {}
+        names = {column: printable(name) for column, name in names.items()}
+        # Results first: an evaluation that is under way writes them last.
+        own = {t.name: keyed((row | names for row in t.read(run)), before) for t in TABLES}
+        results = own[RESULTS.name]
+        own[DOCUMENTS.name] = _documents_behind(results, own[DOCUMENTS.name], run)
+        for name, rows in own.items():
+            tables[name] += rows
+        for row in results:
+            # A grandparent's path is left out, since a copy of it has another.
+            place = (row["label"], row["lineage"][-3:], *RESULTS.identity(row))
+            if place in owners:
+                raise UsageError(
+                    f"{owners[place]} and {run} are the same run with the same seed, "
+                    "which would count twice. Leave one out."
+                )
+            owners[place] = run
+        if results:
+            found = facts[results[0]["label"]][results[0]["lineage"]] = facts_of(run, provenance)
+            diverged += results[:1] * found.diverged
+        else:
+            absent.append(names["run"])
+    require(facts, "None of these runs has results. Finish one with `posemb train`.")
+    for table in (RESULTS, POSITIONS, DISTANCES):
+        tables[table.name] += _rows_for_diverged(table, tables[table.name], diverged)
+    return Loaded(tables, dict(facts), absent)
+
+
+def _documents_behind(results: list[Row], documents: list[Row], run: Path) -> list[Row]:
+    """Those that results.csv has a row for. An interrupted evaluation may have left others."""
+    totals = {RESULTS.identity(row): row for row in results}
+    documents = [row for row in documents if RESULTS.identity(row) in totals]
+    for units in grouped(documents, *DOCUMENTS.key):
+        first = units[0]
+        row = totals[RESULTS.identity(first)]
+        if row["status"] == first["status"] == "ok" and (figure := _disagreement(row, units)):
+            where = " ".join(filter(None, [row["variant"], row["protocol"], first["condition"]]))
+            raise UsageError(
+                f"In {run}, {DOCUMENTS.name} does not add up to the {figure} in {RESULTS.name} "
+                f"({where}, length {row['length']}). Restore them, or delete both and run "
+                "`posemb eval` again."
+            )
+    return documents
+
+
+def _disagreement(row: Row, units: list[Row]) -> str | None:
+    """A control has the row's targets, and figures of its own."""
+    if sum(unit["tokens"] for unit in units) != row["tokens"]:
+        return "tokens"
+    for figure, (total, weight, scale) in COLUMNS.items():
+        if units[0]["condition"] == PLAIN and row.get(figure) is not None:
+            totals, weights = (math.fsum(unit[c] for unit in units) for c in (total, weight))
+            if abs(totals / scale - row[figure] * weights) > ROUNDING * weights:
+                return figure
+    return None
+
+
+def _rows_for_diverged(table: Table, rows: list[Row], diverged: list[Row]) -> list[Row]:
+    """A diverged seed cannot be evaluated again, and must count wherever its siblings were."""
+    by_label = {some[0]["label"]: some for some in grouped(diverged, "label")}
+    blank = dict.fromkeys(FIGURES.intersection(table.columns) - {"stride"})
+    blank |= {"tokens": 0, "status": "non_finite"}
+    added = []
+    for same in grouped(rows, "label", "last", *table.key):
+        present = {row["lineage"] for row in same}
+        for run in by_label.get(same[0]["label"], []):
+            if run["lineage"] not in present:
+                added.append(same[0] | blank | {c: run[c] for c in OF_A_RUN if c in run})
+    return added
