@@ -37,10 +37,7 @@ def prefill(
     """The logits of the first new token, and room for all but the last, which is never read."""
     stack, (rows, length) = model.stack, prompts.tokens.shape
     segments = jnp.pad(prompts.segments, ((0, 0), (0, new_tokens - 1)), constant_values=1)
-    total = prompts.segments.sum(1) + new_tokens
-    whole = lay_out(
-        stack.position, stack.mask, segments.shape, segments, total, prefix=prompts.prefix
-    )
+    whole = lay_out(stack.position, stack.mask, segments.shape, segments, prefix=prompts.prefix)
     layouts = stack.layouts(whole)
     with model.shape.precision():
         memory, _ = model.read(prompts.source, prompts.source_segments, whole, rows)

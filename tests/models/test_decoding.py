@@ -45,8 +45,7 @@ def decoded_and_whole(model, prompt=5, chunks=(1, 3, 3), padding=(0, 4), **input
     for chunk in np.split(ids[:, prompt:], np.cumsum(chunks)[:-1], 1):
         logits, state = step(state, chunk)
         parts.append(logits)
-    total = segments.sum(1) + 1
-    whole = compiled(lambda model: model(ids, segments=segments, length=total, **inputs))()
+    whole = compiled(lambda model: model(ids, segments=segments, **inputs))()
     return np.concatenate(parts, 1), np.asarray(whole)[:, prompt - 1 :]
 
 

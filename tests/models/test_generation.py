@@ -5,10 +5,11 @@ import pytest
 
 import posemb
 from posemb.models import generation
+from posemb.models.decoding import Prompts, prefill
 from posemb.models.generation import NonFiniteError, generate, stream
 from posemb.models.parameters import parameters, rebuilder
 from posemb.models.sampling import Sampling
-from tests.helpers import METHOD, OPTION, SMALL, small_model, tokens
+from tests.helpers import METHOD, OPTION, SMALL, close, small_model, tokens
 
 PROMPTS, NEW = [[5, 6, 7], [9], [3, 1, 4, 1, 5, 9, 2]], 10
 SEQ2SEQ, PREFIX = {"model.architecture": "encoder_decoder"}, {"data.objective": "prefix_lm"}
@@ -26,7 +27,7 @@ def lists(rows):
 def assert_greedy(model, prompt, new, **inputs):
     """Each token is the most likely in a full pass over this row alone, with no padding."""
     ids = np.concatenate([prompt, new[:-1]])[None]
-    logits = jax.jit(lambda: model(ids, length=ids.size + 1, **inputs))()
+    logits = jax.jit(lambda: model(ids, **inputs))()
     assert np.argmax(logits[0, len(prompt) - 1 :], -1).tolist() == new.tolist()
 
 
@@ -73,6 +74,15 @@ def test_a_position_table_serves_to_its_last_row():
     model = small_model("learned_absolute")
     assert_greedy(model, PROMPTS[0], generate(model, PROMPTS[:2], 6)[0])
     assert_greedy(model, tokens(8), generate(model, [tokens(8)], 1)[0])
+
+
+def test_longrope_switches_only_once_it_has_read_past_its_original_length():
+    model = small_model("longrope", **{OPTION + "long_factor": (2.0, 3.0, 4.0, 5.0)})
+    ids = jnp.asarray(tokens(1, 8))
+    first, whole = jax.jit(
+        lambda: (prefill(model, Prompts(ids, jnp.ones_like(ids)), 1)[0], model(ids)[:, -1])
+    )()
+    close(first, whole)
 
 
 def test_a_row_ends_with_its_first_stop_token(model):
