@@ -5,7 +5,6 @@ also hold it against an outside value or a float64 loop.
 """
 
 import dataclasses
-import itertools
 from typing import Any
 
 import jax
@@ -20,10 +19,11 @@ from posemb.attention.layout import Layout, lay_out
 from posemb.attention.masks import Mask
 from posemb.attention.operands import Operands, dense_reference, with_terms
 from posemb.attention.paths import can_tile, encoded_sides, self_attention
-from posemb.attention.strips import KeySide, QuerySide, one_strip, take
+from posemb.attention.strips import one_strip
 from posemb.attention.walk import Tiling
 from posemb.config.lookup import find_method
 from posemb.config.options import checked_options, construct
+from posemb.models.cache_check import gaps
 from posemb.models.parameters import Parameters, named, parameters, rebuilder
 from posemb.position import Dims, Hidden, Position, hook_of
 
@@ -141,10 +141,9 @@ class _Trial:
         half = self.evaluate(self.x, dtype=jnp.bfloat16)
         self.expect_same(half, plain, "bfloat16 inputs give a different result", tolerance=0.1)
         if self.dims.causal:
-            self.expect_same(
-                jax.jit(self.decoded)(), plain, "cached decoding differs from one full pass"
-            )
             layers = range(self.dims.layers)
+            cached = gaps(self.method, [Mask(causal=True) for _ in layers]).cached
+            self.expect(cached <= 1e-4, "cached decoding differs from one full pass")
             if not all(can_tile(self.method, layer, WITH_SINKS) for layer in layers):
                 dense, strips = (
                     self.evaluate(self.x, path=path, mask=WITH_SINKS)
@@ -236,28 +235,3 @@ class _Trial:
         self.expect_same(
             parameters(again), self.values, "`constrain` moves values that are in range"
         )
-
-    def decoded(self) -> Array:
-        """A few tokens at a time, each hook seeing only the new ones and a cache of the old."""
-        method = self.rebuild(self.values)
-        whole = lay_out(method, Mask(causal=True), self.x.shape)
-        layers = []
-        for layer in range(self.dims.layers):
-            cache, outputs = None, []
-            edges = sorted({0, self.length // 2, self.length // 2 + 1, self.length})
-            for start, stop in itertools.pairwise(edges):
-                x, at, visible = take((self.x, whole.at, whole.visible), start, stop - start)
-                q, k, v, x = self.project(method, x, dataclasses.replace(whole, at=at), jnp.float32)
-                at = dataclasses.replace(at, layer=layer)
-                q, k, extras = method.encode(q, k, x, at)
-                new = KeySide(k, v, extras, at)
-                cache = (
-                    new
-                    if cache is None
-                    else jax.tree.map(lambda *x: jnp.concatenate(x, 1), cache, new)
-                )
-                outputs.append(
-                    one_strip(method, QuerySide(q, extras, at, visible), cache, self.query_and_key)
-                )
-            layers.append(jnp.concatenate(outputs, 1))
-        return jnp.stack(layers, 2)

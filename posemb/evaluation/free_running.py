@@ -3,16 +3,25 @@
 import numpy as np
 from jaxtyping import Bool
 
+from posemb import console
 from posemb.evaluation.scoring import batch_rows
 from posemb.evaluation.series import Made
+from posemb.models.cache_check import fault_of
 from posemb.models.generation import generate
 from posemb.models.transformer import Transformer
 
 
 def written_exactly(
     model: Transformer, examples: Made, memory_mib: int | None
-) -> Bool[np.ndarray, " examples"]:
-    """The examples are of one size. An answer counts only with the token that ends it."""
+) -> Bool[np.ndarray, " examples"] | None:
+    """The examples are of one size. An answer counts only with the token that ends it.
+
+    None leaves it to the full pass: without a cache, greedy decoding writes an answer just if each
+    of its tokens ranks first there. That fails if tokens see ahead, which `generate` refuses.
+    """
+    if (fault := fault_of(model)) and not fault.sees_ahead:
+        console.note_once(f"{fault.problem}, so exact_match is taken from the full pass.")
+        return None
     count = len(examples)
     batches = -(-count // batch_rows(model.shape, sum(examples.widths), memory_mib))
     rows, found = -(-count // batches), []

@@ -13,7 +13,8 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from posemb import mesh
 from posemb.attention import device
-from posemb.errors import RunError, needing_memory, require
+from posemb.errors import RunError, UsageError, needing_memory, require
+from posemb.models.cache_check import REMEDY, fault_of
 from posemb.models.decoding import Decoding, Prompts, advance, prefill
 from posemb.models.parameters import Parameters, Structure, parameters
 from posemb.models.prompts import Ids, Rows, batched
@@ -115,6 +116,8 @@ def _checked(
             f"The stop token {token!r} can never be chosen. Give ids from 0 to {allowed - 1}.",
         )
     require(0 <= seed < 2**32, f"seed must be from 0 to below {2**32}, not {seed}.")
+    if fault := fault_of(model):
+        raise UsageError(f"{fault.problem}, so this model cannot generate. {REMEDY}")
     stops = jnp.asarray(np.isin(np.arange(allowed), list(stop)))
     request = _Request(parameters(model), jax.random.key(seed), stops)
     weights = jax.tree.leaves(request.values)

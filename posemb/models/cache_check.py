@@ -1,0 +1,147 @@
+"""Finds out whether a method gives, from a cache, what it gives in one full pass.
+
+A hook that mixes tokens outside `score`, or reads a position from a shape, trains well and then
+decodes wrongly, since a decoding step shows it one token.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from posemb import console
+from posemb.attention.cache import by_index, cached_attention, start_cache
+from posemb.attention.device import true_precision
+from posemb.attention.layout import Layout, lay_out
+from posemb.attention.masks import Mask
+from posemb.attention.paths import encoded_sides
+from posemb.attention.strips import KeySide, QuerySide, one_strip, take
+from posemb.models.parameters import Parameters, Structure, parameters, rebuilder
+from posemb.models.transformer import Transformer
+from posemb.position import Hidden, Keys, Position, Queries
+
+LONGEST, PADDING, TOLERANCE = 133, 3, 1e-3
+WINDOW, SINKS = 5, 2  # small enough for a cache to roll within the probe
+REMEDY = (
+    "Keep `embed` and `encode` token by token, mix tokens in `score`, whose strip holds every "
+    "key, and take positions from `At`. `posemb methods --check` tests a method."
+)
+
+
+class Gaps(NamedTuple):
+    """Largest differences in attention's output, as a share of its size."""
+
+    cached: float  # between a full pass, and a padded prompt followed by single tokens
+    future: float  # between two inputs' first halves, when only their second halves differ
+
+
+class Fault(NamedTuple):
+    problem: str
+    sees_ahead: bool = False
+
+
+_FAULTS: dict[tuple[Structure, tuple[Mask, ...]], Fault | None] = {}
+
+
+def fault_of(model: Transformer) -> Fault | None:
+    """Probes each user's method once. The built-in ones are held by the project's tests."""
+    for stack in (model.source_stack, model.decoder):
+        if stack is None or type(stack.position).__module__.startswith("posemb."):
+            continue
+        masks = tuple(
+            Mask(stack is model.decoder, mask.reach and WINDOW, sinks=mask.sinks and SINKS)
+            for mask in stack.masks
+        )
+        key = Structure(stack.position), masks
+        if key not in _FAULTS:
+            _FAULTS[key] = _fault(stack.position, masks)
+        if _FAULTS[key]:
+            return _FAULTS[key]
+    return None
+
+
+def warn_if_undecodable(model: Transformer) -> None:
+    if fault := fault_of(model):
+        console.note_once(f"Warning: {fault.problem}, so this model cannot generate. {REMEDY}")
+
+
+def _fault(method: Position, masks: Sequence[Mask]) -> Fault | None:
+    name = type(method).__name__
+    try:
+        found = gaps(method, masks)
+    except Exception as error:  # the user's code, which may work on whole inputs all the same
+        cause = str(error).strip().partition("\n")[0]
+        return Fault(f"{name} fails when it decodes ({type(error).__name__}: {cause})")
+    if masks[0].causal and found.future > TOLERANCE:
+        return Fault(f"{name} lets a token see later ones, which also flatters its loss", True)
+    if found.cached > TOLERANCE:
+        return Fault(f"{name} gives other results in cached decoding than in one full pass")
+    return None
+
+
+def gaps(method: Position, masks: Sequence[Mask]) -> Gaps:
+    """On random inputs, with one mask for each layer. Under no causal mask, all is prompt."""
+    length = min(2 * method.dims.train_length + 5, LONGEST, method.max_length or LONGEST)
+    random, rebuild, half = np.random.default_rng(0), rebuilder(method), max(length // 2, 1)
+    padded = random.normal(size=(2, PADDING + length, method.dims.width)).astype(np.float32)
+    padded[1, : PADDING + half] = padded[0, : PADDING + half]
+
+    def moved(x: Array) -> Array:
+        """Away from zero, where a parameter would hide what it multiplies."""
+        step = random.uniform(0.1, 0.3, x.shape)
+        return (x + jnp.where(x < 0, -step, step)).astype(jnp.float32)
+
+    def measure(values: Parameters, x: Hidden) -> tuple[Array, Array]:
+        probed = rebuild(jax.tree.map(moved, values))
+        probed.constrain()
+        whole = _outputs(probed, masks, x[:, PADDING:], 0, length)
+        cached = _outputs(probed, masks, x, PADDING, half if masks[0].causal else length)
+        size = jnp.maximum(jnp.abs(whole).max(), 1)
+        differences = cached - whole, whole[0, :half] - whole[1, :half]
+        cached, future = (jnp.abs(difference).max() / size for difference in differences)
+        return jnp.where(jnp.isnan(cached) & jnp.isfinite(size), jnp.inf, cached), future
+
+    with true_precision(jnp.float32):
+        return Gaps(*map(float, jax.jit(measure)(parameters(method), padded)))
+
+
+def _outputs(
+    method: Position, masks: Sequence[Mask], x: Hidden, padding: int, prompt: int
+) -> Float[Array, "batch tokens layers heads head_width"]:
+    """After `padding` slots, `prompt` tokens are read at once and the others one at a time."""
+    dims, slots, read = method.dims, x.shape[1], padding + prompt
+    segments = np.tile(np.arange(slots) >= padding, (len(x), 1)).astype(np.int32)
+    whole = lay_out(method, masks[0], x.shape, segments if padding else None)
+
+    def heads(x: Hidden, count: int, seed: int) -> Array:
+        """Chosen channels stand in for a matrix, which could be large."""
+        return x[..., np.random.default_rng(seed).choice(dims.width, (count, dims.head_width))]
+
+    def project(x: Hidden) -> tuple[Queries, Keys]:
+        return heads(x, dims.heads, 0), heads(x, dims.kv_heads, 1)
+
+    def sides(layout: Layout, start: Any, size: int) -> tuple[QuerySide, KeySide]:
+        part = layout.part(start, size)
+        y = method.embed(take(x, start, size), dataclasses.replace(part.at, layer=0))
+        y *= jax.lax.rsqrt((y * y).mean(-1, keepdims=True) + 1e-6)
+        return encoded_sides(method, *project(y), heads(y, dims.kv_heads, 2), y, part)
+
+    def layer(layout: Layout) -> Array:
+        queries, keys = sides(layout, 0, read)
+        first = one_strip(method, queries, keys, project)[:, padding:]
+        if read == slots:
+            return first
+
+        def step(cache: Any, slot: Array) -> tuple[Any, Array]:
+            out, cache = cached_attention(method, *sides(by_index(layout), slot, 1), cache, project)
+            return cache, out[:, 0]
+
+        cache = start_cache(keys, layout.mask, slots)
+        _, later = jax.lax.scan(step, cache, jnp.arange(read, slots))
+        return jnp.concatenate([first, later.swapaxes(0, 1)], 1)
+
+    return jnp.stack([layer(whole.under(mask).for_layer(n)) for n, mask in enumerate(masks)], 2)
