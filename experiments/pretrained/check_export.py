@@ -31,13 +31,14 @@ TOKENIZER = {
 def write(root: Path) -> None:
     import jax
 
+    from posemb.data.tokenizers.subwords import JsonTokenizer
     from posemb.pretrained import export
     from tests.pretrained.exports import EXPORTS, TOKENS, random_model
 
-    content = json.dumps(TOKENIZER).encode()
+    tokenizer = JsonTokenizer(json.dumps(TOKENIZER).encode())
     for name, config in EXPORTS.items():
         model, flat = random_model(config)
-        export(model, flat, content, root / name, end_tokens=(0,))
+        export(model, flat, tokenizer, root / name, end_tokens=(0,))
         logits = jax.jit(lambda model=model: {str(n): model(TOKENS[:, :n]) for n in LENGTHS})()
         np.savez(root / name / "ours.npz", tokens=TOKENS, **logits)
 

@@ -12,8 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from posemb.config.experiment import resolve
+from posemb import console
+from posemb.config.experiment import Experiment, resolve
 from posemb.config.keys import Flat
+from posemb.data.tokenizers.base import ByteTokenizer
 from posemb.errors import UsageError, require
 from posemb.models.parameters import Parameters, named, parameters
 from posemb.pretrained import families
@@ -30,6 +32,7 @@ class Checkpoint:
     config: Flat  # model.*, and train.length: the length that it was trained at
     start_token: int | None  # a decoder's BOS token, or the one that T5's decoder starts from
     end_tokens: tuple[int, ...]
+    generation: dict[str, Any]  # generation_config.json, with the token ids that it leaves out
 
     @property
     def name(self) -> str:
@@ -53,7 +56,7 @@ class Checkpoint:
         place: Callable[[np.ndarray], Any] = jnp.asarray,
     ) -> Parameters:
         """Fill the tree `like`, whose leaves need only shapes. The host holds one at a time."""
-        experiment = resolve(self.config)
+        experiment = without_tokenizer(self.config)
         own = _shapes(jax.eval_shape(lambda: parameters(experiment.build())))
         wanted = _shapes(like)
         self._require_fit(own, wanted)
@@ -89,6 +92,11 @@ class Checkpoint:
         )
 
 
+def without_tokenizer(config: Flat) -> Experiment:
+    """For a checkpoint's shapes alone, whose vocabulary may be smaller than that of bytes."""
+    return resolve(config).with_tokenizer(ByteTokenizer().within(1))
+
+
 def _shapes(tree: Parameters) -> dict[str, tuple[int, ...]]:
     return {name: tuple(leaf.shape) for name, leaf in named(tree).items()}
 
@@ -97,29 +105,33 @@ def open_checkpoint(spec: str | os.PathLike[str]) -> Checkpoint:
     """`hf:NAME`, `hf:NAME@REVISION` or a folder. No weights are fetched or read yet."""
     files = locate(spec)
     values = files.json(CONFIG)
-    generation = files.json(GENERATION) if (files.folder / GENERATION).is_file() else {}
+    generation = {}
+    try:
+        generation = files.json(GENERATION) if (files.folder / GENERATION).is_file() else {}
+    except UsageError as error:  # no score depends on it
+        console.note_once(f"Using only {CONFIG}'s start and end tokens. {error}")
     try:
         family, config = families.translate(values)
         resolve(config)
-        tokens = _special_tokens(family, config, values, generation)
+        start, ends = _special_tokens(family, config, values, generation)
     except UsageError as error:
         raise UsageError(f"Cannot import {files.name}. {error}") from None
-    return Checkpoint(files, family, config, *tokens)
+    padding = {name: values[name] for name in ["pad_token_id"] if values.get(name) is not None}
+    ids = {"bos_token_id": start, "eos_token_id": list(ends)}
+    return Checkpoint(files, family, config, start, ends, padding | generation | ids)
 
 
 def _special_tokens(
     family: families.Family, config: Flat, values: dict[str, Any], generation: dict[str, Any]
 ) -> tuple[int | None, tuple[int, ...]]:
-    """generation_config.json has the last word: chat models list more end tokens there."""
+    """generation_config.json has the last word: chat models list more end tokens there.
+
+    An id outside the vocabulary, such as a family's default in a small model, is never chosen.
+    """
     fields = Fields(values | {name: v for name, v in generation.items() if v is not None})
     reads_source = config["model.architecture"] == "encoder_decoder"
     start_name = "decoder_start_token_id" if reads_source else "bos_token_id"
     start = fields.get(start_name, int | None, family.START)
     ends = fields.get("eos_token_id", tuple[int, ...] | None, family.END) or ()
-    size = config["model.vocabulary_size"]
-    for name, tokens in ((start_name, () if start is None else (start,)), ("eos_token_id", ends)):
-        require(
-            all(0 <= token < size for token in tokens),
-            f"Its {name} is outside the vocabulary of {size} tokens. Correct it in a local copy.",
-        )
-    return start, ends
+    known = range(config["model.vocabulary_size"])
+    return start if start in known else None, tuple(token for token in ends if token in known)

@@ -8,6 +8,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from posemb.data.tokenizers.loading import ADDED_FILE, FILES
+from posemb.data.tokenizers.vocab_and_merges import MERGES, VOCABULARY
 from posemb.errors import UsageError, require
 
 HUB = "hf:"
@@ -61,8 +63,11 @@ class Files:
         return [self.folder / name for name in names]
 
     def digest(self) -> str:
-        """Of every file that posemb reads."""
+        """Of the config, the tokenizer and the weights."""
         small = [path for name in SMALL_FILES if (path := self.folder / name).is_file()]
+        if not {path.name for path in small} & set(FILES):
+            older = (self.folder / name for name in (VOCABULARY, MERGES, ADDED_FILE))
+            small += filter(Path.is_file, older)
         total = hashlib.sha256()
         for path in (*small, *self.shards()):
             with path.open("rb") as file:

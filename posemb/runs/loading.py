@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from posemb import console
+from posemb.attention import device
 from posemb.config import keys
 from posemb.config.data_keys import FREE_DATA_KEYS, SOURCE_KEYS
 from posemb.config.experiment import Experiment
@@ -19,6 +20,7 @@ from posemb.models.parameters import Parameters, parameters, rebuilder
 from posemb.models.transformer import Transformer
 from posemb.runs.corpus import require_same_tokenizer
 from posemb.runs.origin import Origin, Published, Stored, open_origin
+from posemb.runs.scaling import require_scaling_kept
 from posemb.runs.variants import Variant, variants_of, varies_the_model
 
 CHANGEABLE = (
@@ -28,6 +30,8 @@ CHANGEABLE = (
     "train.fsdp",
     "model.attention_backend",
 )
+CONTINUING = ("causal_lm", "prefix_lm")  # the objectives with no answer to begin and end
+LONG = 16384  # tokens in a window that a user may not expect to wait for
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +41,7 @@ class Opened:
     origin: Origin
     asked: Experiment
     variants: list[Variant]
+    changes: Flat  # what the user set
 
     @functools.cached_property
     def values(self) -> Parameters:
@@ -60,8 +65,57 @@ class Opened:
     def model(self) -> Transformer:
         return rebuilder(self.variants[0].experiment.outline())(self.values)
 
+    @property
+    def start_token(self) -> int | None:
+        """What a text begins with, or for a model of answers, what follows the prompt."""
+        objective, tokenizer = self.asked.objective, self.origin.tokenizer
+        if objective.name not in CONTINUING:
+            return objective.start
+        return tokenizer.metadata.generation.get("bos_token_id", tokenizer.specials.start)
+
+    @property
+    def end_tokens(self) -> tuple[int, ...]:
+        """Those of the published model that the weights descend from, and the objective's."""
+        objective, tokenizer = self.asked.objective, self.origin.tokenizer
+        metadata = tokenizer.metadata
+        ends = metadata.end_tokens if metadata.generation else (tokenizer.specials.end,)
+        own = None if objective.name in CONTINUING else objective.end
+        return tuple(dict.fromkeys(token for token in (*ends, own) if token is not None))
+
+    def warn_of_missing_start(self) -> None:
+        if (
+            isinstance(self.origin, Published)
+            and self.asked.objective.name == "causal_lm"
+            and "eval.start_token" not in self.changes
+            and self.origin.tokenizer.adds_start
+        ):
+            console.note_once(
+                "Warning: transformers puts this model's start token before a text, and posemb "
+                "does not, so results will differ. Set eval.start_token=true to add it, or false "
+                "to silence this."
+            )
+
 
 def opened(origin: Origin, changes: Flat) -> Opened:
+    """For evaluation, with a word on each default that may not suit a published model."""
+    found = _checked(origin, changes)
+    found.warn_of_missing_start()
+    if isinstance(origin, Published):
+        longest = origin.saved["eval.lengths"][-1]
+        if "eval.lengths" not in changes and longest > LONG:
+            console.note_once(
+                f"The default eval.lengths reach {longest:,} tokens, 4 times this model's length, "
+                "which needs documents that long and may take hours. Set them to choose others."
+            )
+        if "model.dtype" not in changes and device.platform() != "cpu":
+            console.note_once(
+                "Computing in float32. model.dtype=bfloat16 halves the memory and allows the fast "
+                "kernels, but can raise the loss."
+            )
+    return found
+
+
+def _checked(origin: Origin, changes: Flat) -> Opened:
     trained = origin.experiment({}).flat if isinstance(origin, Published) else origin.saved
     wanted = completed(keys.flatten(Settings()) | origin.saved | changes)
     for key in changes:
@@ -77,7 +131,10 @@ def opened(origin: Origin, changes: Flat) -> Opened:
         assert isinstance(origin, Stored)
         require_same_tokenizer(origin.folder.path, origin.tokenizer, wanted["data.tokenizer"])
     asked = origin.experiment(changes).with_tokenizer(origin.tokenizer)
-    return Opened(origin, asked, variants_of(asked, trained, origin.code_digests))
+    variants = variants_of(asked, trained, origin.code_digests)
+    for variant in variants:
+        require_scaling_kept(trained, variant.experiment)
+    return Opened(origin, asked, variants, changes)
 
 
 def open_model(
@@ -96,7 +153,7 @@ def open_model(
     origin = open_origin(spec, use_stored_method)
     # A saved config's own mask and variants are for its evaluation.
     origin.saved = {k: v for k, v in origin.saved.items() if not k.startswith("eval.variants.")}
-    return opened(origin, {"eval.mask": None} | changes)
+    return _checked(origin, {"eval.mask": None} | changes)
 
 
 def load(

@@ -1,6 +1,7 @@
 """Where trained weights come from: a run's checkpoints, or a published model."""
 
 import abc
+import dataclasses
 import functools
 import os
 from collections.abc import Callable
@@ -38,10 +39,6 @@ class Origin(abc.ABC):
     @abc.abstractmethod
     def trained(self) -> Trained:
         """The text that it is known to have been trained on."""
-
-    @property
-    @abc.abstractmethod
-    def end_tokens(self) -> tuple[int, ...]: ...
 
     @abc.abstractmethod
     def weights(self, like: Parameters, split: bool, dtype: Any = jnp.float32) -> Parameters:
@@ -83,15 +80,14 @@ class Published(Origin):
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self._pinned)
+        tokenizer = load_tokenizer(self._pinned).within(self.saved["model.vocabulary_size"])
+        generation = self.checkpoint.generation
+        tokenizer.metadata = dataclasses.replace(tokenizer.metadata, generation=generation)
+        return tokenizer
 
     @property
     def trained(self) -> Trained:
         return Trained()
-
-    @property
-    def end_tokens(self) -> tuple[int, ...]:
-        return self.checkpoint.end_tokens
 
     def experiment(self, changes: Flat) -> Experiment:
         found = super().experiment(changes)
@@ -123,15 +119,16 @@ class Stored(Origin):
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        return stored_tokenizer(self.folder.path)
+        tokenizer, parent = stored_tokenizer(self.folder.path), self.folder.provenance()["parent"]
+        if parent and not parent["config"]["train.steps"] and not tokenizer.metadata.generation:
+            # A published model's child, from before runs kept what their parent said.
+            ids = {"bos_token_id": tokenizer.specials.start, "eos_token_id": tokenizer.specials.end}
+            tokenizer.metadata = dataclasses.replace(tokenizer.metadata, generation=ids)
+        return tokenizer
 
     @property
     def trained(self) -> Trained:
         return read_record(self.folder.path).trained
-
-    @property
-    def end_tokens(self) -> tuple[int, ...]:
-        return () if self.tokenizer.specials.end is None else (self.tokenizer.specials.end,)
 
     def weights(self, like: Parameters, split: bool, dtype: Any = jnp.float32) -> Parameters:
         found = Checkpoints(self.folder.path).newest({"parameters": mesh.like_weights(like, split)})

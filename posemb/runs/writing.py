@@ -8,22 +8,30 @@ import numpy as np
 from posemb import console, mesh
 from posemb.attention import backends
 from posemb.data.objectives import joined
+from posemb.data.tokenizers.base import Ids, Tokenizer
 from posemb.errors import require
 from posemb.models.generation import stream
 from posemb.models.sampling import Sampling
-from posemb.runs.loading import Opened
+from posemb.runs.loading import CONTINUING, Opened
 
 UNFINISHED = "\ufffd"  # what half of a character decodes as
 
 
-def write(found: Opened, prompt: str, count: int, sampling: Sampling, seed: int) -> Iterator[str]:
+def write(
+    found: Opened,
+    prompt: str,
+    count: int,
+    sampling: Sampling,
+    seed: int,
+    special_tokens: bool = False,
+) -> Iterator[str]:
     """The new text, in pieces as it is made."""
     objective, tokenizer = found.asked.objective, found.origin.tokenizer
     require(
         objective.architecture != "encoder", "An encoder cannot generate. Choose another model."
     )
-    ids, sources, stops = tokenizer.encode(prompt), None, set(found.origin.end_tokens)
-    continues = objective.name in ("causal_lm", "prefix_lm")
+    ids, sources, stops = _encoded(tokenizer, prompt, special_tokens), None, set(found.end_tokens)
+    continues = objective.name in CONTINUING
     before = ids if continues else ids[:0]  # a token's spacing may depend on what it follows
     if objective.architecture == "encoder_decoder":
         ids, sources = joined(objective.start), [joined(ids, objective.end)]
@@ -32,8 +40,9 @@ def write(found: Opened, prompt: str, count: int, sampling: Sampling, seed: int)
     elif found.asked.settings.eval.start_token:
         require(tokenizer.specials.start is not None, "This tokenizer has no start token to add.")
         ids = joined(objective.start, ids)
+    elif ids[:1].tolist() != [tokenizer.specials.start]:
+        found.warn_of_missing_start()
     require(len(ids), "The prompt is empty. Give it some text.")
-    stops |= set() if continues else {objective.end}
     allowed = max(objective.vocabulary, *(stop + 1 for stop in stops), 0)
     options = {"sources": sources, "sampling": sampling, "stop": stops, "seed": seed}
     written, shown = before.tolist(), len(tokenizer.decode(before))
@@ -49,3 +58,17 @@ def write(found: Opened, prompt: str, count: int, sampling: Sampling, seed: int)
         yield text[shown:]
         shown = max(shown, len(text))
     yield tokenizer.decode(written)[shown:]
+
+
+def _encoded(tokenizer: Tokenizer, prompt: str, special_tokens: bool) -> Ids:
+    spelled = [name for name in tokenizer.markers if name in prompt]
+    require(
+        tokenizer.markers or not special_tokens,
+        "This tokenizer has no special tokens. Remove --special-tokens.",
+    )
+    if spelled and not special_tokens:
+        console.note(
+            f"The prompt's {', '.join(spelled)} will be read as plain text. Pass --special-tokens "
+            "to read each as its special token."
+        )
+    return tokenizer.encode(prompt, special_tokens=special_tokens)

@@ -1,3 +1,4 @@
+import fnmatch
 import io
 import json
 import random
@@ -136,6 +137,27 @@ def test_text_that_spells_a_special_token_stays_text(made, kind):
     assert len(ids) > 10
 
 
+@pytest.mark.parametrize("kind", ["t5", "llama", "plain.model"])
+def test_special_tokens_are_read_on_request(made, kind):
+    tokenizer = made[kind]
+    ids = tokenizer.encode("the heap the</s>", special_tokens=True).tolist()
+    assert ids == [*tokenizer.encode("the heap the"), tokenizer.specials.end]
+
+
+def test_t5s_sentinels_have_names_though_its_model_file_lacks_them(made, tmp_path):
+    save(tmp_path / "spiece.model", made["plain.model"].files["tokenizer.model"])
+    save(tmp_path / "config.json", '{"model_type": "t5"}')
+    tokenizer = load_tokenizer(str(tmp_path))
+    assert tokenizer.encode("<extra_id_1>", special_tokens=True).tolist() == [598]
+    assert tokenizer.decode([599, 600]) == "<extra_id_0>\ufffd"
+
+
+@pytest.mark.parametrize("kind", ["bytes", "bpe", "plain.model"])
+def test_a_byte_that_is_not_utf_8_is_named(made, kind):
+    with pytest.raises(UsageError, match="Character 4 of the text is a byte that is not UTF-8"):
+        made[kind].encode(b"caf\xe9".decode(errors="surrogateescape"))
+
+
 def test_a_checkpoint_brings_its_own_special_tokens(made, tmp_path):
     assert made["t5"].specials == Specials(0, 1, None, (4, 3))
     assert made["llama"].specials == made["plain.model"].specials == Specials(1, 2)
@@ -202,7 +224,8 @@ def test_the_hub_is_asked_for_that_revision_and_for_no_weights(made, tmp_path, m
     def download(repository, revision, allow_patterns):
         if (repository, revision) != ("someone/model", "v2"):
             raise OSError("404")
-        assert not any("*" in name or "safetensors" in name for name in allow_patterns)
+        weights = ("model.safetensors", "pytorch_model.bin", "onnx/model.onnx")
+        assert not any(fnmatch.filter(weights, pattern) for pattern in allow_patterns)
         return str(save(tmp_path / "tokenizer.json", like_t5()).parent)
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)

@@ -117,5 +117,19 @@ def test_start_and_end_tokens(tmp_path):
     assert tokens(copy_of("llama", tmp_path, bos_token_id=None, eos_token_id=None)) == (None, ())
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [2, 7]}')
     assert tokens(copy_of("llama", tmp_path)) == (1, (2, 7))
-    with pytest.raises(UsageError, match="bos_token_id is outside the vocabulary of 272"):
-        tokens(copy_of("llama", tmp_path, bos_token_id=272))
+    assert tokens(copy_of("llama", tmp_path, bos_token_id=272)) == (None, (2, 7))
+
+
+def test_what_no_score_depends_on_does_not_stop_an_import(tmp_path, capsys):
+    folder = copy_of("gpt2", tmp_path, bos_token_id=GONE, eos_token_id=GONE)  # 50,256 of 272
+    (folder / "generation_config.json").write_text("{")
+    checkpoint = open_checkpoint(folder)
+    assert (checkpoint.start_token, checkpoint.end_tokens) == (None, ())
+    assert "Cannot read generation_config.json" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["full_attn_mod", "interpolate_factor"])
+def test_the_fields_of_phi_4_mini_are_read_at_its_values_only(name):
+    assert translated("phi3-longrope", **{name: 1}) == translated("phi3-longrope")
+    with pytest.raises(UsageError, match=f"{name}=2: posemb implements only 1"):
+        translated("phi3-longrope", **{name: 2})

@@ -13,11 +13,13 @@ import pytest
 import safetensors.numpy
 
 from posemb.config.experiment import resolve
+from posemb.data.tokenizers.loading import load_tokenizer
 from posemb.errors import UsageError
 from posemb.models.parameters import rebuilder
 from posemb.pretrained import export, open_checkpoint
 from tests.pretrained.checkpoints import FIXTURES, TOLERANCE, abstract, gap, load, load_fixture
 from tests.pretrained.exports import EXPORTS, LLAMA, NEOX, TOKENS, method, random_model
+from tests.pretrained.round_trips import TOKENIZERS
 
 QUICK = ("neox-adjacent",)
 
@@ -46,12 +48,6 @@ def test_an_imported_model_is_written_as_transformers_wrote_it(family, dtype, tm
     for name, array in theirs.items():
         np.testing.assert_array_equal(ours[name], array, strict=True)
     assert open_checkpoint(tmp_path).config == config
-
-
-@pytest.mark.slow
-def test_a_tokenizer_in_the_newer_format_comes_with_a_warning(tmp_path, capsys):
-    export(*random_model(LLAMA), b'{"version": "2.0"}', tmp_path)
-    assert "but not its tokenizer" in " ".join(capsys.readouterr().err.split())
 
 
 def refused_keys(config, folder):
@@ -102,13 +98,11 @@ def test_nothing_is_overwritten(tmp_path):
 
 
 def test_the_tokenizer_and_its_special_tokens_go_along(tmp_path):
-    added = [{"id": n, "content": text} for n, text in enumerate(("<s>", "</s>", "<end>"), 1)]
-    content = json.dumps({"added_tokens": added}).encode()
-    model, flat = random_model(LLAMA)
-    export(model, flat, content, tmp_path, start_token=1, end_tokens=(2, 3))
+    tokenizer = load_tokenizer(str(TOKENIZERS / "sentencepiece_unigram"))
+    export(*random_model(LLAMA), tokenizer, tmp_path, start_token=1, end_tokens=(2, 3))
     checkpoint = open_checkpoint(tmp_path)
     assert (checkpoint.start_token, checkpoint.end_tokens) == (1, (2, 3))
-    assert (tmp_path / "tokenizer.json").read_bytes() == content
+    assert load_tokenizer(str(tmp_path)).digest == tokenizer.digest
     assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
     written = json.loads((tmp_path / "tokenizer_config.json").read_text())
     assert (written["bos_token"], written["eos_token"]) == ("<s>", "</s>")

@@ -1,6 +1,7 @@
 """A checkpoint that transformers wrote, through every command that takes one."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -9,10 +10,15 @@ import tokenizers
 import posemb
 from posemb.cli.main import main
 from posemb.data.tokenizers.base import ByteTokenizer
+from posemb.data.tokenizers.subwords import JSON_FILE
 from posemb.models.parameters import parameters
+from posemb.runs.loading import open_model, opened
+from posemb.runs.origin import open_origin
 from posemb.runs.results import RESULTS
-from tests.helpers import METHOD, OPTION, close, flags, snapshot, softmax
+from posemb.training.run import checked_job
+from tests.helpers import METHOD, OPTION, SMALL, close, flags, snapshot, softmax
 from tests.pretrained.checkpoints import copy_of, edit_weights, expected
+from tests.pretrained.round_trips import SETTINGS, checkpoint
 
 TEXT = "the cat sat on the mat and then ran under a rug\n"
 
@@ -137,3 +143,89 @@ def test_gpt2_and_t5_write_what_transformers_does(capsys):
             == 0
         )
         assert capsys.readouterr().out == written + "\n"
+
+
+@pytest.fixture
+def chat(tmp_path):
+    return checkpoint("chat_json", "llama", tmp_path / "chat")
+
+
+def with_late_tokens(folder):
+    """The embedding has 272 rows, so only the last two tokens lack one."""
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens([*(f"<{n}>" for n in range(12)), "<pad>"])
+    tokenizer.add_tokens(["zebra"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+def test_a_token_past_the_embedding_matters_only_where_it_is_used(chat, on_text, tmp_path):
+    (plain,) = posemb.evaluate(tmp_path / "plain", on_text, model=chat)
+    (padded,) = posemb.evaluate(tmp_path / "padded", on_text, model=with_late_tokens(chat))
+    assert padded["loss"] == plain["loss"]
+    with pytest.raises(posemb.UsageError, match="'<pad>', whose id 272 is past the model's 272"):
+        posemb.load(chat)[1].encode("a<pad>", special_tokens=True)
+    (tmp_path / "text.txt").write_text("a zebra " + TEXT)
+    with pytest.raises(posemb.UsageError, match="'zebra', whose id 273"):
+        posemb.evaluate(tmp_path / "padded", on_text)
+
+
+@pytest.mark.slow
+def test_a_fine_tuned_model_keeps_what_its_parent_said(chat, tiny, tmp_path):
+    def exported(name, *words):
+        assert main(["export", *map(str, words), "--out", str(tmp_path / name)]) == 0
+        return [json.loads((tmp_path / name / f).read_text()) for f in (*SETTINGS, JSON_FILE)]
+
+    wanted = exported("before", "--model", with_late_tokens(chat))
+    config = {key: value for key, value in tiny.items() if not key.startswith("model.")}
+    posemb.train(config | {"train.init_from": chat, "train.length": 16}, tmp_path / "child")
+    shutil.rmtree(chat)
+    assert exported("after", "--workdir", tmp_path / "child") == wanted
+    assert open_model(tmp_path / "child").end_tokens == (257, 259)
+    # A child that the first release made has no such record, and still gets its start token.
+    path = tmp_path / "child" / "tokenizer" / "spec.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"metadata": {}}))
+    assert exported("older", "--workdir", tmp_path / "child")[-1] == wanted[-1]
+
+
+@pytest.mark.slow
+def test_the_export_of_a_model_of_answers_names_the_token_that_ends_one(tmp_path):
+    config = SMALL | {"data.source": "task:copy", "train.steps": 1, "wandb.mode": "disabled"}
+    checked_job(config, tmp_path / "run", None).run(evaluate=False)
+    assert main(["export", "--workdir", str(tmp_path / "run"), "--out", str(tmp_path / "out")]) == 0
+    written = json.loads((tmp_path / "out" / "config.json").read_text())
+    assert (written["bos_token_id"], written["eos_token_id"]) == (256, 257)
+
+
+def test_a_prompt_holds_special_tokens_on_request(chat, monkeypatch, capsys):
+    prompts = []
+
+    def stream(model, given, *_, **__):
+        prompts.append(given[0].tolist())
+        return iter([[np.array([65])]])
+
+    monkeypatch.setattr("posemb.runs.writing.stream", stream)
+    words = ["generate", "--model", str(chat), "--prompt"]
+    assert main([*words, "a<|turn|>"]) == 0
+    assert "<|turn|> will be read as plain text. Pass --special-tokens" in capsys.readouterr().err
+    assert main([*words, "a<|turn|>", "--special-tokens"]) == 0
+    assert prompts == [list(b"a<|turn|>"), [97, 258]]
+    assert main([*words, "caf\udce9"]) == 2
+    assert "not UTF-8" in capsys.readouterr().err
+
+
+def test_defaults_that_may_not_suit_a_published_model_are_named(chat, llama, monkeypatch):
+    def notes(folder, **changes):
+        said = []
+        monkeypatch.setattr("posemb.console.note_once", said.append)
+        return opened(open_origin(folder), changes).asked.settings, " ".join(said)
+
+    assert notes(llama)[1] == ""
+    copy_of("llama", chat, max_position_embeddings=32768)
+    monkeypatch.setattr("posemb.attention.device.platform", lambda: "gpu")
+    settings, said = notes(chat)
+    assert (settings.eval.lengths[-1], settings.eval.start_token) == (131072, False)
+    for words in ("eval.start_token=true", "reach 131,072 tokens", "model.dtype=bfloat16"):
+        assert words in said
+    chosen = {"eval.start_token": False, "eval.lengths": (64,), "model.dtype": "float32"}
+    assert notes(chat, **chosen)[1] == ""

@@ -16,7 +16,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace, overrides: Overrides) -> None:
     from posemb.config.keys import checked
     from posemb.errors import require
-    from posemb.pretrained import export, expressing
+    from posemb.pretrained import check_export, export
     from posemb.runs.loading import open_model
 
     require("://" not in arguments.out, "--out must be a local folder. Copy it from there.")
@@ -25,18 +25,14 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
         checked(config_of(arguments)) | checked(overrides),
         arguments.use_stored_method,
     )
-    experiment, tokenizer = found.variants[0].experiment, found.origin.tokenizer
-    expressing.config_json(experiment.shape, experiment.flat)  # refuses before the weights are read
-    as_json = tokenizer.to_json()
+    experiment = found.variants[0].experiment
+    check_export(experiment.shape, experiment.flat, arguments.out)
     folder = export(
         found.model,
         experiment.flat,
-        as_json.encode() if as_json else None,
+        found.origin.tokenizer,
         arguments.out,
-        tokenizer.specials.start,
-        found.origin.end_tokens,
+        found.start_token,
+        found.end_tokens,
     )
-    if not as_json:
-        for name, content in tokenizer.files.items():
-            (folder / name).write_bytes(content)
     print(f"Wrote {folder}")

@@ -11,6 +11,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_model(parser)
     add_config(parser)
     parser.add_argument("--prompt", required=True, help="the text; an encoder-decoder's source")
+    parser.add_argument(
+        "--special-tokens",
+        action="store_true",
+        help="read a special token in the prompt, such as </s>, as that token and not as text",
+    )
     parser.add_argument("--max-new-tokens", type=int, default=100, help="default: %(default)s")
     parser.add_argument(
         "--temperature", type=float, default=0.0, help="default: 0, which is greedy"
@@ -36,8 +41,7 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
         arguments.use_stored_method,
         also=("eval.start_token",),
     )
-    for piece in write(
-        found, arguments.prompt, arguments.max_new_tokens, sampling, arguments.seed or 0
-    ):
+    count, seed = arguments.max_new_tokens, arguments.seed or 0
+    for piece in write(found, arguments.prompt, count, sampling, seed, arguments.special_tokens):
         print(piece, end="", flush=True)
     print()

@@ -1,17 +1,22 @@
 """What every tokenizer offers, and the one that needs no file: bytes."""
 
 import abc
+import copy
 import dataclasses
 import functools
 import hashlib
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import Self
 
 import numpy as np
 from jaxtyping import Int
 
+from posemb.data.tokenizers.metadata import Metadata
 from posemb.data.tokenizers.pieces import Piece, pieces_of
+from posemb.errors import UsageError
 
 Ids = Int[np.ndarray, " length"]
 # Case, spacing, a decomposed accent, a ligature, a control character and rare scripts.
@@ -29,10 +34,14 @@ class Specials:
 
 
 class Tokenizer(abc.ABC):
-    """Encoding adds no special token, and text that spells one stays text."""
+    """Encoding adds no special token, and text that spells one stays text unless asked."""
 
     vocabulary_size: int
     specials = Specials()
+    special_ids: Mapping[str, int] = MappingProxyType({})
+    metadata = Metadata()
+    narrowed = False  # whether it has ids from `vocabulary_size` up, which no text may use
+    adds_start = False  # whether transformers would put the start token before a text
     unknown: int | None = None  # the id that stands for text outside the vocabulary
     cuts_anywhere = False  # whether no token ever spans two characters
 
@@ -57,15 +66,36 @@ class Tokenizer(abc.ABC):
     def to_json(self) -> str | None:
         """The content of a tokenizer.json, if it has one."""
 
-    def encode(self, text: str) -> Ids:
-        found = self.encode_pieces(list(self.pieces([text], "The text")))
+    @property
+    def markers(self) -> Mapping[str, int]:
+        """The tokens that text spells only with `special_tokens`."""
+        return self.special_ids
+
+    def _encode_with_specials(self, text: str) -> list[int]:
+        return self.encode_whole([text])[0]
+
+    def encode(self, text: str, *, special_tokens: bool = False) -> Ids:
+        """With `special_tokens`, text that spells one becomes that token, as in transformers."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:  # how Python hands on a stray byte in an argument
+            raise UsageError(
+                f"Character {error.start + 1} of the text is a byte that is not UTF-8. Convert "
+                "the text to UTF-8, for example with iconv."
+            ) from None
+        if special_tokens:
+            found = [self._checked(self._encode_with_specials(text))]
+        else:
+            found = self.encode_pieces(list(self.pieces([text], "The text")))
         return np.fromiter(itertools.chain.from_iterable(found), np.int32)
 
     def decode(self, ids: Iterable[int]) -> str:
-        """Ids outside the vocabulary, and bytes that are not valid UTF-8, become U+FFFD."""
+        """Ids that name no token, and bytes that are not valid UTF-8, become U+FFFD."""
+        names = {i: name for name, i in self.markers.items()}
         runs = itertools.groupby(map(int, ids), lambda i: 0 <= i < self.vocabulary_size)
         return "".join(
-            self._decode(list(run)) if known else "\ufffd" * len(list(run)) for known, run in runs
+            self._decode(list(run)) if known else "".join(names.get(i, "\ufffd") for i in run)
+            for known, run in runs
         )
 
     def pieces(self, blocks: Iterable[str], name: str) -> Iterator[Piece]:
@@ -73,7 +103,29 @@ class Tokenizer(abc.ABC):
 
     def encode_pieces(self, pieces: Sequence[Piece]) -> list[list[int]]:
         found = self.encode_whole([piece.context + piece.text for piece in pieces])
-        return [ids[piece.context_tokens :] for ids, piece in zip(found, pieces, strict=True)]
+        pairs = zip(found, pieces, strict=True)
+        return [self._checked(ids[piece.context_tokens :]) for ids, piece in pairs]
+
+    def within(self, rows: int) -> Self:
+        """For an embedding that may lack the last tokens, such as one added later for padding."""
+        if self.vocabulary_size <= rows:
+            return self
+        narrow, own = copy.copy(self), self.specials
+        vars(narrow).pop("digest", None)
+        narrow.vocabulary_size, narrow.narrowed = rows, True
+        start, end, mask = (
+            None if i is None or i >= rows else i for i in (own.start, own.end, own.mask)
+        )
+        narrow.specials = Specials(start, end, mask, tuple(i for i in own.sentinels if i < rows))
+        return narrow
+
+    def _checked(self, ids: list[int]) -> list[int]:
+        if self.narrowed and (last := max(ids, default=0)) >= self.vocabulary_size:
+            raise UsageError(
+                f"The text holds the token {self._decode([last])!r}, whose id {last} is past the "
+                f"model's {self.vocabulary_size} embeddings. Take it out of the text."
+            )
+        return ids
 
     def spells(self, ids: Iterable[int], text: str, first: bool = True) -> bool:
         """SentencePiece puts a space before a text, in its first token, which is never a target."""
@@ -91,9 +143,8 @@ class Tokenizer(abc.ABC):
 
     @functools.cached_property
     def digest(self) -> str:
-        content = b"".join(
-            [repr(dataclasses.astuple(self.specials)).encode(), *self.files.values()]
-        )
+        ids = dataclasses.astuple(self.specials) + (self.vocabulary_size,) * self.narrowed
+        content = b"".join([repr(ids).encode(), *self.files.values()])
         return hashlib.sha256(content).hexdigest()[:16]
 
 

@@ -8,12 +8,14 @@ from typing import Any
 from etils import epath
 
 from posemb.data.tokenizers.base import ByteTokenizer, Specials, Tokenizer
+from posemb.data.tokenizers.metadata import ADDED, Metadata
 from posemb.data.tokenizers.subwords import (
     JSON_FILE,
     MODEL_FILE,
     JsonTokenizer,
     SentencePieceTokenizer,
 )
+from posemb.data.tokenizers.vocab_and_merges import MERGES, VOCABULARY, as_tokenizer_json
 from posemb.errors import UsageError, require
 from posemb.text import read_text
 
@@ -21,6 +23,9 @@ BYTES, HUB = "bytes", "hf:"
 SPEC_FILE = "spec.json"
 FILES = (JSON_FILE, MODEL_FILE, "spiece.model", "sentencepiece.bpe.model")
 CONFIG_FILES = ("special_tokens_map.json", "tokenizer_config.json", "config.json")
+ADDED_FILE = "added_tokens.json"
+TEMPLATE_FILE, MORE_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
+OPTIONAL = (ADDED_FILE, TEMPLATE_FILE, f"{MORE_TEMPLATES}/*.jinja")
 # For each role: the keys that may name its token in those files, then its usual spellings.
 ROLES = {
     "start": (("bos_token", "cls_token"), ("<s>", "[CLS]", "<|endoftext|>")),
@@ -46,12 +51,16 @@ def load_tokenizer(spec: str) -> Tokenizer:
 
 def stored_files(tokenizer: Tokenizer, asked_for: str) -> dict[str, bytes]:
     """What `read_stored` needs, with the file that marks it as whole last."""
-    spec = {
+    spec: dict[str, Any] = {
         "type": asked_for,
         "file": next(iter(tokenizer.files), None),
         "digest": tokenizer.digest,
         "specials": dataclasses.asdict(tokenizer.specials),
     }
+    if tokenizer.narrowed:
+        spec["rows"] = tokenizer.vocabulary_size
+    if tokenizer.metadata != Metadata():
+        spec["metadata"] = dataclasses.asdict(tokenizer.metadata)
     return tokenizer.files | {SPEC_FILE: (json.dumps(spec) + "\n").encode()}
 
 
@@ -68,6 +77,10 @@ def read_stored(folder: epath.Path) -> Tokenizer:
         return ByteTokenizer()
     require(spec["file"] in FILES and isinstance(spec.get("specials"), dict), damaged)
     loaded, ids = _parse(folder / spec["file"]), spec["specials"]
+    rows, metadata = spec.get("rows", loaded.vocabulary_size), spec.get("metadata", {})
+    require(isinstance(rows, int) and isinstance(metadata, dict), damaged)
+    loaded = loaded.within(rows)
+    loaded.metadata = Metadata(metadata.get("config", {}), metadata.get("generation", {}))
     start, end, mask = map(ids.get, ROLES)
     loaded.specials = Specials(start, end, mask, tuple(ids.get("sentinels", ())))
     require(loaded.digest == spec.get("digest"), damaged)
@@ -99,15 +112,58 @@ def _parse(path: epath.Path) -> JsonTokenizer | SentencePieceTokenizer:
 
 
 def _from_checkpoint(spec: str, folder: epath.Path) -> Tokenizer:
-    def present(names: tuple[str, ...]) -> list[epath.Path]:
-        return [folder / name for name in names if (folder / name).exists()]
+    *named, model = (_json(folder / n) if (folder / n).exists() else {} for n in CONFIG_FILES)
+    metadata = _metadata(folder, _merged(*named))
+    if path := next((folder / name for name in FILES if (folder / name).exists()), None):
+        tokenizer = _parse(path)
+    else:
+        require(
+            (folder / VOCABULARY).exists() and (folder / MERGES).exists(),
+            f"{spec} holds none of {', '.join(FILES)}, nor {VOCABULARY} with {MERGES}. Add its "
+            "tokenizer's files, or choose another.",
+        )
+        tokenizer = _parse_vocab_and_merges(folder, metadata, model.get("model_type"))
+    tokenizer.metadata = metadata
+    return _with_specials(tokenizer, _merged(*named, model))
 
-    paths = present(FILES)
-    require(paths, f"{spec} holds none of {', '.join(FILES)}. Choose another tokenizer.")
-    config: dict[str, Any] = {}
-    for found in present(CONFIG_FILES):
-        config |= {key: value for key, value in _json(found).items() if value is not None}
-    return _with_specials(_parse(paths[0]), config)
+
+def _parse_vocab_and_merges(
+    folder: epath.Path, metadata: Metadata, model_type: str | None
+) -> JsonTokenizer:
+    vocabulary, merges = _json(folder / VOCABULARY), read_text(folder / MERGES)
+    try:
+        return JsonTokenizer(as_tokenizer_json(vocabulary, merges, metadata, model_type))
+    except UsageError:
+        raise
+    except Exception as error:  # `tokenizers` raises nothing narrower
+        raise UsageError(
+            f"{VOCABULARY} and {MERGES} in {folder} do not make a tokenizer ({error}). "
+            "Get them again."
+        ) from None
+
+
+def _merged(*configs: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for one in configs for key, value in one.items() if value is not None}
+
+
+def _metadata(folder: epath.Path, config: dict[str, Any]) -> Metadata:
+    """As in transformers, a template's own file outranks the config, and an older list does not."""
+    if ADDED not in config and (folder / ADDED_FILE).exists():
+        special = Metadata(config).named_tokens
+        config[ADDED] = {
+            str(i): {"content": text, "special": text in special, "normalized": text not in special}
+            for text, i in _json(folder / ADDED_FILE).items()
+        }
+    paths = {"default": folder / TEMPLATE_FILE}
+    if (folder / MORE_TEMPLATES).is_dir():
+        more = sorted((folder / MORE_TEMPLATES).iterdir())
+        paths |= {path.stem: path for path in more if path.suffix == ".jinja"}
+    templates = {name: read_text(path) for name, path in paths.items() if path.exists()}
+    if list(templates) == ["default"]:
+        config["chat_template"] = templates["default"]
+    elif templates:
+        config["chat_template"] = [{"name": n, "template": t} for n, t in templates.items()]
+    return Metadata(config)
 
 
 def _with_specials(
@@ -116,10 +172,7 @@ def _with_specials(
     ids = tokenizer.special_ids
 
     def find(keys: tuple[str, ...], usual: tuple[str, ...]) -> int | None:
-        named: list[Any] = [config.get(key) for key in keys]
-        tokens: list[Any] = [
-            token.get("content") if isinstance(token, dict) else token for token in named
-        ]
+        tokens = filter(None, map(Metadata(config).token, keys))
         return next((ids[token] for token in (*tokens, *usual) if token in ids), None)
 
     start, end, mask = (find(*role) for role in ROLES.values())
@@ -138,12 +191,17 @@ def _download(spec: str) -> epath.Path:
     import huggingface_hub
 
     repository, _, revision = spec.removeprefix(HUB).partition("@")
-    try:
+
+    def fetch(*names: str) -> epath.Path:
         return epath.Path(
             huggingface_hub.snapshot_download(
-                repository, revision=revision or None, allow_patterns=[*FILES, *CONFIG_FILES]
+                repository, revision=revision or None, allow_patterns=list(names)
             )
         )
+
+    try:
+        folder = fetch(*FILES, *CONFIG_FILES, *OPTIONAL)
+        return folder if any((folder / n).exists() for n in FILES) else fetch(VOCABULARY, MERGES)
     except (OSError, ValueError, huggingface_hub.errors.EntryNotFoundError) as error:
         raise UsageError(
             f"Cannot fetch {spec} ({str(error).strip().splitlines()[0]}). Check the name and the "

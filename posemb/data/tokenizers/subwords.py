@@ -1,6 +1,7 @@
 """Tokenizers kept in a file: a tokenizer.json, or a SentencePiece model."""
 
 import functools
+import itertools
 import json
 import re
 from collections.abc import Sequence
@@ -13,6 +14,8 @@ from posemb.errors import require
 JSON_FILE, MODEL_FILE = "tokenizer.json", "tokenizer.model"
 SPACE_MARK = "\u2581"
 BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
+# The protobuf for normalizer_spec.add_dummy_prefix = false, which overrides the model before it.
+NO_OPENING_SPACE = b"\x1a\x02\x18\x00"
 UNSPELLABLE = "\U0010ffff \U0010fffe"  # two non-characters, which no word holds with a space
 
 
@@ -33,10 +36,16 @@ def _spelling(token: str, byte_fallback: bool) -> bytes:
     return token.replace(SPACE_MARK, " ").encode()
 
 
+def steady(spec: dict[str, Any]) -> dict[str, Any]:
+    """A tokenizer.json without padding, truncation or dropout."""
+    model = spec["model"] | ({"dropout": None} if "merges" in spec["model"] else {})
+    return spec | {"padding": None, "truncation": None, "model": model}
+
+
 class JsonTokenizer(Tokenizer):
     def __init__(self, content: bytes) -> None:
         self._spec = spec = json.loads(content)
-        self._whole = library().Tokenizer.from_str(json.dumps(spec))
+        self._whole = library().Tokenizer.from_str(json.dumps(steady(spec)))
         self.vocabulary_size = max(self._whole.get_vocab().values()) + 1
         self.special_ids = {t["content"]: t["id"] for t in spec["added_tokens"] if t["special"]}
         model = spec["model"]
@@ -49,10 +58,9 @@ class JsonTokenizer(Tokenizer):
 
     @functools.cached_property
     def _encoder(self) -> Any:
-        """The same tokenizer without padding, truncation, dropout or a way to a special token."""
-        spec, specials = self._spec, self.special_ids
-        model = spec["model"] | ({"dropout": None} if "merges" in spec["model"] else {})
-        added = spec["added_tokens"]
+        """The same tokenizer without a way to a special token."""
+        spec, specials = steady(self._spec), self.special_ids
+        model, added = spec["model"], spec["added_tokens"]
 
         def hidden(token: str) -> str:
             return UNSPELLABLE + token if token in specials else token
@@ -65,12 +73,18 @@ class JsonTokenizer(Tokenizer):
             model["unk_token"] = hidden(model["unk_token"])
         if "merges" not in model:
             added = [token | {"content": hidden(token["content"])} for token in added]
-        plain = {"padding": None, "truncation": None, "post_processor": None}
         encoder = library().Tokenizer.from_str(
-            json.dumps(spec | plain | {"model": model, "added_tokens": added})
+            json.dumps(spec | {"post_processor": None, "model": model, "added_tokens": added})
         )
         encoder.encode_special_tokens = True
         return encoder
+
+    @property
+    def adds_start(self) -> bool:  # type: ignore[override]
+        return self._whole.encode("").ids[:1] == [self.specials.start]
+
+    def _encode_with_specials(self, text: str) -> list[int]:
+        return self._whole.encode(text, add_special_tokens=False).ids
 
     def encode_whole(self, texts: Sequence[str]) -> list[list[int]]:
         found = self._encoder.encode_batch_fast(list(texts), add_special_tokens=False)
@@ -84,8 +98,9 @@ class JsonTokenizer(Tokenizer):
         steps = json.dumps([self._spec.get(part) for part in ("normalizer", "pre_tokenizer")])
         byte_of = {character: byte for byte, character in enumerate(byte_alphabet())}
         added = {token["id"] for token in self._spec["added_tokens"]}
-        spellings = [b""] * self.vocabulary_size
-        for token, i in self._whole.get_vocab().items():
+        vocabulary = self._whole.get_vocab()
+        spellings = [b""] * (max(vocabulary.values()) + 1)
+        for token, i in vocabulary.items():
             if i == self.unknown:
                 continue
             if '"ByteLevel"' in steps and i not in added and byte_of.keys() >= set(token):
@@ -117,6 +132,30 @@ class SentencePieceTokenizer(Tokenizer):
 
     def encode_whole(self, texts: Sequence[str]) -> list[list[int]]:
         return self._model.encode(list(texts))
+
+    @property
+    def adds_start(self) -> bool:  # type: ignore[override]
+        return bool(self.metadata.config.get("add_bos_token"))
+
+    @property
+    def markers(self) -> dict[str, int]:
+        """A checkpoint lists those that it added outside the model's file."""
+        sentinels = {f"<extra_id_{n}>": i for n, i in enumerate(self.specials.sentinels)}
+        unknown = {self._model.id_to_piece(i): i for i in [self._model.unk_id()]}
+        return {**self.special_ids, **unknown, **sentinels, **self.metadata.added_ids}
+
+    def _encode_with_specials(self, text: str) -> list[int]:
+        import sentencepiece
+
+        ids = self.markers
+        # Unless a checkpoint says otherwise, every stretch of text gets a space before it.
+        change = b"" if self.metadata.config.get("legacy", True) else NO_OPENING_SPACE
+        later = sentencepiece.SentencePieceProcessor(model_proto=self._content + change)
+        spelled = "|".join(map(re.escape, sorted(ids, key=len, reverse=True)))
+        first, *rest = re.split(f"({spelled})", text)
+        pairs = zip(rest[::2], rest[1::2], strict=True)
+        parts = ([ids[name], *later.encode(part)] for name, part in pairs)
+        return [*self._model.encode(first), *itertools.chain.from_iterable(parts)]
 
     def _decode(self, ids: list[int]) -> str:
         return self._model.decode(ids)

@@ -15,6 +15,8 @@ RENAMED = {"su": "longrope", "yarn": "longrope"}
 def settings(fields: Fields) -> Flat:
     _llama.refuse_biases(fields)
     fields.only("lm_head_bias", False)
+    fields.only("full_attn_mod", 1)  # Phi-4-mini's, which transformers does not read
+    fields.only("interpolate_factor", 1)
     fields.ignore("auto_map")  # the published models carry a copy of transformers' own code
     block = _llama.block_settings(
         fields, feed_forward_width=8192, vocabulary=32064, width=3072, epsilon=1e-5
