@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from posemb import mesh
+from posemb import hosts, mesh
 from posemb.attention import backends, device
 from posemb.attention.masks import Mask
 from posemb.attention.probe import TOLERANCE, relative_error
@@ -53,6 +53,7 @@ class Check(NamedTuple):
 
 def listed(methods: Sequence[str], lengths: Sequence[int], repeats: int) -> tuple[Row, list[Check]]:
     """The machine, and its checks."""
+    hosts.check()
     on_cpu = device.platform() == "cpu"
     checks = [
         # A copy, since the arrays that a layer has cached should not travel between processes.

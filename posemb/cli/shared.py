@@ -99,6 +99,14 @@ def config_of(arguments: Namespace) -> dict[str, Any]:
     return {} if arguments.config is None else read_config(arguments.config)
 
 
+def changes_of(arguments: Namespace, overrides: Overrides) -> dict[str, Any]:
+    """The file and the command line together, for a model that has a config already."""
+    from posemb.config.references import layers
+
+    config, changes = layers(config_of(arguments), overrides)
+    return config | changes
+
+
 def show(rows: list[dict[str, Any]], folder: str | Path) -> None:
     from posemb.report.tables import print_results
 

@@ -21,7 +21,7 @@ from posemb.evaluation.scoring import Marks, Scorer, Sums
 from posemb.evaluation.series import Examples, Made, Started
 from posemb.evaluation.spelling import spelled
 from posemb.evaluation.totals import Totals, source_gain, summary
-from posemb.evaluation.units import unit_rows
+from posemb.evaluation.units import by_unit, unit_rows
 from posemb.models.generation import NonFiniteError
 from posemb.models.parameters import Parameters, rebuilder
 from posemb.runs import results as tables
@@ -166,7 +166,8 @@ class Evaluation:
         if protocol == CONTROL:
             true = self.with_true_source.get(length) or self._scored(CONTROLLED, length)
             if not isinstance(true, str) and _status(true) == "ok":
-                row |= source_gain(true.by_example, totals)
+                both = (by_unit(one, examples.documents) for one in (true.by_example, totals))
+                row |= source_gain(*both)
         if isinstance(examples, Made) and examples.distances:
             where = {n: place[n] for n in ("protocol", "train_length", "length", "targets")}
             found = bins.by_distance(totals, np.array(examples.distances), length)

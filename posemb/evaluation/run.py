@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from posemb import console, mesh
+from posemb import console, hosts, mesh
 from posemb.config import keys
 from posemb.data.cache import fingerprint
 from posemb.data.corpus import Corpus
@@ -39,6 +39,7 @@ def evaluate(
     With `model`, which is `hf:NAME` or a checkpoint's folder, `workdir` is for its results.
     After a stop, the same call goes on from the rows that it had measured.
     """
+    hosts.check()
     folder = RunFolder(workdir)
     found, plan = check_evaluation(folder, overrides, model, use_stored_method)
     console.note_once(f"Devices: {mesh.describe()}.")

@@ -49,6 +49,12 @@ def unit_rows(
     ]
 
 
+def by_unit(totals: Totals, documents: Offsets | None) -> Totals:
+    """One entry for each row that documents.csv gets."""
+    rows = unit_rows(totals, documents, None)
+    return Totals(*(np.array([row[c] for row in rows]) for c in ("nats", "tokens", "correct")))
+
+
 def _passages(documents: Offsets) -> Offsets:
     """Each example's passage, from 1, or 0 where documents stay whole."""
     passages, distinct = np.zeros_like(documents), np.unique(documents)

@@ -10,7 +10,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from posemb.config import keys, stacks
+from posemb.config import keys, references, stacks
 from posemb.config.keys import Flat
 from posemb.config.values import fit
 from posemb.errors import require, suggest
@@ -51,7 +51,7 @@ TYPES: Flat = {
 
 def merged(config: Any, overrides: Mapping[str, Any]) -> Flat:
     """The file and the command line as plain JSON, which is how the sweep's folder keeps them."""
-    flat, changes = keys.flatten(config), keys.flatten(overrides)
+    flat, changes = references.following(config, overrides), keys.flatten(overrides)
     base = keys.checked({k: v for k, v in flat.items() if not k.startswith(PREFIX)})
     given = keys.checked({k: v for k, v in changes.items() if not k.startswith(PREFIX)})
     own = {k: v for k, v in (flat | changes).items() if k.startswith(PREFIX)}
@@ -66,6 +66,23 @@ def merged(config: Any, overrides: Mapping[str, Any]) -> Flat:
             key not in varied,
             f"The sweep sets {key} itself, so the override would be lost. Set it under `sweep`.",
         )
+
+    def followers(point: Flat) -> Flat:
+        """The keys that refer to those which this point sets."""
+        now = references.following(config, changes | point)
+        moved = keys.checked({k: v for k, v in now.items() if not k.startswith(PREFIX)})
+        return {k: v for k, v in moved.items() if v != base.get(k) and k not in given | point}
+
+    for trial in (*sweep.trials, *({"seed": seed} for seed in sweep.seeds)):
+        require(
+            not (moved := followers(trial).keys() - varied),
+            f"{min(moved, default='')} refers to {' or '.join(trial)}, and cannot follow it "
+            "through sweep.tune or sweep.seeds. Give it a plain value, or use sweep.grid.",
+        )
+    points = [point | followers(point) for point in sweep.points]
+    if points != list(sweep.points):
+        whole = {key: v for key, v in whole.items() if not key.startswith(PREFIX + "grid.")}
+        whole[PREFIX + "points"] = json.loads(json.dumps(points))
     return whole
 
 

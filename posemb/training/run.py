@@ -21,6 +21,7 @@ from posemb.evaluation.plan import plan_evaluation, plan_validation
 from posemb.evaluation.rehearsal import backends_for, check_named_backend
 from posemb.evaluation.run import measure_all
 from posemb.evaluation.scoring import Scorer
+from posemb.models.cache_check import warn_if_undecodable
 from posemb.models.parameters import Parameters, count, parameters
 from posemb.models.transformer import Transformer
 from posemb.report.pictures import NAMES
@@ -30,6 +31,7 @@ from posemb.runs.folder import RunFolder, recipe_of
 from posemb.runs.metrics import Metrics
 from posemb.runs.recorder import Recorder
 from posemb.runs.results import Row
+from posemb.runs.scaling import dropped_scaling, require_scaling_kept
 from posemb.runs.tracking import Tracker
 from posemb.runs.variants import variants_of
 from posemb.training import memory, parallel
@@ -50,6 +52,7 @@ def train(
 def checked_job(
     config: Any, workdir: str | os.PathLike[str], overrides: Mapping[str, Any] | None
 ) -> "Job":
+    hosts.check()
     folder = RunFolder(workdir)
     asked = request(config, overrides, folder)
     parallel.check_batch(asked.experiment.settings.train)
@@ -72,6 +75,10 @@ class Job:
         corpus = asked.after_parent(corpus)
         _require_hosts_alike(experiment, corpus)
         self.asked, self.variants = asked, variants_of(experiment, experiment.flat)
+        for variant in self.variants:
+            require_scaling_kept(experiment.flat, variant.experiment)
+        if asked.parent_config and (dropped := dropped_scaling(asked.parent_config, experiment)):
+            console.note_once(f"Warning: {dropped} Fine-tuning has to make up for that.")
         self.experiment, self.folder, self.corpus = experiment, folder, corpus
         self.checkpoints = Checkpoints(folder.path)
         self.batches = TrainingBatches(
@@ -116,6 +123,7 @@ class Job:
         first, parent = self.inheritance()
         if (self.checkpoints.latest() or 0) < settings.train.steps:
             self.compiled_step  # noqa: B018
+            warn_if_undecodable(self.model)
         with lock.held(folder.path) as verify_lock:
             folder.check(self.experiment, self.corpus)  # another command may have come first
             state, unlogged = self._resume_point() or (self._first_state(first), Unlogged())

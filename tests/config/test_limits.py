@@ -15,7 +15,7 @@ from posemb.data.tasks import Task
 from posemb.evaluation.protocols import Sliding, Text
 from posemb.models.parameters import count, parameters
 from tests.data.helpers import prepared
-from tests.helpers import METHOD, METHODS, OPTION, ROOT, SMALL, flags
+from tests.helpers import FIXTURES, METHOD, METHODS, OPTION, ROOT, SMALL, flags
 
 # These are limited by the corpus, by another key or by nothing that is built.
 UNBUILT = """
@@ -89,6 +89,15 @@ def test_other_ways_in(tiny, capsys, monkeypatch):
     monkeypatch.setattr("jax.config.update", lambda *_: None)
     assert main(["bench", "--json", "--methods=rope", "--lengths=64", *flags(large)]) == 0
     assert capsys.readouterr().out.count("out_of_memory") == 2
+
+
+@pytest.mark.usefixtures("_small_machine")
+@pytest.mark.parametrize(("count", "message"), [(10**9, "can be at most"), (10**7, "KV cache")])
+def test_more_new_tokens_than_can_be_kept(capsys, monkeypatch, count, message):
+    monkeypatch.setattr(mesh, "device_bytes", lambda: 1 << 28)
+    words = ["--workdir", str(FIXTURES / "runs" / "v1"), "--prompt=a", f"--max-new-tokens={count}"]
+    assert main(["generate", *words]) == 2
+    assert message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("preset", ["gpt2", "mixtral", "t5", "bert"])

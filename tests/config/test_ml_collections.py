@@ -2,13 +2,16 @@
 
 import copy
 import json
+from types import SimpleNamespace
 
 import pytest
 from ml_collections import ConfigDict, FrozenConfigDict
 
 import posemb
+from posemb.cli.shared import changes_of
 from posemb.config.experiment import resolve
 from posemb.config.files import read_config
+from posemb.sweeps import spec
 from posemb.training.request import request
 from tests.helpers import METHOD, OPTION
 
@@ -97,3 +100,14 @@ def test_a_deep_copy_can_be_changed_further():
     settings = resolve(config).settings
     assert (settings.model.norm, settings.model.activation) == ("layer", "swiglu")
     assert settings.eval.variants == {f"other.{METHOD}": "yarn"}
+
+
+def test_a_reference_follows_a_sweeps_grid_and_the_overrides_of_other_commands(tmp_path):
+    (tmp_path / "a.py").write_text(FILE)
+    config = read_config(tmp_path / "a.py")
+    sweep = spec.parse(spec.merged(config, {"sweep.grid.model.width": "32,128"}))
+    assert [widths(sweep.base, point) for point in sweep.points] == [(32, 64), (128, 256)]
+    with pytest.raises(posemb.UsageError, match=r"feed_forward_width refers to model\.width"):
+        spec.merged(config, {"sweep.tune.model.width": "32,128"})
+    changes = changes_of(SimpleNamespace(config=tmp_path / "a.py"), {"model.width": "32"})
+    assert changes == {"model.width": 32, "model.feed_forward_width": 64}

@@ -8,6 +8,7 @@ from posemb.cli.main import main
 from posemb.data.objectives import Objective
 from posemb.evaluation.on_text import OnText
 from posemb.evaluation.totals import Totals, summary
+from posemb.report.findings import findings_of
 from posemb.runs.results import DISTANCES, RESULTS
 from tests.data.helpers import END, MASK, START, documents_of
 from tests.helpers import METHOD, flags
@@ -110,6 +111,8 @@ def test_an_encoder_decoder_gets_two_curves_a_control_and_a_table_limit(quick, t
     }
     true, control = rows["source_length", 8], rows["shuffled_source", 8]
     assert control["gain"] == pytest.approx(control["loss"] - true["loss"])
+    reported = findings_of([tmp_path]).comparisons[0].baseline.source_gains[8]
+    assert (control["gain"], control["gain_low"], control["gain_high"]) == pytest.approx(reported)
     assert true["method"] == "learned_absolute/rope"
     clamped = posemb.evaluate(
         tmp_path,

@@ -101,4 +101,6 @@ def test_a_task_is_scored_by_the_full_pass_and_says_so(tmp_path, capsys):
     # Each wrong token spoils at most one example.
     least = 1 - (1 - row["accuracy"]) * row["tokens"] / row["examples"]
     assert row["exact_match"] >= least - 1e-9 > 0
-    assert "exact_match is taken from the full pass" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "exact_match is taken from the full pass" in said
+    assert said.index("Warning: KeyConvolution") < said.index("Attention in training")

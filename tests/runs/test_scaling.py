@@ -6,6 +6,7 @@ import posemb
 from posemb.config.keys import checked
 from posemb.runs.loading import opened
 from posemb.runs.origin import open_origin
+from posemb.training.run import checked_job
 from tests.helpers import METHOD, OPTION
 from tests.pretrained.round_trips import checkpoint
 
@@ -58,3 +59,13 @@ def test_a_method_that_starts_from_plain_rope_is_refused(ask, case, changes):
 )
 def test_the_scaling_may_be_kept_retuned_or_taken_off(ask, case, changes):
     assert ask(case, changes).variants[0].name
+
+
+def test_training_refuses_such_a_variant_and_warns_a_child(tiny, tmp_path, capsys):
+    variant = {LINEAR: 2, "eval.variants.y.model.position_embedding_type": "yarn"}
+    with pytest.raises(posemb.UsageError, match="trained with RoPE scaled by linear"):
+        checked_job(tiny | variant, tmp_path / "run", None)
+    config = {key: value for key, value in tiny.items() if not key.startswith("model.")}
+    parent = checkpoint("chat_json", "llama-llama3", tmp_path / "parent")
+    checked_job(config | {"train.init_from": parent, METHOD: "yarn"}, tmp_path / "run", None)
+    assert "Fine-tuning has to make up for that" in capsys.readouterr().err

@@ -9,7 +9,7 @@ from posemb.cli.shared import (
     add_config,
     add_hosts,
     add_stored_method,
-    config_of,
+    changes_of,
     join_hosts,
     keep_compiled_programs,
     show,
@@ -28,12 +28,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace, overrides: Overrides) -> None:
-    from posemb.config.keys import checked
     from posemb.evaluation.run import evaluate
 
     join_hosts(arguments)
     keep_compiled_programs()
-    changes = checked(config_of(arguments)) | checked(overrides)
+    changes = changes_of(arguments, overrides)
     model, stored = arguments.model, arguments.use_stored_method
     require(arguments.workdir or model, "Give a run as --workdir, or a published model as --model.")
     workdir = arguments.workdir or Path("runs", Path(model.removeprefix("hf:")).resolve().name)

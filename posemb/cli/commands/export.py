@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from posemb.cli.shared import Overrides, add_config, add_model, config_of
+from posemb.cli.shared import Overrides, add_config, add_model, changes_of
 
 TAKES_OVERRIDES = True
 
@@ -14,7 +14,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace, overrides: Overrides) -> None:
-    from posemb.config.keys import checked
     from posemb.errors import require
     from posemb.pretrained import check_export, export
     from posemb.runs.loading import open_model
@@ -22,7 +21,7 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
     require("://" not in arguments.out, "--out must be a local folder. Copy it from there.")
     found = open_model(
         arguments.model or arguments.workdir,
-        checked(config_of(arguments)) | checked(overrides),
+        changes_of(arguments, overrides),
         arguments.use_stored_method,
     )
     experiment = found.variants[0].experiment

@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from posemb.cli.shared import Overrides, add_config, add_model, config_of, keep_compiled_programs
+from posemb.cli.shared import Overrides, add_config, add_model, changes_of, keep_compiled_programs
 
 TAKES_OVERRIDES = True
 
@@ -26,21 +26,24 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace, overrides: Overrides) -> None:
-    from posemb.config.keys import checked
+    from posemb.config.limits import LONGEST, require_at_most
     from posemb.errors import require
     from posemb.models.sampling import Sampling
     from posemb.runs.loading import open_model
     from posemb.runs.writing import write
+    from posemb.training.memory import check_cache
 
     keep_compiled_programs()
+    require_at_most("--max-new-tokens", arguments.max_new_tokens, LONGEST)
     sampling = Sampling(arguments.temperature, arguments.top_k, arguments.top_p)
     require(arguments.seed is None or sampling.temperature, "--seed needs a --temperature above 0.")
     found = open_model(
         arguments.model or arguments.workdir,
-        checked(config_of(arguments)) | checked(overrides),
+        changes_of(arguments, overrides),
         arguments.use_stored_method,
         also=("eval.start_token",),
     )
+    check_cache(found.variants[0].experiment, arguments.max_new_tokens)
     count, seed = arguments.max_new_tokens, arguments.seed or 0
     for piece in write(found, arguments.prompt, count, sampling, seed, arguments.special_tokens):
         print(piece, end="", flush=True)
