@@ -12,6 +12,7 @@ from typing import IO
 from etils import epath
 
 from posemb.errors import UsageError, require
+from posemb.paths import WRONG_PATH
 
 AnyPath = str | os.PathLike[str]
 OnRead = Callable[[int], None]  # hears how many more of a file's stored bytes have been read
@@ -30,10 +31,6 @@ ZSTD = (".zst", ".zstd")
 BLOCK = 1 << 20
 ZSTD_BLOCK = 1 << 12  # its output cannot be limited, so its input is
 LONGEST_LINE = 1 << 26
-
-
-def is_remote(path: AnyPath) -> bool:
-    return "://" in os.fspath(path)
 
 
 def printable(path: str) -> str:
@@ -110,7 +107,7 @@ def _byte_blocks(path: AnyPath, on_read: OnRead | None) -> Iterator[bytes]:
                     on_read(stored.tell() - done)
                     done = stored.tell()
                 yield block
-    except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
+    except WRONG_PATH as error:
         reason = error.strerror or type(error).__name__
         raise UsageError(f"Cannot read {path}: {reason}. Check the path.") from None
     except OSError as error:  # the storage's fault, not the user's

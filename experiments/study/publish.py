@@ -9,6 +9,7 @@ from pathlib import Path
 from claims import claims, latest
 from drawings import both_axes, exact_matches, headline
 
+from posemb import storage
 from posemb.report import canvas, charts, figures, insides, markup, records
 from posemb.report.curves import panels
 from posemb.report.findings import findings_of
@@ -16,7 +17,6 @@ from posemb.report.keys import stored
 from posemb.report.merge import find_runs
 from posemb.report.sheets import Sheet, with_interval
 from posemb.report.verdicts import LEAST_GAIN
-from posemb.runs import storage
 from posemb.runs.metrics import Metrics
 from posemb.runs.results import ATTENTION, DISTANCES, RESULTS, Table
 from posemb.sweeps.run import stored_sweep

@@ -21,7 +21,7 @@ from posemb.benchmark.timing import median_seconds
 from posemb.runs.metrics import Metrics
 from posemb.runs.provenance import environment, read_provenance
 from posemb.runs.results import Row
-from posemb.runs.storage import locate
+from posemb.storage import locate
 from posemb.training.run import train
 
 FLOAT32_TOLERANCE = 1e-4

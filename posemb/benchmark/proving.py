@@ -11,7 +11,7 @@ from typing import Any
 
 from etils import epath
 
-from posemb import console
+from posemb import console, storage
 from posemb.benchmark import checks
 from posemb.benchmark.checks import Check
 from posemb.benchmark.timing import check_repeats
@@ -19,7 +19,6 @@ from posemb.config.limits import LONGEST, require_at_most
 from posemb.config.lookup import find_method
 from posemb.config.values import fit
 from posemb.errors import RunError, UsageError, require
-from posemb.runs import storage
 from posemb.runs.results import Row
 
 METHODS, LENGTHS = ("nope", "alibi", "kerple", "fox"), (256, 1024, 4096, 16384)

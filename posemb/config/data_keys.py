@@ -11,7 +11,7 @@ from posemb.data.sources import BUILTIN
 from posemb.data.tokenizers.loading import BYTES, HUB
 from posemb.data.tokenizers.training import SIZED, TRAINED
 from posemb.errors import UsageError, require, require_positive, suggest
-from posemb.text import is_remote
+from posemb.paths import is_remote
 
 # These leave the trained weights as they are.
 FREE_DATA_KEYS = (

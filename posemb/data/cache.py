@@ -9,9 +9,8 @@ import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from posemb import console
+from posemb import console, lock, storage
 from posemb.errors import RunError, UsageError, require
-from posemb.runs import lock, storage
 
 VERSION = 1  # raise it whenever the same input would be prepared differently
 MANIFEST = "sizes.json"

@@ -1,7 +1,6 @@
 """Finds the files that a path or a glob names, on this machine or in an object store."""
 
 import dataclasses
-import glob
 import os
 import zlib
 from collections.abc import Iterator
@@ -9,7 +8,7 @@ from collections.abc import Iterator
 from etils import epath
 
 from posemb.errors import UsageError, require
-from posemb.text import is_remote
+from posemb.paths import WRONG_PATH, StrictPath, is_remote
 
 SCHEMES = ("gs://", "s3://", "az://", "hf://")  # those of etils.epath
 # What file managers and archivers leave behind, besides names that start with a dot.
@@ -33,7 +32,7 @@ class File:
                 return cls(path, stat.length, str(stat.mtime))
             with epath.Path(path).open("rb") as file:  # this store tells no time
                 return cls(path, stat.length, str(zlib.crc32(file.read(1 << 16))))
-        except OSError as error:
+        except WRONG_PATH as error:
             reason = error.strerror or type(error).__name__
             raise UsageError(f"Cannot read {path}: {reason}. Check the path.") from None
 
@@ -63,7 +62,7 @@ def find_files(source: str, cache: str) -> tuple[list[File], list[str]]:
     paths = {str(path) for match in matches for path in _walk(match, left_out["hidden"])}
     # Runs and caches kept among the text would otherwise change the corpus that they came from.
     folders = {folder for path in paths for folder in _parents(path)}
-    runs = {folder for folder in folders if _holds_run(epath.Path(folder))}
+    runs = {folder for folder in folders if _holds_run(StrictPath(folder))}
     left_out["run"] = [path for path in paths if not runs.isdisjoint(_parents(path))]
     kept = sorted(p for p in paths.difference(left_out["run"]) if cache not in _parents(p))
     notes = [
@@ -76,20 +75,10 @@ def find_files(source: str, cache: str) -> tuple[list[File], list[str]]:
 
 def _matches(source: str) -> list[epath.Path]:
     """As much of `source` as exists is a name, whatever its characters. The rest is a pattern."""
-    name = next((path for path in (source, *_parents(source)) if _exists(path)), "")
+    name = next((path for path in (source, *_parents(source)) if StrictPath(path).exists()), "")
     if name == source:
-        return [epath.Path(source)]
-    pattern = glob.escape(name) + source[len(name) :]
-    if not is_remote(source):
-        return [epath.Path(path) for path in glob.glob(pattern, recursive=True)]
-    if magic := glob.magic_check.search(pattern):  # type: ignore[attr-defined]
-        folder = pattern[: magic.start()].rpartition("/")[0]
-        return list(epath.Path(folder).glob(pattern[len(folder) + 1 :]))
-    return []
-
-
-def _exists(path: str) -> bool:
-    return epath.Path(path).exists() if is_remote(path) else os.path.exists(path)
+        return [StrictPath(source)]
+    return list(StrictPath(name or "/").glob(source[len(name) + 1 :]))
 
 
 def _walk(path: epath.Path, hidden: list[str]) -> Iterator[epath.Path]:

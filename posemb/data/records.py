@@ -153,6 +153,8 @@ def _parquet(file: File, fields: Fields, on_read: OnRead) -> Iterator[Record]:
                     yield number, fields.pick(record, f"{file.path}, row {number},")
                 on_read(file.size * len(batch) // meta.num_rows)
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+        if getattr(error, "errno", None):  # the storage's fault; Arrow's own have no number
+            raise
         raise UsageError(
             f"{file.path} is not a readable Parquet file ({error}). Fetch it again."
         ) from None

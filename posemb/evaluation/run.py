@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from posemb import console, hosts, mesh
+from posemb import console, hosts, lock, mesh
 from posemb.config import keys
 from posemb.data.cache import fingerprint
 from posemb.data.corpus import Corpus
@@ -15,7 +15,6 @@ from posemb.evaluation.plan import Plan, plan_evaluation, reads_data
 from posemb.evaluation.rehearsal import check_named_backend
 from posemb.models.parameters import Parameters, count
 from posemb.report.pictures import draw_run
-from posemb.runs import lock
 from posemb.runs.corpus import prepare_corpus, trained_corpus
 from posemb.runs.folder import RunFolder
 from posemb.runs.loading import Opened, opened

@@ -7,8 +7,9 @@ import math
 import statistics
 from collections.abc import Iterable
 
-from posemb.report.keys import Lineage, RunKey, printable
+from posemb.report.keys import Lineage, RunKey
 from posemb.runs.results import Row
+from posemb.text import printable
 
 METRICS = {
     "loss": "perplexity",

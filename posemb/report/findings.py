@@ -11,12 +11,12 @@ from posemb.errors import UsageError, require, suggest
 from posemb.report.cautions import cautions
 from posemb.report.comparison import Comparison, choose_baseline, compare
 from posemb.report.curves import METRICS, panels
-from posemb.report.keys import printable
 from posemb.report.load import load
 from posemb.report.samples import Samples
 from posemb.report.sheets import Sheet, models_sheet, sheets_of
 from posemb.report.verdicts import TOLERANCE
 from posemb.runs.results import DOCUMENTS, RESULTS, Row
+from posemb.text import printable
 
 
 @dataclasses.dataclass(frozen=True)

@@ -63,8 +63,3 @@ def keyed(rows: Iterable[Row], ancestry: Lineage = ()) -> list[Row]:
 def stored(rows: Iterable[Row]) -> list[Row]:
     """Keyed rows, as a file takes them."""
     return [{c: v for c, v in row.items() if c not in ("run_key", "lineage")} for row in rows]
-
-
-def printable(text: str) -> str:
-    """A file's name may hold bytes that are not UTF-8, which no page, table or font takes."""
-    return text.encode(errors="backslashreplace").decode()

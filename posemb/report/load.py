@@ -10,7 +10,7 @@ from etils.epath import Path
 from posemb.errors import UsageError, require
 from posemb.report.curves import grouped
 from posemb.report.facts import Facts, FactsOfRuns, ancestry, facts_of, unequal_settings
-from posemb.report.keys import Lineage, keyed, printable
+from posemb.report.keys import Lineage, keyed
 from posemb.report.samples import COLUMNS
 from posemb.runs.provenance import read_provenance
 from posemb.runs.results import (
@@ -24,6 +24,7 @@ from posemb.runs.results import (
     Row,
     Table,
 )
+from posemb.text import printable
 
 ROUNDING = 1e-5  # allows for a spreadsheet's digits, and is far below any difference shown
 OF_A_RUN = ("run", "seed", "lineage", "unequal", "parent")

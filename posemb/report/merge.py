@@ -5,14 +5,15 @@ from collections.abc import Iterator, Sequence
 
 from etils.epath import Path
 
+from posemb import storage
 from posemb.errors import UsageError, require
 from posemb.report import markup, pictures, records
 from posemb.report.findings import Findings, findings_of
-from posemb.report.keys import printable, stored
+from posemb.report.keys import stored
 from posemb.report.page import page
 from posemb.report.verdicts import TOLERANCE
-from posemb.runs import storage
 from posemb.runs.results import RESULTS, TABLES, Table
+from posemb.text import printable
 
 PAGE = "report.html"
 SCORES, VERDICTS = Table("scores.csv", {}, ()), Table("verdicts.csv", {}, ())

@@ -14,7 +14,7 @@ from posemb.report.curves import panels
 from posemb.report.keys import keyed
 from posemb.runs import results
 from posemb.runs.results import DOCUMENTS, TABLES, Row
-from posemb.runs.storage import children, write_bytes
+from posemb.storage import children, write_bytes
 
 Tables = Mapping[str, list[Row]]  # keyed, by file name
 OF_ATTENTION = {

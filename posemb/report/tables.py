@@ -12,9 +12,10 @@ from rich.text import Text
 from posemb.report.curves import METRICS, Curve, Panel, grouped, panels
 from posemb.report.findings import Findings
 from posemb.report.intervals import Estimate
-from posemb.report.keys import keyed, printable
+from posemb.report.keys import keyed
 from posemb.report.sheets import score_text, signed, with_interval
 from posemb.runs.results import Row
+from posemb.text import printable
 
 UNLIMITED, PROSE_WIDTH = 10_000, 100
 

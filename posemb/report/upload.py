@@ -8,17 +8,17 @@ from typing import Any
 
 from etils import epath
 
-from posemb import console
+from posemb import console, storage
 from posemb.errors import RunError
 from posemb.report.curves import METRICS, Panel, panels
 from posemb.report.findings import Findings
-from posemb.report.keys import printable, stored
+from posemb.report.keys import stored
 from posemb.report.merge import PAGE, report_files
-from posemb.runs import storage
 from posemb.runs.metrics import Metrics
 from posemb.runs.provenance import read_provenance
 from posemb.runs.results import POSITIONS, RESULTS, Row
 from posemb.runs.tracking import History, start_wandb
+from posemb.text import printable
 
 MOST_ROWS = 10_000  # wandb cuts a run's tables and charts here
 

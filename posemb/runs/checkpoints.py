@@ -19,10 +19,10 @@ import orbax.checkpoint as ocp
 from etils import epath
 from jaxtyping import Array, UInt
 
-from posemb import console, hosts
+from posemb import console, hosts, storage
 from posemb.errors import RunError, UsageError, needing_memory, require
 from posemb.models.parameters import named
-from posemb.runs import storage
+from posemb.paths import is_remote
 
 Result = TypeVar("Result")
 KEPT = 2
@@ -59,7 +59,7 @@ def require_storable(run: epath.Path) -> None:
         f"Checkpoints need a path that is UTF-8, and {name!a} is not. Choose another workdir.",
     )
     require(
-        not (storage.is_remote(run) and set(name) & set("*?[#")),
+        not (is_remote(run) and set(name) & set("*?[#")),
         f"An object store's client reads *, ?, [ and # as a pattern or a version, so {name} "
         "cannot hold checkpoints. Choose a workdir without them.",
     )
@@ -95,7 +95,7 @@ class Checkpoints:
             return sorted(
                 int(path.name)
                 for path in numbered
-                if not storage.is_remote(path) or (path / "commit_success.txt").exists()
+                if not is_remote(path) or (path / "commit_success.txt").exists()
             )
 
         return hosts.by_first(finished)

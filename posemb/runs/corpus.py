@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from posemb import console
+from posemb import console, storage
 from posemb.config.objective import held_out_of, source_of
 from posemb.config.settings import Settings
 from posemb.data.cache import Cache
@@ -18,7 +18,7 @@ from posemb.data.tokenizers.base import Tokenizer
 from posemb.data.tokenizers.training import TRAINED
 from posemb.data.trained import Trained
 from posemb.errors import UsageError, require
-from posemb.runs import storage
+from posemb.paths import StrictPath
 
 TOKENIZER, TRAINED_FILE = "tokenizer", "corpus/trained.json"
 MOST_DIGESTS = 1 << 15  # half a megabyte
@@ -81,7 +81,7 @@ def require_same_tokenizer(folder: epath.Path, stored: Tokenizer, wanted: Tokeni
 
 
 def _is_present(spec: str) -> bool:
-    return spec != loading.BYTES and not spec.startswith(loading.HUB) and epath.Path(spec).exists()
+    return spec != loading.BYTES and not spec.startswith(loading.HUB) and StrictPath(spec).exists()
 
 
 def write_record(folder: epath.Path, settings: Settings, corpus: Corpus) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from etils import epath
 
-from posemb import console, hosts, released
+from posemb import console, hosts, released, storage
 from posemb.config import keys, lookup, stacks
 from posemb.config.data_keys import SOURCE_KEYS
 from posemb.config.experiment import Experiment, resolve
@@ -18,7 +18,6 @@ from posemb.config.settings import Settings, shapes_training
 from posemb.config.validation import default_warmup
 from posemb.data.corpus import Corpus, fingerprint
 from posemb.errors import require
-from posemb.runs import storage
 from posemb.runs.corpus import write_record
 from posemb.runs.provenance import environment, read_provenance
 from posemb.runs.results import TABLES

@@ -9,7 +9,8 @@ from etils import epath
 
 from posemb import hosts
 from posemb.errors import UsageError
-from posemb.runs.storage import is_remote, write_bytes, write_here
+from posemb.paths import is_remote
+from posemb.storage import write_bytes, write_here
 
 UPLOAD_SECONDS = 30  # an object store takes the whole file each time
 

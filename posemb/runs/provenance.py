@@ -14,7 +14,7 @@ from typing import Any
 from etils import epath
 
 from posemb.errors import require
-from posemb.runs.storage import read_json
+from posemb.storage import read_json
 
 PACKAGES = ("posemb", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 FIELDS = {

@@ -6,8 +6,7 @@ import time
 
 from etils import epath
 
-from posemb import hosts
-from posemb.runs import storage
+from posemb import hosts, storage
 from posemb.runs.results import RESULTS, TABLES, Row, Table
 
 SETTLED = ("ok", "unsupported")
@@ -64,7 +63,7 @@ class Recorder:
         hosts.by_first(self._write)
 
     def save_if_due(self) -> None:
-        hosts.by_first(lambda: time.monotonic() < self._due or self._write())
+        hosts.by_first(lambda: self._write() if time.monotonic() >= self._due else None)
 
     def forget(self) -> None:
         """The request is complete, so the next one like it measures afresh."""

@@ -10,8 +10,8 @@ from typing import Any
 
 from posemb import released
 from posemb.errors import UsageError, require
-from posemb.runs.storage import write_bytes
-from posemb.text import read_text
+from posemb.storage import write_bytes
+from posemb.text import printable, read_text
 
 Row = dict[str, Any]
 Identity = tuple[Any, ...]
@@ -103,9 +103,7 @@ class Table:
 
 def _storable(value: Any) -> Any:
     """A file's name may hold a carriage return or a byte that is not UTF-8. They are escaped."""
-    if not isinstance(value, str):
-        return value
-    return value.encode(errors="backslashreplace").decode().replace("\r", "\\r")
+    return printable(value).replace("\r", "\\r") if isinstance(value, str) else value
 
 
 def _as_cell(value: Any) -> Any:

@@ -9,8 +9,8 @@ from typing import Any
 
 from etils import epath
 
-from posemb import console, hosts
-from posemb.runs import storage
+from posemb import console, hosts, storage
+from posemb.paths import is_remote
 from posemb.runs.provenance import read_provenance
 from posemb.runs.results import Row
 
@@ -23,7 +23,7 @@ def start_wandb(options: dict[str, Any], folder: epath.Path, **arguments: Any) -
     import wandb
 
     offline = options["mode"] == "offline"
-    if storage.is_remote(folder):  # wandb needs a disk
+    if is_remote(folder):  # wandb needs a disk
         folder = tempfile.mkdtemp(prefix="posemb-wandb-")
     settings = wandb.Settings(
         silent=offline,

@@ -13,7 +13,7 @@ from typing import IO, Any
 
 from posemb import console, hosts
 from posemb.errors import require
-from posemb.runs import storage
+from posemb.paths import is_remote
 from posemb.sweeps.tasks import SETTLED, Board, Task
 
 SHARED_MEMORY = 0.75  # of a GPU; each worker also needs room for its CUDA context
@@ -97,7 +97,7 @@ def run_all(board: Board, tasks: Sequence[Task], places: list[str | None]) -> No
         with contextlib.ExitStack() as stack:
             stack.callback(free.put, (gpu, cores))
             log = None
-            if len(places) > 1 and not storage.is_remote(board.root):
+            if len(places) > 1 and not is_remote(board.root):
                 path = board.root / "logs" / f"{task.name}.log"
                 path.parent.mkdir(parents=True, exist_ok=True)
                 log, where = stack.enter_context(path.open("a")), f", logging to {path}"

@@ -7,14 +7,13 @@ from collections.abc import Iterator
 
 from etils import epath
 
-from posemb import console, hosts, mesh
+from posemb import console, hosts, lock, mesh, storage
 from posemb.config.keys import Flat
 from posemb.errors import RunError, UsageError, require
 from posemb.report import merge
 from posemb.report.findings import Findings
 from posemb.report.merge import SWEEP_FILE
 from posemb.report.tables import print_table
-from posemb.runs import lock, storage
 from posemb.runs.results import RESULTS
 from posemb.sweeps import devices, processes, slurm
 from posemb.sweeps.spec import name_of, parse
@@ -61,8 +60,7 @@ def dry_run(board: Board, spec: str | None) -> Iterator[Line]:
     with mesh.targeting(target or expected):
         worker.check_all()
     _check_launch(board, devices.held_here(sweep), submitting=spec is None)
-    if not storage.is_remote(root) and lock.is_held(root):
-        raise lock.InUseError(str(root))
+    lock.require_free(root)
 
     def lines() -> Iterator[Line]:
         with mesh.targeting(target):

@@ -12,8 +12,9 @@ import submitit
 from etils import epath
 from submitit.core.utils import FailedJobError, FailedSubmissionError
 
+from posemb import storage
 from posemb.errors import RunError, require
-from posemb.runs import storage
+from posemb.paths import is_remote
 from posemb.sweeps import processes
 from posemb.sweeps.slurm_keys import UNSAYABLE
 from posemb.sweeps.tasks import STAGES, Board
@@ -49,7 +50,7 @@ class SlurmTask:
 
 def check(root: epath.Path, submitting: bool) -> None:
     require(
-        not storage.is_remote(root),
+        not is_remote(root),
         "Slurm keeps its logs in the workdir, which must be on a file system that the nodes share.",
     )
     logs = os.fspath(root / "logs")

@@ -10,11 +10,11 @@ import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from posemb import storage
 from posemb.config import keys, references, stacks
 from posemb.config.keys import Flat
 from posemb.config.values import fit
 from posemb.errors import require, suggest
-from posemb.runs import storage
 from posemb.sweeps import slurm_keys
 from posemb.sweeps.slurm_keys import Slurm
 

@@ -8,10 +8,10 @@ from typing import Any, Literal
 
 from etils import epath
 
+from posemb import lock, storage
 from posemb.config.keys import Flat
 from posemb.errors import require
 from posemb.report.merge import TUNING, find_runs
-from posemb.runs import lock, storage
 from posemb.runs.metrics import Metrics
 from posemb.runs.results import RESULTS
 from posemb.sweeps.spec import Sweep, name_of

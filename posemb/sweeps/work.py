@@ -5,13 +5,12 @@ import dataclasses
 import json
 from collections.abc import Iterator
 
-from posemb import console, hosts
+from posemb import console, hosts, lock
 from posemb.config.keys import Flat
 from posemb.data.corpus import Corpus
 from posemb.errors import DivergedError, RunError, UsageError, require
 from posemb.evaluation.run import check_evaluation, evaluate
 from posemb.report.merge import check_destination
-from posemb.runs import lock
 from posemb.runs.folder import RunFolder, recipe_of
 from posemb.sweeps.tasks import Board, Task
 from posemb.training.dry_run import Line, dry_run, training_flops

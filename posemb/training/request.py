@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from posemb import storage
 from posemb.config import keys, references
 from posemb.config.experiment import Experiment, resolve
 from posemb.config.keys import Flat
@@ -15,7 +16,6 @@ from posemb.data.corpus import Corpus
 from posemb.data.tokenizers.base import Tokenizer
 from posemb.errors import require
 from posemb.models.parameters import Parameters, parameters
-from posemb.runs import storage
 from posemb.runs.checkpoints import Checkpoints
 from posemb.runs.corpus import prepare_corpus, read_record, stored_tokenizer
 from posemb.runs.folder import RunFolder

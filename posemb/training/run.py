@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from posemb import console, hosts, mesh
+from posemb import console, hosts, lock, mesh
 from posemb.attention import backends
 from posemb.config.experiment import Experiment
 from posemb.data.batches import TrainingBatches
@@ -25,7 +25,6 @@ from posemb.models.cache_check import warn_if_undecodable
 from posemb.models.parameters import Parameters, count, parameters
 from posemb.models.transformer import Transformer
 from posemb.report.pictures import NAMES
-from posemb.runs import lock
 from posemb.runs.checkpoints import Checkpoints, Saver, require_storable
 from posemb.runs.folder import RunFolder, recipe_of
 from posemb.runs.metrics import Metrics

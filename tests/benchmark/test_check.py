@@ -10,7 +10,7 @@ from posemb.attention.operands import dense_reference
 from posemb.benchmark import checks, proving
 from posemb.benchmark.attention import Layer
 from posemb.cli.main import main
-from posemb.runs.storage import locate
+from posemb.storage import locate
 
 
 @pytest.mark.slow

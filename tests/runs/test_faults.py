@@ -2,6 +2,7 @@
 nothing. A few operations are drawn; POSEMB_TEST_FAULTS=all takes every one."""
 
 import errno
+import io
 import json
 import os
 import random
@@ -10,13 +11,15 @@ import sys
 
 import pytest
 
-from posemb.cli.main import main
+from posemb.cli.main import exit_code, main
 from posemb.evaluation import measuring
 from posemb.evaluation.scoring import Scorer
 from posemb.runs import checkpoints
 from posemb.runs.checkpoints import Checkpoints
 from posemb.runs.metrics import Metrics
 from posemb.runs.results import RESULTS, TABLES
+from posemb.sweeps import processes
+from posemb.sweeps.run import do_one
 from posemb.training import parallel, run
 from tests.helpers import TINY, flags, write_corpus
 from tests.runs.faults import watching
@@ -53,13 +56,18 @@ class Scenario:
         workdir = ["--workdir", str(self.root / "run")]
         config = SHORT | {"data.source": write_corpus(root / "text")}
         train = ["train", *workdir, *flags(config)]
+        own_text = {"data.source": self.root / "*/*.txt", "data.cache_dir": self.root / ".cache"}
+        for seed in range(2) if name == "corpus" else ():
+            write_corpus(self.root / f"text {seed}", 3, seed)
         self.words = {
             "train": train,
             "resume": train,
             "extend": ["train", *workdir, *flags(config | {"train.steps": 8})],
             "eval": ["eval", *workdir, *flags({"eval.lengths": "8,16", "eval.controls": True})],
+            "corpus": ["train", *workdir, *flags(config | own_text)],
+            "sweep": ["sweep", *workdir, *flags(config | {"sweep.seeds": "0,1"})],
         }[name]
-        if name != "train":
+        if name in ("resume", "extend", "eval"):
             assert main(train) == 0
         if name == "resume":
             shutil.rmtree(self.root / "run/checkpoints/6")
@@ -69,6 +77,8 @@ class Scenario:
         self.before = work_in(self.root)
         with watching(self.root) as self.operations:
             assert main(self.words) == 0
+        if name in ("corpus", "sweep"):  # the other scenarios cover Orbax
+            self.operations = [met for met in self.operations if "/checkpoints/" not in met.path]
         self.expected, self.recovered = work_in(self.root), []
 
     def survives(self, error_for, number):
@@ -100,6 +110,16 @@ class Scenario:
             assert all(row in kept for rows in was[RESULTS.name].values() for row in rows)
 
 
+class InThisProcess:
+    """In place of a sweep's worker, so that its operations are seen too."""
+
+    def __init__(self, board, *placement):
+        self.board, self.stdin = board, io.BytesIO()
+
+    def wait(self):
+        return exit_code(lambda: do_one(self.board, self.board.tasks[-1]))
+
+
 def once_for_each(function, key):
     results = {}
 
@@ -111,7 +131,7 @@ def once_for_each(function, key):
     return call
 
 
-@pytest.fixture(params=["train", "resume", "extend", "eval"])
+@pytest.fixture(params=["train", "resume", "extend", "eval", "corpus", "sweep"])
 def scenario(request, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(checkpoints, "RETRY_SECONDS", (1e-3, 1e-3))
     # Hundreds of launches would spend their time tracing the same few programs.
@@ -120,6 +140,8 @@ def scenario(request, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(parallel.OnMesh, "compile", once_for_each(compile_step, lambda s, _: s))
     for module in (measuring, run):
         monkeypatch.setattr(module, "Scorer", once_for_each(Scorer, lambda m, *_: m.stack.masks))
+    monkeypatch.setattr(processes, "start", InThisProcess)
+    monkeypatch.setattr("posemb.report.pictures.pictures", lambda *arguments: [])
     return Scenario(tmp_path, request.param, capsys)
 
 

@@ -13,11 +13,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import posemb
+from posemb import lock, storage
 from posemb.cli.main import main
 from posemb.data.cache import Cache
 from posemb.evaluation.measuring import Evaluation
 from posemb.models.parameters import parameters
-from posemb.runs import checkpoints, lock, recorder, storage
+from posemb.paths import StrictPath
+from posemb.runs import checkpoints, recorder
 from posemb.runs.checkpoints import Checkpoints
 from posemb.runs.metrics import Metrics
 from posemb.runs.recorder import Recorder
@@ -74,7 +76,7 @@ def test_a_workdir_that_cannot_hold_checkpoints_is_refused(name):
 
 
 def test_training_stops_at_a_first_save_that_cannot_be_read_back(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(storage.StrictPath, "glob", lambda self, pattern: iter(()))
+    monkeypatch.setattr(StrictPath, "glob", lambda self, pattern: iter(()))
     with pytest.raises(posemb.RunError, match="Could not save step 4"):
         posemb.train(tiny, tmp_path)
     assert Metrics(storage.locate(tmp_path)).read()[-1]["step"] == 4
@@ -141,7 +143,7 @@ def test_a_name_that_is_not_text_is_escaped_and_still_replaces_its_rows(tmp_path
     for _ in range(2):
         with Recorder(tmp_path) as tables:
             tables.add(DOCUMENTS, [row])
-    assert [row["variant"] for row in DOCUMENTS.read(tmp_path)] == [r"eval_source=caf\udce9\r.txt"]
+    assert [row["variant"] for row in DOCUMENTS.read(tmp_path)] == [r"eval_source=caf\xe9\r.txt"]
 
 
 @pytest.mark.parametrize("separator", ";\t")

@@ -3,8 +3,8 @@ import signal
 
 import pytest
 
+from posemb import lock
 from posemb.cli.main import main
-from posemb.runs import lock
 from posemb.runs.metrics import Metrics
 from posemb.runs.results import RESULTS
 from posemb.sweeps import processes

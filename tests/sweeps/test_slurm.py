@@ -11,7 +11,7 @@ import subprocess
 import psutil
 import pytest
 
-from posemb.runs import lock, storage
+from posemb import lock, storage
 from posemb.runs.checkpoints import Checkpoints
 from posemb.runs.metrics import Metrics
 from posemb.runs.results import RESULTS

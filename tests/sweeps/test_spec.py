@@ -4,7 +4,7 @@ import posemb.sweeps.run  # loaded under capsys, submitit would close the stream
 from posemb.cli.main import main
 from posemb.config.experiment import resolve
 from posemb.config.files import read_config
-from posemb.runs.storage import locate
+from posemb.storage import locate
 from posemb.sweeps import processes
 from posemb.sweeps.spec import merged, name_of, parse
 from posemb.sweeps.tasks import Board

@@ -10,9 +10,9 @@ import types
 import jax
 import pytest
 
+from posemb import storage
 from posemb.errors import Stopped
 from posemb.report import merge
-from posemb.runs import storage
 from posemb.runs.folder import RunFolder
 from posemb.runs.metrics import Metrics
 from posemb.sweeps import work

@@ -11,9 +11,9 @@ import time
 import pytest
 
 import posemb
+from posemb import lock
 from posemb.cli.main import main
 from posemb.models.parameters import parameters
-from posemb.runs import lock
 from posemb.runs.checkpoints import Checkpoints
 from posemb.runs.metrics import Metrics
 from posemb.runs.results import RESULTS

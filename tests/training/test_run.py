@@ -13,7 +13,7 @@ from posemb.report.curves import panels
 from posemb.runs.checkpoints import Checkpoints
 from posemb.runs.metrics import Metrics
 from posemb.runs.results import RESULTS
-from posemb.runs.storage import children
+from posemb.storage import children
 from tests.helpers import METHOD, close, flags, snapshot, write_corpus
 
 

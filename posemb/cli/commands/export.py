@@ -14,11 +14,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace, overrides: Overrides) -> None:
+    from posemb import hosts
     from posemb.errors import require
     from posemb.pretrained import check_export, export
     from posemb.runs.loading import open_model
 
     require("://" not in arguments.out, "--out must be a local folder. Copy it from there.")
+    hosts.check()
     found = open_model(
         arguments.model or arguments.workdir,
         changes_of(arguments, overrides),

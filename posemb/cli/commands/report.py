@@ -24,7 +24,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace, overrides: Overrides) -> None:
     from posemb.report import merge, upload
-    from posemb.runs.storage import locate
+    from posemb.storage import locate
 
     runs, out = merge.find_runs(arguments.folders), locate(arguments.out)
     findings = merge.report(runs, out, arguments.baseline, arguments.tolerance)

@@ -33,7 +33,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace, overrides: Overrides) -> None:
     check_target(arguments)
-    from posemb.runs.storage import locate
+    from posemb.storage import locate
     from posemb.sweeps import run, spec
 
     join_hosts(arguments)

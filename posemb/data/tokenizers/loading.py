@@ -17,6 +17,7 @@ from posemb.data.tokenizers.subwords import (
 )
 from posemb.data.tokenizers.vocab_and_merges import MERGES, VOCABULARY, as_tokenizer_json
 from posemb.errors import UsageError, require
+from posemb.paths import StrictPath
 from posemb.text import read_text
 
 BYTES, HUB = "bytes", "hf:"
@@ -40,7 +41,7 @@ def load_tokenizer(spec: str) -> Tokenizer:
         return ByteTokenizer()
     if spec.startswith(HUB):
         return _from_checkpoint(spec, _download(spec))
-    path = epath.Path(spec)
+    path = StrictPath(spec)
     require(path.exists(), f"There is no tokenizer at {spec}. Check data.tokenizer.")
     if not path.is_dir():
         return _with_specials(_parse(path), {})

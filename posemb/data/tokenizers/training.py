@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from etils import epath
 
 from posemb import console
 from posemb.data.cache import Cache, entry_name
@@ -15,6 +14,7 @@ from posemb.data.tokenizers.base import Tokenizer, byte_alphabet
 from posemb.data.tokenizers.loading import read_stored, stored_files
 from posemb.data.tokenizers.subwords import JsonTokenizer, library
 from posemb.errors import require
+from posemb.paths import StrictPath
 
 SIZED = ("words", "bpe", "wordpiece", "unigram")
 TRAINED = ("characters", *SIZED)
@@ -40,7 +40,7 @@ def trained_tokenizer(
             (folder / name).write_bytes(stored)
 
     name = entry_name("tokenizer", kind, size, *(documents.fingerprint for documents in texts))
-    tokenizer = read_stored(epath.Path(cache.entry(name, build)))
+    tokenizer = read_stored(StrictPath(cache.entry(name, build)))
     if size is not None and tokenizer.vocabulary_size < size:
         console.note_once(
             f"The training text yields only {tokenizer.vocabulary_size:,} of "

@@ -12,7 +12,8 @@ from etils import epath
 
 from posemb import console, hosts
 from posemb.errors import RunError, UsageError
-from posemb.runs.storage import is_remote, locate, write_here
+from posemb.paths import is_remote
+from posemb.storage import locate, write_here
 
 NAME = ".lock"
 PATIENCE_SECONDS = 1.0

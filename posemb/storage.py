@@ -4,62 +4,19 @@ An object store has no append, rename or locks, but an upload there is whole or 
 """
 
 import contextlib
-import fnmatch
 import json
 import os
-import stat
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-import fsspec.config
 from etils import epath
-from etils.epath.gpath import PosixGPath
 
 from posemb import hosts
 from posemb.errors import UsageError, require
+from posemb.paths import StrictPath, is_remote
 from posemb.text import read_text
 
 PARTIAL = ".partial"
-
-# fsspec would remember a folder's listing for ever, and so miss all that another host then writes.
-for _protocol in ("gcs", "s3"):
-    fsspec.config.conf.setdefault(_protocol, {})["use_listings_cache"] = False
-
-
-class StrictPath(PosixGPath):
-    """epath's own paths call a file absent after any error, and read their folders as patterns.
-
-    These do neither, also inside Orbax, which keeps the type of the path that it is given.
-    """
-
-    def exists(self) -> bool:
-        return self._is_folder() is not None
-
-    def is_dir(self) -> bool:
-        return self._is_folder() is True
-
-    def _is_folder(self) -> bool | None:
-        try:
-            if is_remote(self):
-                return self.stat().is_directory
-            return stat.S_ISDIR(os.stat(self).st_mode)  # epath's also looks the owner up
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-
-    def mkdir(self, mode: int | None = None, parents: bool = False, exist_ok: bool = False) -> None:
-        if not (exist_ok and self.is_dir()):  # `os` would say "File exists" after any error
-            super().mkdir(mode, parents, exist_ok)
-
-    def glob(self, pattern: str) -> Iterator[Self]:  # type: ignore[override]
-        first, _, rest = pattern.partition("/")
-        for path in self.iterdir() if self.is_dir() else ():
-            if fnmatch.fnmatchcase(path.name, first):
-                yield from path.glob(rest) if rest else [path]
-
-
-def is_remote(path: epath.PathLike) -> bool:
-    return "://" in os.fspath(path)
 
 
 def locate(name: epath.PathLike) -> epath.Path:
