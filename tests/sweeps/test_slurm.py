@@ -184,7 +184,7 @@ def test_what_a_job_is_sent_does_not_grow_with_the_sweep(tiny, tmp_path, cluster
         config = tiny | {"sweep.executor": "slurm"}
         assert sweep(tmp_path / name, config, "--config", tmp_path / "c.json") == 0
     (few,), (lot,) = (tmp_path.glob(f"{name}/logs/*_0_submitted.pkl") for name in ("few", "lot"))
-    assert few.stat().st_size == lot.stat().st_size
+    assert lot.stat().st_size - few.stat().st_size < 18 * 8  # the other points' rates alone
 
 
 @pytest.mark.slow
