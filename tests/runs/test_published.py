@@ -10,6 +10,7 @@ import tokenizers
 import posemb
 from posemb.cli.main import main
 from posemb.data.tokenizers.base import ByteTokenizer
+from posemb.data.tokenizers.loading import load_tokenizer
 from posemb.data.tokenizers.subwords import JSON_FILE
 from posemb.models.parameters import parameters
 from posemb.runs.loading import open_model, opened
@@ -182,6 +183,7 @@ def test_a_fine_tuned_model_keeps_what_its_parent_said(chat, tiny, tmp_path):
     shutil.rmtree(chat)
     assert exported("after", "--workdir", tmp_path / "child") == wanted
     assert open_model(tmp_path / "child").end_tokens == (257, 259)
+    assert not load_tokenizer(str(tmp_path / "child" / "tokenizer")).metadata.generation
     # A child that the first release made has no such record, and still gets its start token.
     path = tmp_path / "child" / "tokenizer" / "spec.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"metadata": {}}))

@@ -45,7 +45,9 @@ def load_tokenizer(spec: str) -> Tokenizer:
     if not path.is_dir():
         return _with_specials(_parse(path), {})
     if (path / SPEC_FILE).exists():
-        return read_stored(path)
+        stored = read_stored(path)
+        stored.metadata = Metadata(stored.metadata.config)  # the rest is about that run's weights
+        return stored
     return _from_checkpoint(spec, path)
 
 
