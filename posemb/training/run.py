@@ -24,7 +24,7 @@ from posemb.evaluation.scoring import Scorer
 from posemb.models.cache_check import warn_if_undecodable
 from posemb.models.parameters import Parameters, count, parameters
 from posemb.models.transformer import Transformer
-from posemb.report.pictures import NAMES
+from posemb.report.pictures import IN_A_RUN, drawn_in
 from posemb.runs.checkpoints import Checkpoints, Saver, require_storable
 from posemb.runs.folder import RunFolder, recipe_of
 from posemb.runs.metrics import Metrics
@@ -182,7 +182,7 @@ class Job:
         )
         done = saved.step if saved else 0
         if extended:
-            figures = [f"{name}.png" for name in NAMES]
+            figures = hosts.by_first(lambda: [p.name for p in drawn_in(self.folder.path, IN_A_RUN)])
             self.folder.extend(self.experiment, self.corpus, done, done <= alike_until, figures)
         if saved is None:
             return None

@@ -19,6 +19,7 @@ from posemb.data.cache import Cache
 from posemb.evaluation.measuring import Evaluation
 from posemb.models.parameters import parameters
 from posemb.paths import StrictPath
+from posemb.report.pictures import draw_run
 from posemb.runs import checkpoints, recorder
 from posemb.runs.checkpoints import Checkpoints
 from posemb.runs.metrics import Metrics
@@ -121,10 +122,13 @@ def test_the_bytes_written_to_a_table_are_linear_in_its_rows(tmp_path, monkeypat
 
 @pytest.mark.draws
 def test_extending_a_run_moves_its_figures_with_its_tables(run, tiny):
-    (run / "positions.png").write_bytes(b"of 12 steps")
+    draw_run(storage.locate(run))
+    figure = (run / "positions.png").read_bytes()
+    (run / "attention.png").write_bytes(b"the user's own")
     posemb.train(tiny | {"train.steps": 14, "eval.position_windows": 0}, run)
     assert not (run / "positions.png").exists()
-    assert (run / "at_12_steps/positions.png").read_bytes() == b"of 12 steps"
+    assert (run / "at_12_steps/positions.png").read_bytes() == figure
+    assert (run / "attention.png").exists()
 
 
 NAMES = st.text(st.characters(exclude_characters="\0\r", exclude_categories=["Cs"]))
