@@ -81,7 +81,8 @@ class Cache:
             return partial.rename(folder)
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                raise RunError(f"The disk of {self.root} is full. {REMEDY}") from None
+                full = f"The disk of {self.root} is full ({error.strerror})."
+                raise RunError(f"{full} {REMEDY}") from None
             raise
         finally:
             shutil.rmtree(partial, ignore_errors=True)
