@@ -2,7 +2,8 @@
 
 import contextlib
 import difflib
-from collections.abc import Collection, Iterator, Mapping
+import inspect
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 
 class UsageError(ValueError):
@@ -49,6 +50,12 @@ def suggest(name: str, valid: Collection[str]) -> str:
     if nearest := difflib.get_close_matches(name, valid, n=1):
         return f"Did you mean {nearest[0]!r}?"
     return f"Choose from: {', '.join(valid)}." if valid else "There are none to choose from."
+
+
+def located(function: Callable[..., object]) -> str:
+    """A user's function, as a message names it."""
+    code = inspect.unwrap(function).__code__
+    return f"{function.__qualname__} ({code.co_filename}, line {code.co_firstlineno})"
 
 
 def require(condition: object, message: str) -> None:

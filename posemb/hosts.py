@@ -153,7 +153,7 @@ def largest(number: int) -> int:
     return int(multihost_utils.process_allgather(np.int32(number)).max())
 
 
-def by_first(action: Callable[[], Result]) -> Result:
+def on_host_zero(action: Callable[[], Result]) -> Result:
     """Do this on the first host alone, and give every host its result or its error."""
     if count() == 1 or _Alone.active:
         return action()
@@ -171,7 +171,7 @@ def by_first(action: Callable[[], Result]) -> Result:
 
 
 class _Alone:
-    active = False  # whether the first host is inside an action, which may call `by_first` too
+    active = False  # whether the first host is inside an action, which may call `on_host_zero` too
 
 
 def _outcome(action: Callable[[], Any]) -> tuple[Any, Exception | None]:

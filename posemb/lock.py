@@ -154,9 +154,9 @@ def acquire(path: epath.Path) -> Lock:
 def held(folder: epath.Path) -> Iterator[Callable[[], None]]:
     """Gives a function that raises if the folder has been taken over meanwhile."""
     locks = []  # only the first host has one
-    hosts.by_first(lambda: locks.append(acquire(locate(folder) / NAME)))
+    hosts.on_host_zero(lambda: locks.append(acquire(locate(folder) / NAME)))
     try:
-        yield lambda: hosts.by_first(lambda: locks[0].verify())
+        yield lambda: hosts.on_host_zero(lambda: locks[0].verify())
     finally:
         for lock in locks:
             lock.release()
@@ -170,7 +170,7 @@ def require_free(folder: epath.Path) -> None:
         if path.exists() and (lock := _file_lock(path, 0)):
             lock.release()
 
-    hosts.by_first(check)
+    hosts.on_host_zero(check)
 
 
 def is_held(folder: epath.Path) -> bool:

@@ -11,7 +11,10 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from posemb.errors import UsageError
 
-HOOKS = ("positions", "embed", "encode", "bias", "score", "weights", "mix", "constrain")
+# No attribute may have one of these hooks' names.
+RESERVED = ("positions", "embed", "encode", "bias", "score", "weights", "mix", "constrain")
+# Older methods may use the other names for attributes, so those hooks are called through the class.
+HOOKS = (*RESERVED, "mix_tokens", "aux_outputs")
 # Each says, in a form that a kernel can take, what the hook that begins its name computes.
 FORMS = ("score_as_gates", "score_as_bias", "bias_as_slopes", "bias_as_product")
 DECLARATIONS = (
@@ -40,6 +43,9 @@ Encoded = tuple[  # q and k may have grown wider
     Float[Array, "batch keys kv_heads encoded_width"],
     Extras,
 ]
+State = Any  # None at first, then a pytree whose shapes do not depend on the number of tokens
+Mixed = tuple[Queries, Keys, Values, State]
+AuxOutputs = dict[str, Float[Array, "batch length"]]
 Project = Callable[[Hidden], tuple[Queries, Keys]]
 
 
@@ -109,7 +115,7 @@ class Position(nnx.Module):
         self.dims = dims
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in HOOKS:
+        if name in RESERVED:
             raise UsageError(
                 f"{type(self).__name__} stores an attribute named {name!r}, which would hide "
                 f"the hook of that name. Rename it, for example to '{name}_table'."
@@ -118,8 +124,7 @@ class Position(nnx.Module):
 
     def hooks(self, layer: int) -> frozenset[str]:
         """The hooks in use at this layer, from which attention chooses its path."""
-        cls = type(self)
-        return frozenset(h for h in HOOKS if getattr(cls, h) is not getattr(Position, h))
+        return own_hooks(type(self), Position)
 
     def kernel_forms(self, layer: int) -> frozenset[str]:
         """Those of `FORMS` that hold at this layer."""
@@ -132,6 +137,19 @@ class Position(nnx.Module):
     def embed(self, x: Hidden, at: At) -> Hidden:
         """Change the token embeddings, once per stack."""
         return x
+
+    def mix_tokens(
+        self, q: Queries, k: Keys, v: Values, x: Hidden | None, at: At, state: State
+    ) -> Mixed:
+        """Let each token use earlier ones, before `encode`. A cache keeps the state for the next.
+
+        `posemb.shift` and `posemb.cumsum` do so within each document.
+        """
+        return q, k, v, state
+
+    def aux_outputs(self, q: Queries, k: Keys, x: Hidden | None, at: At) -> AuxOutputs:
+        """Values to log in training, from the inputs of `mix_tokens`. "loss" is also minimised."""
+        return {}
 
     def encode(self, q: Queries, k: Keys, x: Hidden | None, at: At) -> Encoded:
         """Change q and k token by token. `x` is the attention layer's input."""
@@ -178,6 +196,11 @@ class Position(nnx.Module):
     def bias_as_product(self, at: At) -> tuple[Channels, Channels]:
         """If `bias` is a constant plus the inner product of a query's and a key's channels."""
         raise NotImplementedError
+
+
+def own_hooks(cls: type, base: type) -> frozenset[str]:
+    found = {name: getattr(cls, name) for name in HOOKS}
+    return frozenset(n for n, hook in found.items() if callable(hook) and hook is not vars(base)[n])
 
 
 def own_forms(cls: type, base: type) -> frozenset[str]:

@@ -50,7 +50,7 @@ def write_here(path: epath.Path, content: bytes) -> None:
 
 
 def write_bytes(path: epath.Path, content: bytes) -> None:
-    hosts.by_first(lambda: write_here(path, content))
+    hosts.on_host_zero(lambda: write_here(path, content))
 
 
 def write_json(path: epath.Path, value: Any) -> None:

@@ -18,7 +18,7 @@ from posemb.attention.device import true_precision
 from posemb.attention.layout import Layout, lay_out
 from posemb.attention.masks import Mask
 from posemb.attention.operands import Operands, dense_reference, with_terms
-from posemb.attention.paths import can_tile, encoded_sides, self_attention
+from posemb.attention.paths import aux_means, can_tile, encoded_sides, self_attention
 from posemb.attention.strips import one_strip
 from posemb.attention.walk import Tiling
 from posemb.config.lookup import find_method
@@ -48,7 +48,7 @@ def check(method: type[Position] | str, /, dims: Dims = DIMS, **options: Any) ->
 
     `method` is a class, or a name as in a config. `options` go to its constructor.
     """
-    cls = find_method(method).cls if isinstance(method, str) else method
+    cls = find_method(method).factory if isinstance(method, str) else method
     options = checked_options(cls.__name__, cls, options)
     for causal in (True, False):
         built = construct(cls, dataclasses.replace(dims, causal=causal), nnx.Rngs(0), options)
@@ -136,6 +136,7 @@ class _Trial:
         self.expect(np.isfinite(plain).all(), f"the output is not finite at length {self.length}")
         self.check_paths_and_gradients()
         self.check_forms()
+        self.check_aux_outputs()
         self.check_leaks(plain)
         self.check_declarations(plain)
         half = self.evaluate(self.x, dtype=jnp.bfloat16)
@@ -183,7 +184,7 @@ class _Trial:
         def both(layer: int, form: str, x: Hidden) -> tuple[Array, Array]:
             layout = lay_out(self.method, Mask(self.dims.causal), x.shape).for_layer(layer)
             q, k, v, x = self.project(self.method, x, layout, jnp.float32)
-            queries, keys = encoded_sides(self.method, q, k, v, x, layout)
+            queries, keys, _ = encoded_sides(self.method, q, k, v, x, layout)
             bare = Operands(queries.q, keys.k, v, layout.visible, layout.mask, self.dims.scale)
             terms = frozenset({form} | self.method.hooks(layer) & {"bias"} - {hook_of(form)})
             formed = dense_reference(with_terms(bare, self.method, terms, queries, keys))
@@ -197,6 +198,20 @@ class _Trial:
                 if alone and holds and "positions" not in hooks:
                     found, expected = jax.jit(both, static_argnums=(0, 1))(layer, form, self.x)
                     self.expect_same(found, expected, f"`{form}` differs from `{hook_of(form)}`")
+
+    def check_aux_outputs(self) -> None:
+        def total(values: Parameters) -> Array:
+            method = self.rebuild(values)
+            layout = lay_out(method, Mask(self.dims.causal), self.x.shape, self.segments)
+            q, k, _, x = self.project(method, self.x, layout, jnp.float32)
+            means = [aux_means(method, q, k, x, layout.for_layer(n).at) for n in layers]
+            return sum((mean.sum() for mean in jax.tree.leaves(means)), jnp.zeros(()))
+
+        layers = range(self.dims.layers)
+        if any("aux_outputs" in self.method.hooks(layer) for layer in layers):
+            found = jax.tree.leaves(jax.jit(jax.value_and_grad(total))(self.values))
+            finite = all(np.isfinite(x).all() for x in found)
+            self.expect(finite, "`aux_outputs` are not finite, or their gradients are not")
 
     def check_leaks(self, plain: np.ndarray) -> None:
         kept = self.segments == np.array([[2], [1]])

@@ -70,7 +70,7 @@ def make(
         train_length,
         head_width**-0.5,
     )
-    cls = find_method(name).cls if isinstance(name, str) else name
+    cls = find_method(name).factory if isinstance(name, str) else name
     return construct(cls, dims, nnx.Rngs(0), checked_options(cls.__name__, cls, options))
 
 

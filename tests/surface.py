@@ -15,8 +15,11 @@ import posemb
 from posemb.cli.main import parser
 from posemb.config import keys, lookup, presets
 from posemb.config.experiment import resolve
-from posemb.config.settings import Settings
+from posemb.config.schema import Settings
 from posemb.data.corpus import Corpus
+from posemb.data.tasks import TASKS
+from posemb.evaluation.evaluator import EVALUATORS
+from posemb.optimizers import OPTIMIZERS
 from posemb.runs import folder
 from posemb.runs.results import TABLES
 from posemb.sweeps import spec
@@ -55,16 +58,19 @@ def of_object(name):
         yield f"{name} is a {value.__base__.__name__}"
         return
     yield from arguments(name, value.__init__)
-    for member, held in vars(value).items() if value in (posemb.Position, posemb.Strip) else ():
+    interfaces = (posemb.Position, posemb.Strip, posemb.Evaluator, posemb.Task)
+    for member, held in vars(value).items() if value in interfaces else ():
         if inspect.isfunction(held) and not member.startswith("_"):
             yield from arguments(f"{name}.{member}", held)
         elif not member.startswith("_"):
-            yield f"{name}.{member}" + ("" if isinstance(held, property) else f"={held!r}")
+            yield f"{name}.{member}" + (
+                "" if isinstance(held, property | functools.cached_property) else f"={held!r}"
+            )
 
 
 def of_methods():
     for name in METHODS:
-        cls = lookup.find_method(name).cls
+        cls = lookup.find_method(name).factory
         yield from arguments(f"posemb.methods.{name}.{cls.__name__}", cls.__init__)
         for option, parameter in lookup.options(cls).items():
             yield from of_setting(
@@ -89,6 +95,9 @@ def of_config():
         yield from of_setting(f"key {key}", keys.TYPES[key], default)
     yield from (f"key {alias} means {key}" for alias, key in keys.ALIASES.items())
     yield from (f"key model.preset takes {name}" for name in presets.NAMES)
+    yield from (f"key eval.protocols takes {name}" for name in EVALUATORS.names)
+    yield from (f"key train.optimizer takes {name}" for name in OPTIMIZERS.names)
+    yield from (f"key data.source takes task:{name}" for name in TASKS.names)
     slurm = {f"slurm.{k}": v for k, v in dataclasses.asdict(spec.Slurm()).items()}
     for key, kind in spec.TYPES.items():
         yield from of_setting(f"key sweep.{key}", kind, slurm.get(key))

@@ -82,7 +82,7 @@ SCENES = {
 
 
 def built(name, options):
-    cls = lookup.find_method(name).cls
+    cls = lookup.find_method(name).factory
     return construct(cls, DIMS, nnx.Rngs(0), checked_options(name, cls, options))
 
 
@@ -161,7 +161,7 @@ def option(name, parameter):
 
 def section(entry):
     name = entry["name"]
-    cls = lookup.find_method(name).cls
+    cls = lookup.find_method(name).factory
     options = [option(*item) for item in lookup.options(cls).items()]
     options += ["`inner_options.*`"] * lookup.wraps(cls)
     return f"""

@@ -75,7 +75,7 @@ def main() -> None:
     qkv = [jnp.asarray(x) for x in arrays]
     calls, scratch = {}, {}
     for name in ("nope", "relative", "kerple"):
-        method = find_method(name).cls(dims, nnx.Rngs(0))
+        method = find_method(name).factory(dims, nnx.Rngs(0))
         forms = FORMS if name != "nope" else ("",)
         sides = {("posemb", ""): posemb.attend}
         sides |= {("jax", form): functools.partial(jax_peer, form) for form in forms}

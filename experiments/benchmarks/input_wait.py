@@ -13,8 +13,8 @@ from posemb.config.experiment import resolve
 from posemb.data.batches import TrainingBatches
 from posemb.models.parameters import parameters
 from posemb.runs.corpus import prepare_corpus
-from posemb.training.feed import Feed
 from posemb.training.parallel import stepper
+from posemb.training.prefetch import Prefetcher
 
 TIMED_STEPS = 100
 
@@ -24,9 +24,9 @@ def waiting_share(config: dict[str, str]) -> float:
     corpus = prepare_corpus(experiment.settings)
     experiment = experiment.with_tokenizer(corpus.tokenizer)
     train, model = experiment.settings.train, experiment.build()
-    steps = stepper(model, train, 0, experiment.objective.widths)
+    steps = stepper(model, experiment)
     batches = TrainingBatches(corpus, experiment.objective, train.batch_size, 0)
-    feed = Feed(batches, steps.steps_per_call, steps.place)
+    feed = Prefetcher(batches, steps.steps_per_call, steps.place)
     steps.compile(feed.stacked(range(1))[1])
     state = steps.start(mesh.place_weights(parameters(model), split=False))
     began = asked = time.perf_counter()

@@ -2,9 +2,9 @@
 
 from sweeps import SEEDS
 
-from posemb.report.intervals import difference
+from posemb.intervals import difference
 from posemb.report.samples import Samples
-from posemb.report.sheets import Sheet, score_text, signed, with_interval
+from posemb.report.sheets import Table, gap, score
 from posemb.runs.results import DOCUMENTS
 
 MARGIN, POINTS, LEARNED = 0.01, 0.05, 0.8
@@ -34,10 +34,10 @@ class Evidence:
         if name not in self.entries:
             return None
         curve = self.entries[name].curve
-        return self.samples.of(curve, round(multiple * curve.train_length), self.panel.metric)
+        return self.samples.score(curve, round(multiple * curve.train_length))
 
     def text(self, sample):
-        return score_text(self.panel, sample.value)
+        return str(score(self.panel.metric, sample.value))
 
     def test(self, words, a, b, sign, share=0.0, offset=0.0):
         """Whether `a` minus `b` lies on that side of a share of `b`, plus an offset."""
@@ -47,9 +47,9 @@ class Evidence:
         outcome = OPEN
         if found.excludes(bound):
             outcome = PASSES if sign * (found.value - bound) > 0 else FAILS
-        text = (lambda v: signed(100 * v, 1)) if a.is_rate else signed
+        metric = self.panel.metric
         side = "above" if sign > 0 else "below"
-        return outcome, f"{words}: {with_interval(found, text)}, to be {side} {text(bound)}"
+        return outcome, f"{words}: {gap(metric, found)}, to be {side} {gap(metric, bound)}"
 
     def between(self, a, b, multiple, sign, where="", **bound):
         pair = self.sample(a, multiple), self.sample(b, multiple)
@@ -136,7 +136,7 @@ def claims(findings):
         for claim, tests in found
         for number, (result, words) in enumerate(tests)
     ]
-    return Sheet(
+    return Table(
         "Published claims",
         "Differences are in nats per target, or for tasks in points of exact match, with paired "
         "95% intervals.",

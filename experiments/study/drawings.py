@@ -23,7 +23,7 @@ def headline(decoders):
     looks = figures.looks_of([panel])
     for curve in curves:
         looks[curve.name]["linestyle"] = "-" if curve.title == curve.method else "--"
-    best = min(panel.shown(min(v)) for curve in curves for v in curve.by_seed.values())
+    best = min(panel.metric.shown(min(v)) for curve in curves for v in curve.by_seed.values())
     figures.draw_panel(whole, panel, looks)
     figures.draw_panel(close, panel, looks, ceiling=1.25 * best)
     whole.set_title("The same targets, under growing context", fontsize=10)

@@ -10,15 +10,16 @@ from claims import claims, latest
 from drawings import both_axes, exact_matches, headline
 
 from posemb import storage
-from posemb.report import canvas, charts, figures, insides, markup, records
+from posemb.report import canvas, charts, diagnostics, figures, markup, records
 from posemb.report.curves import panels
 from posemb.report.findings import findings_of
 from posemb.report.keys import stored
 from posemb.report.merge import find_runs
-from posemb.report.sheets import Sheet, with_interval
+from posemb.report.sheets import Number, Table, signed
 from posemb.report.verdicts import LEAST_GAIN
+from posemb.runs import results
 from posemb.runs.metrics import Metrics
-from posemb.runs.results import ATTENTION, DISTANCES, RESULTS, Table
+from posemb.runs.results import ATTENTION, DISTANCES, RESULTS
 from posemb.sweeps.run import stored_sweep
 from posemb.sweeps.spec import parse
 from posemb.sweeps.tasks import Board
@@ -53,14 +54,14 @@ def write_rows(path, rows):
     rows = stored(rows)
     used = [name for name in rows[0] if any(row[name] not in (None, "") for row in rows)]
     rows = [{n: round(r[n], 5) if isinstance(r[n], float) else r[n] for n in used} for r in rows]
-    Table(path.name, {}, ()).write(storage.locate(path.parent), rows)
+    results.Table(path.name, {}, ()).write(storage.locate(path.parent), rows)
 
 
-def write_sheets(path, cautions, sections):
+def write_tables(path, cautions, sections):
     path.write_text(markup.markdown(cautions, sections), encoding="utf-8")
 
 
-def pilot_sheet(runs):
+def pilot_table(runs):
     rows = []
     for run in runs:
         config = storage.read_json(run / "config.json")
@@ -70,13 +71,13 @@ def pilot_sheet(runs):
         passes = gain is not None and gain.low > LEAST_GAIN
         setting = [f"{model['layers']} x {model['width']}", config["data"]["tokenizer"]]
         setting += [str(config["train"]["length"]), model["position_embedding_type"]]
-        rows.append([*setting, with_interval(gain) or "none", "yes" if passes else "no"])
+        rows.append([*setting, str(Number(gain, signed)) or "none", "yes" if passes else "no"])
     header = ["layers x width", "tokens", "training length", "method", "saved at 4x", "passes"]
     note = "Nats per target saved against the same model under a training-length window."
-    return Sheet("Pilot", note, header, sorted(rows), words=(0, 1, 3, 5))
+    return Table("Pilot", note, header, sorted(rows), words=(0, 1, 3, 5))
 
 
-def tuning_sheet(folder):
+def tuning_table(folder):
     losses = {}
     for run in find_runs([folder / "tuning"]):
         config, last = storage.read_json(run / "config.json"), [{}, *Metrics(run).read()][-1]
@@ -85,7 +86,7 @@ def tuning_sheet(folder):
         losses.setdefault(method, {})[config["train"]["learning_rate"]] = loss
     rates = sorted({rate for tried in losses.values() for rate in tried})
     rows = [[method, *(tried.get(r, "") for r in rates)] for method, tried in losses.items()]
-    return Sheet("Tuning", "Validation loss, by learning rate.", ["method", *map(str, rates)], rows)
+    return Table("Tuning", "Validation loss, by learning rate.", ["method", *map(str, rates)], rows)
 
 
 def publish(workdir, out):
@@ -96,7 +97,7 @@ def publish(workdir, out):
         runs[name], missing[name] = runs_of(workdir / name)
     if pilot := runs.pop("pilot", None):
         cautions = [f"{name} has no results." for name in missing["pilot"]]
-        write_sheets(out / "pilot.md", cautions, [("Pilot", [pilot_sheet(pilot)])])
+        write_tables(out / "pilot.md", cautions, [("Pilot", [pilot_table(pilot)])])
 
     def findings(name, *others):
         """Of this sweep's runs, and some others."""
@@ -121,9 +122,9 @@ def publish(workdir, out):
         if "main" in found:
             plain = [row for row in found["main"].tables[ATTENTION.name] if not row["variant"]]
             drawn["decoder"] = headline(pages["decoder"])
-            drawn["attention"] = insides.mass([row | {"unequal": ""} for row in plain])
+            drawn["attention"] = diagnostics.mass([row | {"unequal": ""} for row in plain])
             drawn["differences"] = charts.differences(latest(pages["decoder"]))
-            write_sheets(out / "tuning.md", [], [("Tuning", [tuning_sheet(workdir / "main")])])
+            write_tables(out / "tuning.md", [], [("Tuning", [tuning_table(workdir / "main")])])
         if "exploratory" in pages:
             drawn["exploratory"] = figures.figure([latest(pages["exploratory"]).panel])
         if "encoder_decoder" in found:
@@ -138,12 +139,12 @@ def publish(workdir, out):
             if figure is not None:
                 (out / f"{name}.png").write_bytes(canvas.content(figure, "png"))
     for name, one in pages.items():
-        write_sheets(out / f"{name}.md", one.cautions, one.sections)
+        write_tables(out / f"{name}.md", one.cautions, one.sections)
         write_rows(out / f"{name}.csv", records.scores(one.comparisons))
         write_rows(out / f"{name}_seeds.csv", one.rows)
     for part, some in PARTS.items():
-        if (sheet := claims({name: found[name] for name in some if name in found})).rows:
-            write_sheets(out / f"claims_{part}.md", [], [(sheet.title, [sheet])])
+        if (table := claims({name: found[name] for name in some if name in found})).rows:
+            write_tables(out / f"claims_{part}.md", [], [(table.title, [table])])
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ Arrays are stored with their token axis last, or XLA would transpose them all at
 """
 
 import dataclasses
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +14,19 @@ from jaxtyping import Array, Int
 
 from posemb.attention.layout import Layout
 from posemb.attention.masks import Mask
-from posemb.attention.strips import KeySide, QuerySide, one_strip
-from posemb.position import Outputs, PerToken, Position, Project
+from posemb.attention.paths import encoded_sides
+from posemb.attention.strips import KeySide, one_strip
+from posemb.position import (
+    Hidden,
+    Keys,
+    Outputs,
+    PerToken,
+    Position,
+    Project,
+    Queries,
+    State,
+    Values,
+)
 
 
 @jax.tree_util.register_dataclass
@@ -55,26 +67,38 @@ class RollingCache:
         return RollingCache(recent, sinks), keys
 
 
-Cache = WholeCache | RollingCache
+class LayerCache(NamedTuple):
+    keys: WholeCache | RollingCache | KeySide  # the last are a prompt's, before `start_cache`
+    state: State  # of the method's `mix_tokens`
 
 
-def start_cache(prompt: KeySide, mask: Mask, capacity: int) -> Cache:
+def start_cache(prompt: LayerCache, mask: Mask, capacity: int) -> LayerCache:
     """A cache that holds the prompt, and will serve until `capacity` tokens have been read."""
-    length, sinks = prompt.k.shape[1], mask.sinks or 0
-    prompt = _stored(prompt)
+    assert isinstance(prompt.keys, KeySide)
+    length, sinks, keys = prompt.keys.k.shape[1], mask.sinks or 0, _stored(prompt.keys)
     if mask.reach is None or sinks + mask.reach >= capacity:
-        keys = _squeezed(_join(prompt, _empty(prompt, capacity - length)))
-        return WholeCache(keys, jnp.asarray(length))
-    return RollingCache(_empty(prompt, mask.reach), _empty(prompt, sinks)).add(prompt)[0]
+        keys = _squeezed(_join(keys, _empty(keys, capacity - length)))
+        return prompt._replace(keys=WholeCache(keys, jnp.asarray(length)))
+    empty = RollingCache(_empty(keys, mask.reach), _empty(keys, sinks))
+    return prompt._replace(keys=empty.add(keys)[0])
 
 
 def cached_attention(
-    method: Position, queries: QuerySide, new: KeySide, cache: Cache, project: Project | None
-) -> tuple[Outputs, Cache]:
+    method: Position,
+    q: Queries,
+    k: Keys,
+    v: Values,
+    x: Hidden | None,
+    layout: Layout,
+    cache: LayerCache,
+    project: Project | None,
+) -> tuple[Outputs, LayerCache]:
     """Attention for some new tokens, which were laid out `by_index`."""
-    cache, stored = cache.add(_stored(new))
+    assert not isinstance(cache.keys, KeySide)
+    queries, new, state = encoded_sides(method, q, k, v, x, layout, cache.state)
+    longer, stored = cache.keys.add(_stored(new))
     keys = jax.tree.map(lambda x: jnp.moveaxis(x, -1, 1), stored)
-    return one_strip(method, queries, keys, project, _indices(keys)), cache
+    return one_strip(method, queries, keys, project, _indices(keys)), LayerCache(longer, state)
 
 
 def by_index(whole: Layout) -> Layout:

@@ -26,7 +26,7 @@ class Dropout:
     rate: float = 0.0  # of embeddings and of each branch's output
     attention_rate: float = 0.0
 
-    def fork(self, number: int) -> "Dropout":
+    def fold_in(self, number: int) -> "Dropout":
         if self.keys is None:
             return self
         keys = jax.vmap(lambda key: jax.random.fold_in(key, number))(self.keys)

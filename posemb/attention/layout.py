@@ -24,6 +24,8 @@ class Layout:
     # Whether rows may hold padding or several documents.
     segmented: bool = dataclasses.field(metadata={"static": True})
     prefix: Int[Array, "#batch 1"] | None  # how many first tokens see ahead, if not all
+    # Whether the caller chose the positions, which then need not be consecutive.
+    placed: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def under(self, mask: Mask) -> "Layout":
         """The same tokens at the same positions, under another mask."""
@@ -51,6 +53,7 @@ def lay_out(
     length: ArrayLike | None = None,
     key: PRNGKeyArray | None = None,
     prefix: ArrayLike | None = None,
+    positions: ArrayLike | None = None,
 ) -> Layout:
     """Place a [batch, length] input. `length` and `prefix` are one number, or one per row."""
     name = type(method).__name__
@@ -70,14 +73,38 @@ def lay_out(
     total = documents.length
     if length is not None:
         total = jnp.zeros_like(total) + _per_row(length)
-    position = method.positions(documents.index, key)
+    placed = positions is not None
+    if positions is None:
+        position = method.positions(documents.index, key)
+    else:
+        position = _checked_positions(method, positions, shape)
     require(
         jnp.issubdtype(position.dtype, jnp.integer),
         f"{name}.positions must return integers, not {position.dtype}. Scale them in another hook.",
     )
     count = _count(visible)
     fields = jnp.broadcast_arrays(position, documents.index, count, total, documents.segment)
-    return Layout(At(*fields), documents, visible, mask, segments is not None, prefixes)
+    return Layout(At(*fields), documents, visible, mask, segments is not None, prefixes, placed)
+
+
+def _checked_positions(method: Position, positions: ArrayLike, shape: tuple[int, ...]) -> PerToken:
+    name, found = type(method).__name__, jnp.asarray(positions)
+    require(
+        "positions" not in method.hooks(0),
+        f"{name} chooses its own positions. Leave out `positions`, or use its inner method.",
+    )
+    require(
+        found.shape in (shape[:2], (1, shape[1])) and jnp.issubdtype(found.dtype, jnp.integer),
+        f"positions must be integers of shape {shape[:2]} or {(1, shape[1])}, not {found.dtype} "
+        f"{found.shape}.",
+    )
+    if not isinstance(positions, jax.core.Tracer):
+        known, limit = np.asarray(positions), method.max_length or 2**31
+        require(
+            known.min() >= 0 and known.max() < limit,
+            f"{name} takes positions from 0 to {limit - 1:,}, not {known.min()} to {known.max()}.",
+        )
+    return found.astype(jnp.int32)
 
 
 def _count(visible: Visible) -> PerToken:

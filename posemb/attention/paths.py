@@ -2,8 +2,10 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
+from jaxtyping import Array, Float
 
 from posemb import mesh
 from posemb.attention import backends, device
@@ -15,8 +17,20 @@ from posemb.attention.operands import Operands, with_terms
 from posemb.attention.strips import KeySide, QuerySide, in_strips, one_strip, take
 from posemb.attention.tiles import in_tiles
 from posemb.attention.walk import Tiling
-from posemb.errors import require
-from posemb.position import At, Dims, Hidden, Keys, Outputs, Position, Project, Queries, Values
+from posemb.errors import located, require
+from posemb.position import (
+    At,
+    Dims,
+    Hidden,
+    Keys,
+    Mixed,
+    Outputs,
+    Position,
+    Project,
+    Queries,
+    State,
+    Values,
+)
 
 # Checks can also name strips by their size, and tiles by their tiling.
 Choice = Backend | int | Tiling
@@ -43,20 +57,64 @@ def self_attention(
     project: Project | None = None,
 ) -> Outputs:
     """Attention for every query, or only for the `last` ones."""
-    sides = encoded_sides(method, q, k, v, x, layout)
-    return attend_sides(method, *sides, layout, last, backend, project)
+    queries, keys, _ = encoded_sides(method, q, k, v, x, layout)
+    return attend_sides(method, queries, keys, layout, last, backend, project)
 
 
 def encoded_sides(
-    method: Position, q: Queries, k: Keys, v: Values, x: Hidden | None, layout: Layout
-) -> tuple[QuerySide, KeySide]:
+    method: Position,
+    q: Queries,
+    k: Keys,
+    v: Values,
+    x: Hidden | None,
+    layout: Layout,
+    state: State = None,
+) -> tuple[QuerySide, KeySide, State]:
+    """After the method's `mix_tokens` and `encode`, with the state for any later tokens."""
+    if "mix_tokens" in method.hooks(layout.at.layer):
+        q, k, v, state = _mixed(method, q, k, v, x, layout.at, state)
     encoded = method.encode(q, k, x, layout.at)
     require(
         len(encoded) == 3,
         f"{type(method).__name__}.encode must return q, k and extras, which may be None.",
     )
     q, k, extras = encoded
-    return QuerySide(q, extras, layout.at, layout.visible), KeySide(k, v, extras, layout.at)
+    return QuerySide(q, extras, layout.at, layout.visible), KeySide(k, v, extras, layout.at), state
+
+
+def _mixed(
+    method: Position, q: Queries, k: Keys, v: Values, x: Hidden | None, at: At, state: State
+) -> Mixed:
+    hook = type(method).mix_tokens
+    mixed, shapes = hook(method, q, k, v, x, at, state), [q.shape, k.shape, v.shape]
+    require(
+        isinstance(mixed, tuple) and len(mixed) == 4 and [*map(jnp.shape, mixed[:3])] == shapes,
+        f"{located(hook)} must return q, k and v in the shapes that it was given, then its state.",
+    )
+    require(
+        state is None or jax.tree.map(jnp.shape, state) == jax.tree.map(jnp.shape, mixed[3]),
+        f"{located(hook)} must return a state of one shape, however many tokens it is given.",
+    )
+    # A float32 parameter would otherwise take bfloat16 attention off its kernel.
+    return *(y.astype(v.dtype) for y in mixed[:3]), mixed[3]  # type: ignore[return-value]
+
+
+def aux_means(
+    method: Position, q: Queries, k: Keys, x: Hidden | None, at: At
+) -> dict[str, Float[Array, " batch"]]:
+    """The method's auxiliary outputs, averaged over each row's real tokens."""
+    if "aux_outputs" not in method.hooks(at.layer):
+        return {}
+    hook, real = type(method).aux_outputs, at.segment != 0
+    outputs = hook(method, q, k, x, at)
+    require(
+        isinstance(outputs, dict)
+        and all(isinstance(n, str) and jnp.shape(y) == q.shape[:2] for n, y in outputs.items()),
+        f"{located(hook)} must return a dict of named [batch, tokens] arrays, here {q.shape[:2]}. "
+        "Average over any other axes.",
+    )
+    count = jnp.maximum(real.sum(1), 1)
+    return {n: jnp.where(real, y, 0).sum(1, dtype=jnp.float32) / count for n, y in outputs.items()}
 
 
 def attend_sides(
@@ -73,7 +131,7 @@ def attend_sides(
     queries, keys = _with_noise(queries, keys, dropout)
     case = dataclasses.replace(
         _case(queries, keys, layout.mask),
-        hooks=_hooks(method, layout.at.layer),
+        hooks=_hooks(method, layout.at.layer) | frozenset(["positions"] * layout.placed),
         queries=last or queries.q.shape[1],
         segmented=layout.segmented,
         prefix=layout.prefix is not None,
@@ -104,8 +162,8 @@ def cross_attention(
 def _with_noise(queries: QuerySide, keys: KeySide, dropout: Dropout) -> tuple[QuerySide, KeySide]:
     _, count, heads, _ = queries.q.shape
     return (
-        queries._replace(noise=dropout.fork(0).noise(count, heads)),
-        keys._replace(noise=dropout.fork(1).noise(keys.k.shape[1], heads)),
+        queries._replace(noise=dropout.fold_in(0).noise(count, heads)),
+        keys._replace(noise=dropout.fold_in(1).noise(keys.k.shape[1], heads)),
     )
 
 

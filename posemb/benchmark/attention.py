@@ -39,7 +39,7 @@ class Layer:
     def method(self) -> Position:
         sizes = self.heads * self.width, self.heads, self.kv_heads, self.width, 1
         dims = Dims(*sizes, self.mask.causal, self.length, self.width**-0.5)
-        return find_method(self.name).cls(dims, nnx.Rngs(0))
+        return find_method(self.name).factory(dims, nnx.Rngs(0))
 
     @functools.cached_property
     def case(self) -> Case:

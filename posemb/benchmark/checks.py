@@ -18,11 +18,11 @@ from posemb.attention.masks import Mask
 from posemb.attention.probe import TOLERANCE, relative_error
 from posemb.benchmark.attention import Layer
 from posemb.benchmark.timing import median_seconds
+from posemb.experiment.train import train
 from posemb.runs.metrics import Metrics
 from posemb.runs.provenance import environment, read_provenance
 from posemb.runs.results import Row
 from posemb.storage import locate
-from posemb.training.run import train
 
 FLOAT32_TOLERANCE = 1e-4
 LONGEST_TIMED_DENSE = 2048

@@ -13,9 +13,9 @@ from posemb.config.experiment import Experiment
 from posemb.data.examples import Batch
 from posemb.evaluation.scoring import Scorer
 from posemb.models.parameters import parameters
-from posemb.training.feed import Feed
 from posemb.training.memory import planned_bytes
 from posemb.training.parallel import stepper
+from posemb.training.prefetch import Prefetcher
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,10 +46,10 @@ def _timed(compiling: Callable[[], Any]) -> tuple[Any, float, str]:
 
 def training(experiment: Experiment) -> Work:
     settings, model = experiment.settings, experiment.build()
-    steps = stepper(model, settings.train, settings.seed, experiment.objective.widths)
+    steps = stepper(model, experiment)
     count = steps.steps_per_call
     state = steps.start(mesh.place_weights(parameters(model), settings.train.fsdp))
-    _, batches = Feed(lambda step: _batch(experiment, step), count, steps.place).stacked(
+    _, batches = Prefetcher(lambda step: _batch(experiment, step), count, steps.place).stacked(
         range(count)
     )
     compiled, seconds, used = _timed(lambda: steps.compile(batches))

@@ -109,8 +109,10 @@ def changes_of(arguments: Namespace, overrides: Overrides) -> dict[str, Any]:
 
 def show(rows: list[dict[str, Any]], folder: str | Path) -> None:
     from posemb.report.tables import print_results
+    from posemb.runs.results import EVALUATOR_METRICS
+    from posemb.storage import locate
 
-    print_results(rows)
+    print_results(rows, EVALUATOR_METRICS.read(locate(folder)))
     figure, table = (os.path.join(folder, name) for name in ("curves.png", "results.csv"))
     print(f"\nFigure: {figure}\nTable:  {table}")
 

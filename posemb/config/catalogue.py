@@ -22,7 +22,7 @@ def catalogue() -> list[dict[str, Any]]:
 
 
 def _entry(name: str) -> dict[str, Any]:
-    cls = lookup.find_method(name).cls
+    cls = lookup.find_method(name).factory
     summary, paper, *details = (inspect.getdoc(getattr(methods, name)) or "").split("\n\n")
     text, _, checked = "\n\n".join(details).partition("Checked against: ")
     return {

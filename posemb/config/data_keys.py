@@ -5,6 +5,7 @@ import io
 import os
 from typing import Any, Literal
 
+from posemb import plugins
 from posemb.data import objectives, tasks, tfds
 from posemb.data.files import absolute
 from posemb.data.sources import BUILTIN
@@ -22,10 +23,11 @@ FREE_DATA_KEYS = (
 SOURCE_KEYS = (
     *("data.source", "data.target_source", "data.split", "data.data_dir", "data.encoding"),
     *("data.text_key", "data.source_key", "data.target_key", "data.tokenizer"),
+    *("data.validation_source", "data.validation_target_source", "data.validation_split"),
 )
 PATH_KEYS = (
     *("data.source", "data.target_source", "data.eval_source", "data.eval_target_source"),
-    *("data.data_dir", "data.cache_dir"),
+    *("data.validation_source", "data.validation_target_source", "data.data_dir", "data.cache_dir"),
 )
 DEFAULT_VOCABULARY, LARGEST_VOCABULARY = 8192, 1 << 22
 
@@ -36,6 +38,8 @@ class Data:
     eval_source: str | None = None
     split: str | None = None
     eval_split: str | None = None
+    validation_source: str | None = None
+    validation_split: str | None = None
     data_dir: str | None = None
     text_key: str | None = None
     eval_text_key: str | None = None
@@ -51,8 +55,10 @@ class Data:
     mask_rate: float | None = None
     mean_span: float | None = None
     symbols: int | None = None
+    task_options: dict[str, Any] = dataclasses.field(default_factory=dict)
     target_source: str | None = None
     eval_target_source: str | None = None
+    validation_target_source: str | None = None
     source_key: str | None = None
     target_key: str | None = None
 
@@ -64,6 +70,8 @@ def with_data(flat: dict[str, Any]) -> dict[str, Any]:
     for key in PATH_KEYS:
         if flat[key] and (key.endswith("_dir") or _is_path(flat[key])):
             flat[key] = absolute(flat[key])
+    if (source := flat["data.source"]).startswith(tasks.PREFIX):
+        flat["data.source"] = tasks.PREFIX + plugins.absolute(source.removeprefix(tasks.PREFIX))
     require(
         not is_remote(flat["data.cache_dir"] or ""),
         "data.cache_dir must be a local folder, since its files are mapped into memory.",
@@ -79,21 +87,30 @@ def _is_path(source: str) -> bool:
 
 
 def _check_sources(flat: dict[str, Any]) -> None:
-    source, other = flat["data.source"], flat["data.eval_source"] or BUILTIN
-    is_tfds, other_is_tfds = source.startswith(tfds.PREFIX), other.startswith(tfds.PREFIX)
+    source, other, third = (
+        flat[f"data.{name}source"] or BUILTIN for name in ("", "eval_", "validation_")
+    )
+    in_tfds = [one.startswith(tfds.PREFIX) for one in (source, other, third)]
     for key, is_used, needed in (
-        ("data.split", is_tfds, "data.source=tfds:NAME"),
-        ("data.eval_split", other_is_tfds, "data.eval_source=tfds:NAME"),
-        ("data.data_dir", is_tfds or other_is_tfds, "a source tfds:NAME"),
-        ("data.encoding", _is_path(source) or _is_path(other), "a source made of files"),
+        ("data.split", in_tfds[0], "data.source=tfds:NAME"),
+        ("data.eval_split", in_tfds[1], "data.eval_source=tfds:NAME"),
+        ("data.validation_split", in_tfds[2], "data.validation_source=tfds:NAME"),
+        ("data.data_dir", any(in_tfds), "a source tfds:NAME"),
+        ("data.encoding", any(map(_is_path, (source, other, third))), "a source made of files"),
         ("data.eval_text_key", other != BUILTIN, "data.eval_source"),
         ("data.target_source", _is_path(source), "a file as data.source"),
         ("data.eval_target_source", _is_path(other), "a file as data.eval_source"),
+        ("data.validation_target_source", _is_path(third), "a file as data.validation_source"),
     ):
         require(is_used or flat[key] is None, f"{key} does nothing without {needed}. Unset it.")
+    for key, value in (("data.eval_source", other), ("data.validation_source", third)):
+        require(
+            not value.startswith(tasks.PREFIX),
+            f"{key} cannot be a task. Give text or pairs, or train on the task.",
+        )
     require(
-        not other.startswith(tasks.PREFIX),
-        "data.eval_source cannot be a task. Give text or pairs, or train on the task.",
+        not (flat["data.validation_source"] and flat["data.validation_documents"]),
+        "data.validation_source takes the place of data.validation_documents. Unset one.",
     )
     try:
         io.TextIOWrapper(io.BytesIO(), flat["data.encoding"] or "utf-8")

@@ -1,28 +1,29 @@
 """Turns a config and its overrides into checked settings, a method and a model."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 from flax import nnx
 
 from posemb import console, mesh
-from posemb.config import keys, limits, lookup, presets, references, stacks
+from posemb.config import keys, limits, lookup, plugin_options, presets, references, stacks
 from posemb.config.keys import Flat
-from posemb.config.lookup import Method
 from posemb.config.objective import objective_of
 from posemb.config.options import checked_options, construct, inherited, worked_out
-from posemb.config.settings import Settings
+from posemb.config.schema import Settings
 from posemb.config.validation import completed
 from posemb.data.objectives import Objective
+from posemb.data.sampler import Sampler
 from posemb.data.tokenizers.base import Tokenizer
 from posemb.data.tokenizers.loading import load_tokenizer
 from posemb.data.tokenizers.training import TRAINED
 from posemb.errors import require
+from posemb.models.config import ModelConfig
 from posemb.models.parameters import count, parameters
-from posemb.models.shape import Shape
 from posemb.models.transformer import Transformer
+from posemb.plugins import Plugin
 from posemb.position import HOOKS, Position
 
 # Each use of the seed has its own stream, so that a method's draws cannot shift the other weights.
@@ -38,11 +39,20 @@ def seed_key(seed: int, stream: int) -> jax.Array:
 @dataclasses.dataclass(frozen=True)
 class Experiment:
     settings: Settings  # with every default and option filled in
-    methods: dict[str, Method]  # by stack
+    plugins: dict[str, Plugin]  # by role
+    task: Sampler | None = None
     tokenizer: Tokenizer | None = None  # until the corpus is prepared, or the run is opened
 
     def with_tokenizer(self, tokenizer: Tokenizer) -> "Experiment":
         return dataclasses.replace(self, tokenizer=tokenizer)
+
+    @property
+    def methods(self) -> dict[str, Plugin]:
+        return {role: plugin for role, plugin in self.plugins.items() if role in keys.STACKS}
+
+    @property
+    def evaluators(self) -> list[Plugin]:
+        return [one for role, one in self.plugins.items() if role.startswith(lookup.EVALUATOR)]
 
     @property
     def flat(self) -> Flat:
@@ -55,10 +65,10 @@ class Experiment:
 
     @property
     def objective(self) -> Objective:
-        return objective_of(self.settings, self.tokenizer)
+        return objective_of(self.settings, self.tokenizer, self.task)
 
     @property
-    def shape(self) -> Shape:
+    def shape(self) -> ModelConfig:
         needed = self._needed_vocabulary()
         vocabulary = self.settings.model.vocabulary_size or needed
         require(
@@ -76,12 +86,12 @@ class Experiment:
                 "model.vocabulary_size, or use posemb.train and then posemb.load.",
             )
             return given or 0
-        return objective_of(self.settings, self.tokenizer or load_tokenizer(name)).vocabulary
+        return self.with_tokenizer(self.tokenizer or load_tokenizer(name)).objective.vocabulary
 
-    def _shape(self, vocabulary: int) -> Shape:
-        names = {field.name for field in dataclasses.fields(Shape)}
+    def _shape(self, vocabulary: int) -> ModelConfig:
+        names = {field.name for field in dataclasses.fields(ModelConfig)}
         sizes = {k: v for k, v in vars(self.settings.model).items() if k in names and v is not None}
-        return Shape(vocabulary, classes=self.objective.classes, **sizes)
+        return ModelConfig(vocabulary, classes=self.objective.classes, **sizes)
 
     @property
     def least_parameters(self) -> int:
@@ -104,7 +114,8 @@ class Experiment:
         options = stacks.choice(self.flat, stack).options
 
         def make() -> Position:
-            return construct(method.cls, dims, nnx.Rngs(key), options)
+            with method.running():
+                return construct(method.factory, dims, nnx.Rngs(key), options)
 
         # A user's constructor may need real arrays, so only ours are measured before they run.
         rows = 0 if method.code else max(limits.largest_option(options), length)
@@ -141,7 +152,7 @@ class Experiment:
             console.note_once(f"{method.name} changes nothing without sinks. Set eval.mask=sinks.")
         return position
 
-    def outline(self) -> Transformer:
+    def abstract_model(self) -> Transformer:
         """The model with shapes in place of its weights, which are to come from elsewhere."""
         positions = {stack: self.build_position(stack) for stack in self.methods}
         model = nnx.eval_shape(lambda: Transformer(self.shape, positions, nnx.Rngs(0)))
@@ -159,29 +170,33 @@ class Experiment:
 def resolve(
     config: Any,
     overrides: Mapping[str, Any] | None = None,
-    find: Callable[[str, str], Method] = lambda stack, spec: lookup.find_method(spec),
+    find: lookup.Find = lookup.find,
 ) -> Experiment:
     """The defaults, then `config`, then `overrides`. Every way into posemb comes through here."""
     given, changes = presets.expanded(*references.layers(config, overrides))
     base = keys.flatten(Settings()) | given
     stacks.refuse_idle_keys(base, changes)
-    flat = completed(base | changes)
+    flat, others, task = plugin_options.settled(completed(base | changes), find)
     methods, chosen = {}, {}
     for stack, wanted in stacks.choices(flat).items():
-        method = methods[stack] = find(stack, wanted.spec)
+        method = find(stack, wanted.spec)
+        assert method is not None
+        methods[stack] = method
         options = inherited(stacks.choice(base, stack), wanted.spec, method)
         options |= stacks.given_options(changes, stack, stacks.follows(flat, stack))
         chosen[stack] = stacks.Choice(
-            method.spec, checked_options(method.name, method.cls, options)
+            method.spec, checked_options(method.name, method.factory, options)
         )
-    draft = Experiment(keys.to_settings(stacks.with_choices(flat, chosen)), methods)
+    draft = Experiment(keys.to_settings(stacks.with_choices(flat, chosen)), methods | others, task)
     derived = {
         stack: worked_out(draft.build_position(stack), found.options)
         for stack, found in chosen.items()
     }
     for stack, found in chosen.items():
         found.options.update(derived[stack])
-    experiment = Experiment(keys.to_settings(stacks.with_choices(flat, chosen)), methods)
+    experiment = dataclasses.replace(
+        draft, settings=keys.to_settings(stacks.with_choices(flat, chosen))
+    )
     for stack in filter(derived.get, derived):
         require(
             worked_out(experiment.build_position(stack), dict.fromkeys(derived[stack]))

@@ -4,7 +4,6 @@ import itertools
 import json
 import os
 import runpy
-import traceback
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from ml_collections import ConfigDict
 from posemb.config.keys import Flat, flatten
 from posemb.config.values import DEEPEST
 from posemb.errors import UsageError, require
+from posemb.plugins import describe_failure
 from posemb.text import read_text
 
 FORMAT_VERSION = 1  # of a run's folder, as recorded in its config.json
@@ -48,13 +48,6 @@ def read_config(spec: str | Path) -> Flat:
         "Upgrade posemb.",
     )
     return flat
-
-
-def describe_failure(path: Path, error: BaseException) -> str:
-    """An error in the user's Python file, as one line that points into that file."""
-    lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
-    where = f"{path}, line {lines[-1]}" if lines else str(path)
-    return f"{where}: {type(error).__name__}: {error}"
 
 
 def _run(path: Path, arguments: list[str]) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 from ml_collections import ConfigDict, FieldReference
 
 from posemb.config import sections
-from posemb.config.settings import Settings
+from posemb.config.schema import Settings
 from posemb.config.values import DEEPEST, fit
 from posemb.errors import UsageError, require, suggest
 
@@ -17,7 +17,10 @@ Flat = dict[str, Any]
 METHOD = "model.position_embedding_type"
 OPTIONS = "model.position_options."
 STACKS = ("encoder", "decoder")
-OPEN_PREFIXES = (OPTIONS, *(f"model.{stack}.position_options." for stack in STACKS))
+METHOD_OPTIONS = (OPTIONS, *(f"model.{stack}.position_options." for stack in STACKS))
+TASK_OPTIONS, OPTIMIZER_OPTIONS = "data.task_options.", "train.optimizer_options."
+PROTOCOL_OPTIONS = "eval.protocol_options."
+OPEN_PREFIXES = (*METHOD_OPTIONS, TASK_OPTIONS, OPTIMIZER_OPTIONS, PROTOCOL_OPTIONS)
 VARIANTS, SWEEP = "eval.variants.", "sweep."
 # Spellings from NeMo and GPT-Neo.
 ALIASES = {
@@ -93,7 +96,7 @@ def nest(flat: Flat) -> dict[str, Any]:
 
 
 def checked(config: Any) -> Flat:
-    """Known keys with values of their types. Method options wait for the method's constructor."""
+    """Known keys with values of their types. Options wait until their plug-in is loaded."""
     flat = flatten(config)
     for alias, key in ALIASES.items():
         if (value := flat.pop(alias, None)) is not None:

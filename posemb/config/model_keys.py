@@ -6,14 +6,14 @@ from typing import Any, Literal
 from posemb.attention.case import Backend
 from posemb.data import objectives
 from posemb.errors import require, require_divides, require_positive
-from posemb.models.shape import (
+from posemb.models.config import (
+    WINDOW_PATTERNS,
     Activation,
     Biases,
+    ModelConfig,
     NormKind,
     Placement,
     Precision,
-    Shape,
-    WindowLayers,
 )
 
 POSITIVE = (
@@ -46,7 +46,7 @@ class Model:
     head_width: int | None = None
     feed_forward_width: int | None = None
     norm: NormKind = "layer"
-    norm_epsilon: float = Shape.norm_epsilon
+    norm_epsilon: float = ModelConfig.norm_epsilon
     norm_placement: Placement = "pre"
     activation: Activation = "gelu"
     biases: Biases = "none"
@@ -65,7 +65,7 @@ class Model:
     matmul_precision: Precision | None = None
     attention_backend: Backend = "auto"
     window: int | None = None
-    window_layers: WindowLayers = "all"
+    window_layers: Literal["all", "even", "odd"] | str = "all"
     sinks: int | None = None
     mask_block: int | None = None
     remat: bool = False
@@ -99,14 +99,21 @@ def with_model(flat: dict[str, Any]) -> dict[str, Any]:
 
 def _check_masks(flat: dict[str, Any]) -> None:
     window, layers = flat["model.window"], flat["model.window_layers"]
+    pattern = WINDOW_PATTERNS.get(layers, layers)
+    require(
+        pattern and set(pattern) <= set("LG"),
+        f"model.window_layers cannot be {layers!r}. Choose all, even or odd, or a pattern of local "
+        "and global layers that repeats, such as LLLG.",
+    )
     require(
         window or layers == "all",
         f"model.window_layers={layers} does nothing without model.window. "
         "Set a window, or model.window_layers=all.",
     )
     require(
-        layers != "odd" or flat["model.layers"] > 1,
-        "Layers count from 0, so one layer leaves model.window_layers=odd with none. Change it.",
+        "L" in pattern[: flat["model.layers"]],
+        f"Layers count from 0, so model.window_layers={layers} leaves none of these "
+        f"{flat['model.layers']} with a window. Change it.",
     )
     require(
         not flat["model.sinks"] or window or flat["model.mask_block"],
@@ -117,8 +124,8 @@ def _check_masks(flat: dict[str, Any]) -> None:
 def _with_experts(flat: dict[str, Any]) -> dict[str, Any]:
     experts = flat["model.experts"]
     defaults = {
-        "model.active_experts": Shape.active_experts,
-        "model.balance_weight": Shape.balance_weight,
+        "model.active_experts": ModelConfig.active_experts,
+        "model.balance_weight": ModelConfig.balance_weight,
     }
     if experts is None:
         for key in defaults:

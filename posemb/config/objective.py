@@ -3,28 +3,20 @@
 from typing import Any
 
 from posemb.config.keys import Flat
-from posemb.config.settings import Settings
+from posemb.config.schema import Settings
 from posemb.data import records, tasks, tfds
 from posemb.data.objectives import ARCHITECTURES, Objective
+from posemb.data.sampler import Sampler
 from posemb.data.sources import Source
 from posemb.data.splits import HeldOut
 from posemb.data.tokenizers.base import ByteTokenizer, Tokenizer
-from posemb.errors import require, require_choice
+from posemb.errors import require
+from posemb.evaluation.evaluator import default_protocols
 from posemb.text import format_of
 
 ON_TEXT = {"decoder": "causal_lm", "encoder": "masked_lm", "encoder_decoder": "continuation"}
+TASK_EXAMPLES = 256
 TEXT = ("causal_lm", "prefix_lm", "masked_lm", "continuation", "span_corruption")
-RETRIEVAL = ("passkey", "multi_key")
-# The protocols that each objective allows.
-PROTOCOLS = {
-    "causal_lm": ("fixed_targets", "nonoverlapping", "sliding", *RETRIEVAL),
-    "prefix_lm": ("fixed_targets",),
-    "masked_lm": ("fixed_targets",),
-    "continuation": ("source_length", "shuffled_source", "target_length"),
-    "span_corruption": ("source_length", "shuffled_source"),
-    "pairs": ("source_length", "shuffled_source", "target_length"),
-    "task": ("by_length",),
-}
 
 
 def _own_keys(flat: Flat) -> dict[str, tuple[tuple[str, ...], Any]]:
@@ -33,8 +25,10 @@ def _own_keys(flat: Flat) -> dict[str, tuple[tuple[str, ...], Any]]:
         "model.enhanced_mask_decoder": (("masked_lm",), False),
         "data.mask_rate": (("masked_lm", "span_corruption"), 0.15),
         "data.mean_span": (("span_corruption",), 3.0),
-        "data.symbols": (("task",), 16),
+        "data.symbols": (("task",), None),
         "data.eval_source": ((*TEXT, "pairs"), None),
+        "data.validation_source": ((*TEXT, "pairs"), None),
+        "data.validation_target_source": (("pairs",), None),
         "data.test_documents": ((*TEXT, "pairs"), None),
         "data.validation_documents": ((*TEXT, "pairs"), None),
         "data.text_key": (TEXT, None),
@@ -52,7 +46,7 @@ def _own_keys(flat: Flat) -> dict[str, tuple[tuple[str, ...], Any]]:
         "eval.controls": (("causal_lm",), None),
         "eval.diagnostic_windows": (("causal_lm",), 0),
         "eval.start_token": (("causal_lm",), False),
-        "eval.examples": (("task",), 256),
+        "train.validation_lengths": ((*TEXT, "task"), None),
     }
 
 
@@ -74,55 +68,26 @@ def with_objective(flat: Flat) -> Flat:
         f"The objective {name} needs model.architecture={' or '.join(ARCHITECTURES[name])}.",
     )
     flat = flat | {"data.objective": name}
-    own = _own_keys(flat)
-    if set(flat["eval.protocols"] or ()) & set(RETRIEVAL):
-        own["eval.examples"] = (("causal_lm",), None)
-    if is_task and not _task_kind(flat).uses_letters:
-        own["data.symbols"] = ((), None)
-    for key, (users, default) in own.items():
+    for key, (users, default) in _own_keys(flat).items():
         require(
             name in users or flat[key] is None,
             f"{key} does nothing for {source if is_task else name}. Unset it.",
         )
         if name in users and flat[key] is None:
             flat[key] = default
-    allowed = [
-        p for p in PROTOCOLS[name] if p != "shuffled_source" or architecture == "encoder_decoder"
-    ]
     if flat["eval.protocols"] is None:
-        flat["eval.protocols"] = tuple(allowed[:1] if name == "causal_lm" else allowed)
-    for protocol in flat["eval.protocols"]:
-        require(
-            protocol in allowed,
-            f"eval.protocols for {name} can hold {', '.join(allowed)}, not {protocol}.",
-        )
+        flat["eval.protocols"] = default_protocols(name, architecture)
+    if is_task and flat["eval.examples"] is None:
+        flat["eval.examples"] = TASK_EXAMPLES
     _check_values(flat)
     return flat
-
-
-def _task_kind(flat: Flat) -> tasks.Kind:
-    name = flat["data.source"].removeprefix(tasks.PREFIX)
-    require_choice("The task", name, tasks.KINDS)
-    kind = tasks.KINDS[name]
-    require(
-        kind.classes or flat["model.architecture"] != "encoder",
-        f"An encoder can only classify, and the answer to {name} is a sequence. "
-        "Choose another architecture.",
-    )
-    require(
-        min([flat["train.length"], *flat["eval.lengths"]]) >= kind.shortest,
-        f"{name} needs train.length and eval.lengths of at least {kind.shortest}.",
-    )
-    return kind
 
 
 def _check_values(flat: Flat) -> None:
     rate, span, symbols = flat["data.mask_rate"], flat["data.mean_span"], flat["data.symbols"]
     require(rate is None or 0 < rate < 1, f"data.mask_rate must be between 0 and 1, not {rate}.")
     require(span is None or span >= 1, f"data.mean_span must be at least 1, not {span}.")
-    require(
-        symbols is None or 2 <= symbols <= 26, f"data.symbols must be from 2 to 26, not {symbols}."
-    )
+    require(symbols is None or symbols >= 2, f"data.symbols must be 2 or more, not {symbols}.")
     require(
         flat["data.eval_source"] or not flat["data.eval_target_source"],
         "data.eval_target_source needs data.eval_source beside it.",
@@ -130,14 +95,10 @@ def _check_values(flat: Flat) -> None:
     keyed = not flat["data.target_source"] or (
         flat["data.eval_source"] and not flat["data.eval_target_source"]
     )
+    keyed = keyed or (flat["data.validation_source"] and not flat["data.validation_target_source"])
     require(
         keyed or not (flat["data.source_key"] or flat["data.target_key"]),
         "Parallel files have no keys. Unset data.source_key and data.target_key.",
-    )
-    require(
-        "shuffled_source" not in flat["eval.protocols"]
-        or "source_length" in flat["eval.protocols"],
-        "shuffled_source is a control for source_length. List both in eval.protocols.",
     )
     if flat["data.objective"] == "span_corruption":
         require(
@@ -146,30 +107,28 @@ def _check_values(flat: Flat) -> None:
         )
 
 
-def objective_of(settings: Settings, tokenizer: Tokenizer | None = None) -> Objective:
+def objective_of(
+    settings: Settings, tokenizer: Tokenizer | None = None, task: Sampler | None = None
+) -> Objective:
     """Without a tokenizer, its lengths are right and its token ids are those of bytes."""
     data, train, tokenizer = settings.data, settings.train, tokenizer or ByteTokenizer()
     assert data.objective is not None
-    is_task = data.objective == "task"
-    task = (
-        tasks.Task(data.source.removeprefix(tasks.PREFIX), data.symbols or 0) if is_task else None
-    )
     sizes = (train.length, train.source_length or 0, data.mask_rate or 0, data.mean_span or 0)
-    tokens = (tokenizer.vocabulary_size, tokenizer.specials)
+    tokens = (max(tokenizer.vocabulary_size, task.vocabulary if task else 0), tokenizer.specials)
     return Objective(data.objective, settings.model.architecture, *sizes, task, *tokens)
 
 
-def source_of(settings: Settings, for_evaluation: bool = False) -> Source | tasks.Task:
-    """What `data.source` names, or `data.eval_source`."""
+def source_of(settings: Settings, purpose: str = "train") -> Source:
+    """What `data.source` names, or for "eval" and "validation" the keys that begin so."""
     data = settings.data
-    if task := objective_of(settings).task:
-        return task
     location, targets, split = data.source, data.target_source, data.split or "train"
     keys: tuple[str, ...] = (data.text_key or "text",)
-    if for_evaluation:
-        assert data.eval_source is not None
-        location, targets = data.eval_source, data.eval_target_source
+    if purpose == "eval":
+        location, targets = str(data.eval_source), data.eval_target_source
         split, keys = data.eval_split or "test", (data.eval_text_key or keys[0],)
+    elif purpose == "validation":
+        location, targets = str(data.validation_source), data.validation_target_source
+        split = data.validation_split or "validation"
     if data.objective == "pairs":
         keys = (data.source_key or "source", data.target_key or "target")
     fields = records.Fields(keys, data.encoding or "utf-8")
@@ -178,4 +137,5 @@ def source_of(settings: Settings, for_evaluation: bool = False) -> Source | task
 
 
 def held_out_of(settings: Settings) -> HeldOut:
-    return HeldOut(settings.data.test_documents, settings.data.validation_documents)
+    data = settings.data
+    return HeldOut(data.test_documents, 0 if data.validation_source else data.validation_documents)

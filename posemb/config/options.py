@@ -7,16 +7,27 @@ import dataclasses
 import json
 from typing import Any
 
+from flax import nnx
+
 from posemb import console, methods, released
 from posemb.config import lookup
 from posemb.config.keys import METHOD, Flat, flatten
-from posemb.config.lookup import Method
-from posemb.config.settings import Settings
+from posemb.config.schema import Settings
 from posemb.config.stacks import Choice
 from posemb.config.values import fit
 from posemb.errors import UsageError, require, suggest
-from posemb.methods._building import INNER, INNER_OPTIONS, construct, inner_class, parted
-from posemb.position import Position
+from posemb.methods._building import (
+    INNER,
+    INNER_OPTIONS,
+    OTHER,
+    OTHER_OPTIONS,
+    built_in,
+    construct,
+    inner_class,
+    parted,
+)
+from posemb.plugins import Plugin
+from posemb.position import Dims, Position
 
 __all__ = ["checked_options", "construct", "defaults", "differences", "inherited", "worked_out"]
 
@@ -30,7 +41,7 @@ class _Change:
     spec: str
 
 
-def inherited(before: Choice, spec: str, method: Method) -> Flat:
+def inherited(before: Choice, spec: str, method: Plugin) -> Flat:
     """The config's method and options, for `checked_options` once the overrides are added.
 
     Which of those options still apply depends on the overrides, which may name an inner method.
@@ -49,6 +60,7 @@ def checked_options(name: str, cls: type[Position], given: Flat) -> Flat:
         given = kept | given
     known = lookup.options(cls)
     own, for_inner = parted(given) if lookup.wraps(cls) else (given, {})
+    own, for_other = parted(own, OTHER_OPTIONS) if lookup.takes_other(cls) else (own, {})
     options = {}
     for option, parameter in known.items():
         value = own.get(option, parameter.default)
@@ -73,7 +85,18 @@ def checked_options(name: str, cls: type[Position], given: Flat) -> Flat:
         if earlier_inner:
             for_inner[_EARLIER] = _Change(earlier_inner, options[INNER])
         options |= _dotted(checked_options(options[INNER], inner, for_inner))
+    if other := lookup.takes_other(cls) and options.get(OTHER):
+        options |= _dotted(checked_options(other, built_in(other), for_other), OTHER_OPTIONS)
+    require(other or not for_other, f"{name}'s other_options need the option other. Set it.")
     return options
+
+
+def build_method(
+    method: str | type[Position], dims: Dims, rngs: nnx.Rngs, /, **options: Any
+) -> Position:
+    """A method from its class, or from its name as in a config, with its options checked."""
+    cls = lookup.find_method(method).factory if isinstance(method, str) else method
+    return construct(cls, dims, rngs, checked_options(cls.__name__, cls, flatten(options)))
 
 
 def _added_later(cls: type[Position]) -> set[str]:
@@ -124,15 +147,18 @@ def _carried_over(
 def _unwrapped(choice: Choice) -> list[Choice]:
     """A choice, its inner method's, and so on. It runs no user's code to find out."""
     own, of_inner = parted(choice.options)
-    built_in = choice.spec in methods.__all__
     inner = own.get(INNER)
-    if inner is None and built_in and lookup.wraps(cls := inner_class(choice.spec)):
+    if (
+        inner is None
+        and choice.spec in methods.__all__
+        and lookup.wraps(cls := inner_class(choice.spec))
+    ):
         inner = lookup.options(cls)[INNER].default
     return [choice, *_unwrapped(Choice(inner, of_inner))] if isinstance(inner, str) else [choice]
 
 
-def _dotted(inner_options: Flat) -> Flat:
-    return {INNER_OPTIONS + name: value for name, value in inner_options.items()}
+def _dotted(options: Flat, prefix: str = INNER_OPTIONS) -> Flat:
+    return {prefix + name: value for name, value in options.items()}
 
 
 def worked_out(position: Position, options: Flat) -> Flat:
@@ -148,12 +174,17 @@ def defaults(cls: type[Position], options: Flat) -> Flat:
     found = {name: parameter.default for name, parameter in lookup.options(cls).items()}
     if lookup.wraps(cls):
         found |= _dotted(defaults(inner_class(options[INNER]), parted(options)[1]))
+    if other := lookup.takes_other(cls) and options.get(OTHER):
+        found |= _dotted(
+            defaults(built_in(other), parted(options, OTHER_OPTIONS)[1]), OTHER_OPTIONS
+        )
     return found
 
 
 def differences(before: Choice, now: Choice, cls: type[Position]) -> list[str]:
     """`name=value` for each checked option that is not as it was, or if new, not its default."""
-    nested, known, (own, of_inner) = _unwrapped(before), lookup.options(cls), parted(now.options)
+    nested, (own, of_inner) = _unwrapped(before), parted(now.options)
+    known = defaults(cls, now.options)
     depth = next((n for n, choice in enumerate(nested) if choice.spec == now.spec), None)
     was, words = nested[-1 if depth is None else depth].options, []
     if lookup.wraps(cls):
@@ -164,5 +195,5 @@ def differences(before: Choice, now: Choice, cls: type[Position]) -> list[str]:
         for name, value in own.items()
         if value is not None or depth is not None
         # JSON has no tuples.
-        if was.get(name, known[name].default) not in (value, json.loads(json.dumps(value)))
+        if was.get(name, known[name]) not in (value, json.loads(json.dumps(value)))
     ] + [INNER_OPTIONS + word for word in words]

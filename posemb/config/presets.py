@@ -109,5 +109,5 @@ def _keeps_rope(flat: Flat) -> bool:
     return (
         not any(flat.get(stacks.type_key(stack)) for stack in keys.STACKS)
         and flat[METHOD] in methods.__all__
-        and "rotary_percentage" in lookup.options(lookup.find_method(flat[METHOD]).cls)
+        and "rotary_percentage" in lookup.options(lookup.find_method(flat[METHOD]).factory)
     )

@@ -9,7 +9,7 @@ from ml_collections import ConfigDict, FieldReference
 
 from posemb.config.data_keys import Data
 from posemb.config.model_keys import Model
-from posemb.config.settings import Train
+from posemb.config.schema import Train
 
 # What a preset or a parent can supply, and its default.
 INHERITED: dict[str, Any] = {

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from posemb.config.keys import METHOD, OPEN_PREFIXES, OPTIONS, STACKS, Flat, under
+from posemb.config.keys import METHOD, METHOD_OPTIONS, OPTIONS, STACKS, Flat, under
 from posemb.errors import require
 
 STACKS_OF = {"decoder": ("decoder",), "encoder": ("encoder",), "encoder_decoder": STACKS}
@@ -23,7 +23,7 @@ def options_prefix(stack: str) -> str:
 
 
 def is_method_key(key: str) -> bool:
-    return key.startswith((METHOD, *map(type_key, STACKS), *OPEN_PREFIXES))
+    return key.startswith((METHOD, *map(type_key, STACKS), *METHOD_OPTIONS))
 
 
 def follows(flat: Flat, stack: str) -> bool:
@@ -66,7 +66,7 @@ def refuse_idle_keys(base: Flat, changes: Flat) -> None:
 
 def with_choices(flat: Flat, chosen: dict[str, Choice]) -> Flat:
     """The stored form: a lone stack's method goes under `model`, and two stacks keep their own."""
-    stored = {key: value for key, value in flat.items() if not key.startswith(OPEN_PREFIXES)}
+    stored = {key: value for key, value in flat.items() if not key.startswith(METHOD_OPTIONS)}
     for stack, found in chosen.items():
         alone = len(chosen) == 1
         stored[type_key(stack)] = None

@@ -4,14 +4,21 @@ from posemb.config.data_keys import with_data
 from posemb.config.keys import VARIANTS, Flat
 from posemb.config.limits import LONGEST, check_sizes
 from posemb.config.model_keys import with_model
-from posemb.config.objective import RETRIEVAL, with_objective
+from posemb.config.objective import with_objective
 from posemb.errors import require, require_divides, require_positive
+from posemb.plugins import absolute
 
 DEFAULT_MULTIPLES = (1, 2, 4, 8, 16)
 
 POSITIVE = (
     *("train.length", "train.batch_size", "train.micro_batches"),
-    *("train.learning_rate", "train.clip_norm", "train.log_every", "train.validate_every"),
+    *(
+        "train.learning_rate",
+        "train.position_learning_rate",
+        "train.clip_norm",
+        "train.log_every",
+        "train.validate_every",
+    ),
     *("train.validation_targets", "train.checkpoint_every"),
     *(
         "train.source_length",
@@ -46,7 +53,14 @@ def completed(flat: Flat) -> Flat:
     flat = flat | {key: value for key, value in derived.items() if flat[key] is None}
     flat = with_data(with_objective(with_model(flat)))
     flat["eval.lengths"] = tuple(sorted(set(flat["eval.lengths"])))
-    flat["eval.protocols"] = tuple(dict.fromkeys(flat["eval.protocols"]))
+    flat["eval.protocols"] = tuple(dict.fromkeys(map(absolute, flat["eval.protocols"])))
+    flat["train.optimizer"] = absolute(flat["train.optimizer"])
+    if (longer := flat["train.validation_lengths"]) is not None:
+        flat["train.validation_lengths"] = longer = tuple(sorted(set(longer)))
+        require(
+            longer and longer[0] > 0 and longer[-1] <= LONGEST,
+            f"train.validation_lengths must list lengths from 1 to {LONGEST}, not {longer}.",
+        )
     _check_ranges(flat)
     _check_evaluation(flat)
     return flat
@@ -67,6 +81,10 @@ def _check_ranges(flat: Flat) -> None:
         not flat["train.fsdp"] or flat["train.parallelism"] == "jit",
         "pmap keeps whole weights on each device. Unset train.fsdp or train.parallelism.",
     )
+    kept = flat["train.keep_checkpoints"]
+    require(
+        kept == "all" or kept > 0, f"train.keep_checkpoints must be above 0 or all, not {kept}."
+    )
     require_divides(flat, "train.micro_batches", "train.batch_size")
     # A published model's folder records it as a run of no steps.
     require(flat["train.steps"] or flat["train.init_from"], "train.steps must be above 0, not 0.")
@@ -84,12 +102,7 @@ def _check_evaluation(flat: Flat) -> None:
         f"eval.lengths must list lengths from 1 to {LONGEST}, not {lengths}.",
     )
     require(flat["eval.protocols"], "eval.protocols is empty. Unset it, or list a protocol.")
-    require(
-        not flat["eval.controls"] or "fixed_targets" in flat["eval.protocols"],
-        "eval.controls needs the fixed_targets protocol. Add it, or unset eval.controls.",
-    )
     if (stride := flat["eval.stride"]) is not None:
-        require("sliding" in flat["eval.protocols"], "eval.stride needs the sliding protocol.")
         require(
             stride <= lengths[0],
             f"eval.stride={stride} would skip tokens at length {lengths[0]}. Lower it.",
@@ -101,10 +114,6 @@ def _check_evaluation(flat: Flat) -> None:
         f"Add {flat['train.length']} to eval.lengths, to show that.",
     )
     if per_window is not None:
-        require(
-            not set(flat["eval.protocols"]) <= {"nonoverlapping", "sliding", *RETRIEVAL},
-            f"eval.targets_per_window does nothing for {flat['eval.protocols'][0]}. Unset it.",
-        )
         require(
             per_window <= lengths[0],
             f"eval.targets_per_window={per_window} exceeds the shortest length, {lengths[0]}. "

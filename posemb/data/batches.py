@@ -7,16 +7,12 @@ import numpy as np
 
 from posemb.data.corpus import Corpus
 from posemb.data.documents import Documents, Pairs
-from posemb.data.examples import Batch, Example, Ids, Rows, collate
+from posemb.data.examples import Batch, Example, Rows, collate
 from posemb.data.objectives import Objective
 from posemb.errors import require
 
 ORDER_STREAM, EXAMPLE_STREAM, SHIFT_STREAM = range(3)
 DESCRIBED_WINDOWS = 256
-
-
-def token_ids(text: bytes) -> Ids:
-    return np.frombuffer(text, np.uint8)
 
 
 def fitting_pairs(pairs: Pairs, objective: Objective, split: str) -> Pairs:
@@ -126,5 +122,6 @@ class TrainingBatches:
         task = self.objective.task
         assert task is not None
         random = self._random(EXAMPLE_STREAM, number)
-        problem = task.draw(random, "train", task.kind.shortest, self.objective.length)
-        return self.objective.from_answer(token_ids(problem.prompt), token_ids(problem.answer))
+        return self.objective.from_problem(
+            task.draw(random, "train", task.shortest, self.objective.length)
+        )

@@ -2,15 +2,16 @@
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
 from posemb import console
 from posemb.data import overlap
 from posemb.data.cache import Cache, fingerprint
 from posemb.data.documents import Documents, Pairs
 from posemb.data.reading import read_source
+from posemb.data.sampler import Sampler
 from posemb.data.sources import BUILTIN, Source
-from posemb.data.splits import HeldOut, split_documents, split_pairs
-from posemb.data.tasks import Task
+from posemb.data.splits import SPLITS, HeldOut, split_documents, split_pairs
 from posemb.data.tokenising import tokenised, tokenised_pairs
 from posemb.data.tokenizers.base import ByteTokenizer, Tokenizer
 from posemb.data.tokenizers.training import trained_tokenizer
@@ -44,34 +45,38 @@ class Recipe:
 
 
 def load_corpus(
-    source: Source | Task,
+    source: Source | Sampler,
     tokenizer: Tokenizer | Recipe,
     cache: Cache,
     held_out: HeldOut,
     max_tokens: int | None = None,
+    validation: Source | None = None,
 ) -> Corpus:
-    if isinstance(source, Task):
+    """A `validation` source is that split, whole."""
+    if isinstance(source, Sampler):
         require(
             isinstance(tokenizer, ByteTokenizer),
             "A task is written in bytes, so it takes no other tokenizer. Use a model of bytes.",
         )
-        return Corpus(fingerprint([source.name, source.symbols]))
+        return Corpus(fingerprint([source.name, source.symbols, *source.details]))
     stored = read_source(source, cache, max_tokens and max_tokens * BYTES_PER_TOKEN)
     content, trained = stored.content, Trained.of(stored, held_out, cache)
+    given: dict[str, Any] = {}
+    if validation:
+        given["validation"] = trained.unseen(read_source(validation, cache), "validation", cache)
     if isinstance(content, Pairs):
-        plain = split_pairs(content, held_out)
+        plain = split_pairs(content, held_out) | given
         tokenizer = _made(tokenizer, [plain["train"].sources, plain["train"].targets], cache)
         pairs = {name: tokenised_pairs(some, tokenizer, cache) for name, some in plain.items()}
         digest = fingerprint(some.fingerprint for some in pairs.values())
         return Corpus(digest, trained, pairs=pairs, tokenizer=tokenizer, untokenised=plain)
-    if held_out.by_range(content):
-        shares = "90% train, 10% validation"
-        if held_out.test != 0:
-            shares = "80% train, 10% validation, 10% test"
+    if held_out.by_range(content) and any(held_out.tenths):
+        tenths = dict(zip(SPLITS, (10 - sum(held_out.tenths), *held_out.tenths), strict=True))
+        shares = ", ".join(f"{n}0% {name}" for name, n in tenths.items() if n)
         console.note_once(f"With fewer than 3 documents, each is cut by range: {shares}.")
-    text = split_documents(content, held_out)
+    text = split_documents(content, held_out) | given
     if source.location != BUILTIN:  # docs/data.md gives its share
-        for name in ("validation", "test"):
+        for name in ("validation", "test")[len(given) :]:
             if found := overlap.remembered(text["train"], text[name], cache):
                 console.note_once(f"Warning: {found.in_words(text[name], name)}")
     tokenizer = _made(tokenizer, [text["train"]], cache)

@@ -22,6 +22,10 @@ class Example:
     prefix: int | None = None  # this many first tokens all see each other
     segments: Int[np.ndarray, " length"] | None = None  # the document of each token, from 1
 
+    @property
+    def widths(self) -> "Widths":
+        return Widths(len(self.tokens), 0 if self.source is None else len(self.source))
+
 
 class Batch(NamedTuple):
     """`targets` and `scored` line up with the end of `tokens`."""

@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from posemb.data.examples import Example, Ids, Widths
-from posemb.data.tasks import Task
+from posemb.data.sampler import Encoded, Sampler
 from posemb.data.tokenizers.base import ByteTokenizer, Specials
 from posemb.errors import require
 
@@ -42,7 +42,7 @@ class Objective:
     source_length: int = 0
     mask_rate: float = 0.0
     mean_span: float = 0.0
-    task: Task | None = None
+    task: Sampler | None = None
     text_vocabulary: int = ByteTokenizer.vocabulary_size
     own: Specials = ByteTokenizer.specials  # those that the tokenizer brings
 
@@ -91,7 +91,7 @@ class Objective:
     def widths(self) -> Widths:
         """Of a training batch. These are the training lengths that position methods are given."""
         if self.task:
-            return self.answer_widths(self.length, self.task.answer_length(self.length))
+            return self.task_widths(self.length)
         if self.name == "pairs":
             return self.answer_widths(self.source_length, self.length)
         if self.name == "span_corruption":
@@ -145,6 +145,19 @@ class Objective:
         if self.architecture == "encoder_decoder":
             return Widths(answer + 1, prompt + 1)
         return Widths(prompt + 1 + (answer if self.architecture == "decoder" else 0))
+
+    def task_widths(self, length: int) -> Widths:
+        assert self.task is not None
+        answer = self.task.answer_length(length)
+        return self.answer_widths(length, answer) if answer else Widths(length)
+
+    def from_problem(self, problem: Encoded) -> Example:
+        if problem.scored is not None:
+            return Example(problem.prompt[:-1], problem.prompt[1:], problem.scored[1:])
+        if self.name != "causal_lm":
+            return self.from_answer(problem.prompt, problem.answer)
+        ids = joined(problem.prompt, problem.answer)  # a language model knows no start of an answer
+        return Example(ids[:-1], ids[1:], np.arange(1, len(ids)) >= len(problem.prompt))
 
     def from_answer(self, prompt: Ids, answer: Ids) -> Example:
         """Only the answer is scored, and the token that ends it."""

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from posemb.data.documents import Documents, Offsets, Pairs, digest_of
-from posemb.data.tasks import SPLIT_OF_HASH
+from posemb.data.sampler import SPLIT_OF_HASH
 from posemb.errors import require
 
 SPLITS = ("train", "validation", "test")
@@ -22,10 +22,17 @@ class HeldOut:
     def by_range(self, documents: Documents) -> bool:
         return len(documents) < len(SPLITS) and not (self.test or self.validation)
 
+    @property
+    def tenths(self) -> tuple[int, int]:
+        """Of each document that is cut by range, for validation and for test."""
+        return int(self.validation != 0), int(self.test != 0)
+
     def counts(self, total: int, test: int, validation: int) -> tuple[int, int]:
         """The given counts, or else these."""
         test = min(test, MOST_BY_DEFAULT) if self.test is None else self.test
-        validation = self.validation or min(validation, MOST_BY_DEFAULT)
+        validation = (
+            min(validation, MOST_BY_DEFAULT) if self.validation is None else self.validation
+        )
         require(
             test + validation < total or self == HeldOut(),
             f"Holding out {test} for test and {validation} for validation leaves none of the "
@@ -37,7 +44,8 @@ class HeldOut:
 def split_documents(documents: Documents, held_out: HeldOut) -> dict[str, Documents]:
     """They come longest first. Each split gets one of the three longest, and some of all sizes."""
     if held_out.by_range(documents):
-        return _by_range(documents, (0, 9, 10, 10) if held_out.test == 0 else (0, 8, 9, 10))
+        validation, test = held_out.tenths
+        return _by_range(documents, (0, 10 - validation - test, 10 - test, 10))
     tenth = -(-(len(documents) - 1) // 10)
     rest, chosen = np.arange(1, len(documents)), {}
     counts = held_out.counts(len(documents), tenth, tenth)

@@ -58,6 +58,30 @@ class Trained:
         folder = self.entry and self.text is None and cache.find(self.entry)
         return Trained.of(open_stored(folder), self.held_out, cache) if folder else self
 
+    def unseen(self, stored: Stored, purpose: str, cache: Cache) -> Documents | Pairs:
+        """What `data.PURPOSE_source` holds, clear of all that this line of runs was trained on."""
+        data, lineage = stored.content, [run.in_full(cache) for run in self.lineage]
+        key, seen = f"data.{purpose}_source", np.zeros(len(data), bool)
+        for run in lineage:
+            seen |= np.isin(data.digests, run.digests)
+        if isinstance(data, Pairs):
+            require(not seen.all(), f"Every pair of {key} was trained on. Choose others.")
+            data = data.without(seen, f"of {key} that were trained on")
+        elif seen.any():
+            name = data.name(int(seen.argmax()))
+            require(
+                stored.of_records and not seen.all(),
+                f"{name} in {key} is also training text. Take it out.",
+            )
+            console.note_once(
+                f"Left out {seen.sum():,} record(s) of {key} that were trained on, such as {name}."
+            )
+            data = data.take(~seen)
+        for number, run in enumerate(lineage):
+            whose = "the" if number == 0 and self.count else "an earlier run's"
+            run.check_passages(data, "evaluation" if purpose == "eval" else purpose, whose, cache)
+        return data
+
     def check_passages(self, data: Documents | Pairs, name: str, whose: str, cache: Cache) -> None:
         """Refuses text that is mostly this training text, and warns if some is. Both hold bytes."""
         other = data.targets if isinstance(data, Pairs) else data

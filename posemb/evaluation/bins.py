@@ -6,8 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from jaxtyping import Int
 
-from posemb.evaluation.totals import Totals, summary
-from posemb.runs.results import Row
+from posemb.evaluation.totals import Row, Totals, summary
 
 DISTANCE_BINS = 8
 

@@ -17,10 +17,10 @@ from posemb.attention import device
 from posemb.attention.layout import lay_out
 from posemb.attention.strips import Weighed
 from posemb.errors import OutOfMemoryError, needing_memory
-from posemb.evaluation.series import Examples
+from posemb.evaluation.examples import Examples
+from posemb.evaluation.totals import Row
 from posemb.models.parameters import Parameters, parameters, rebuilder
 from posemb.models.transformer import Transformer
-from posemb.runs.results import Row
 
 MOST_QUERIES = 32
 FIELD_SHARE = 0.99  # of the gradient, which the receptive field holds

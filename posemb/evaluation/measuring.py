@@ -1,121 +1,115 @@
-"""Measures one variant of a model, adding to its folder's tables one length at a time."""
+"""Measures one model by a plan, in memory."""
 
 import dataclasses
-import functools
 import math
 import time
+from collections.abc import Mapping
 
 import numpy as np
 
-from posemb import console, mesh
-from posemb.config.objective import RETRIEVAL
+from posemb import console
 from posemb.data.documents import Documents
-from posemb.errors import OutOfMemoryError
+from posemb.errors import OutOfMemoryError, UsageError, require
 from posemb.evaluation import bins
-from posemb.evaluation.context import Swapped, far_repeats, ngram_size
 from posemb.evaluation.diagnostics import diagnose
-from posemb.evaluation.free_running import written_exactly
-from posemb.evaluation.plan import CONTROL, CONTROLLED, Plan
-from posemb.evaluation.protocols import FixedTargets, Nonoverlapping, Windows
-from posemb.evaluation.scoring import Marks, Scorer, Sums
-from posemb.evaluation.series import Examples, Made, Started
-from posemb.evaluation.spelling import spelled
-from posemb.evaluation.totals import Totals, source_gain, summary
-from posemb.evaluation.units import by_unit, unit_rows
+from posemb.evaluation.evaluator import Control, Scores
+from posemb.evaluation.examples import Examples, LazyExamples, WithBOS
+from posemb.evaluation.plan import Plan, Protocol
+from posemb.evaluation.scorers import AnyScorer, TransformerScorer
+from posemb.evaluation.scoring import Sums
+from posemb.evaluation.spelling import byte_counts
+from posemb.evaluation.totals import Row, Totals, source_gain, summary
+from posemb.evaluation.units import by_unit, metric_rows, unit_rows
 from posemb.models.generation import NonFiniteError
-from posemb.models.parameters import Parameters, rebuilder
-from posemb.runs import results as tables
-from posemb.runs.provenance import read_provenance
-from posemb.runs.recorder import Recorder
-from posemb.runs.results import DOCUMENTS, PLAIN, POSITIONS, RESULTS, SWAPPED, WINDOWED, Row
-from posemb.runs.tracking import Tracker
-from posemb.runs.variants import Variant, mask_of, text_variant
 
-FIXED = "fixed_targets"
 # Bits per byte is a rate of compression, so it needs every target predicted from earlier text.
 COMPRESSING = ("causal_lm", "prefix_lm", "continuation")
+COMPUTED = ("loss", "perplexity", "bits_per_byte", "accuracy", "gain")  # for every evaluator
 
 
-class Evaluation:
+@dataclasses.dataclass
+class Measurement:
+    """Of one protocol at one length. The lists are empty unless the status is ok."""
+
+    summary: Row
+    totals: Totals | None = None
+    units: list[Row] = dataclasses.field(default_factory=list)
+    metrics: list[Row] = dataclasses.field(default_factory=list)
+    distances: list[Row] = dataclasses.field(default_factory=list)
+    scores: Scores | None = None
+
+
+class Measurer:
     def __init__(
-        self, recorder: Recorder, variant: Variant, values: Parameters, plan: Plan
+        self, scorer: AnyScorer, plan: Plan, start_token: int | None, keep_tokens: bool = False
     ) -> None:
-        experiment, settings = variant.experiment, variant.experiment.settings
-        self.plan, self.recorder, self.values, self.settings = plan, recorder, values, settings
-        self.model = rebuilder(experiment.outline())(values)
-        self.objective, self.train_length = experiment.objective.name, settings.train.length
-        self.start_token = experiment.objective.start if settings.eval.start_token else None
-        self.scorer = Scorer(self.model, settings.eval.memory_mib, settings.train.fsdp)
-        self.with_true_source: dict[int, Sums | str] = {}
-        self.attention = ""  # of the last row, in words
-        self.common = {
-            "run": recorder.folder.name,
-            "label": read_provenance(recorder.folder)["label"],
-            "method": experiment.method_name,
-            "variant": " ".join(filter(None, [variant.name, *text_variant(settings)])),
-            "seed": settings.seed,
-        }
+        self.scorer, self.plan, self.setup = scorer, plan, plan.setup
+        self.start_token, self.keep_tokens = start_token, keep_tokens
+        self._totals: dict[tuple[str, int], Totals | None] = {}
 
-    @property
-    def _start_policy(self) -> str:
-        if self.objective not in ("causal_lm", "prefix_lm"):
-            return ""
-        return "none" if self.start_token is None else "every_window"
+    def measure(self, name: str, length: int) -> Measurement:
+        protocol = self.plan.protocols[name]
+        examples = protocol.series.at(length)
+        found = self._measure(protocol, f"{name} at {length}", examples, self.scorer, plain=True)
+        self._totals[name, length] = found.totals
+        if found.totals and (controlled := protocol.evaluator.control_for):
+            if (controlled, length) not in self._totals:
+                self.measure(controlled, length)
+            if true := self._totals[controlled, length]:
+                both = (by_unit(one, examples.documents) for one in (true, found.totals))
+                found.summary |= source_gain(*both)
+        if found.totals and isinstance(examples, LazyExamples) and examples.distances:
+            found.distances = bins.by_distance(found.totals, np.array(examples.distances), length)
+        return found
 
-    def _places(self) -> list[Row]:
-        """The rows to fill in."""
-        return [
-            dict.fromkeys(RESULTS.columns)
-            | self.common
-            | {"protocol": name, "length": length, "start_token": self._start_policy}
-            | {"targets": series.fingerprint, "train_length": series.train_length}
-            | {"stride": series.stride, "text": series.text, "mask": mask_of(self.settings)}
-            | {"devices": mesh.describe(), "attention": ""}
-            for name, series in self.plan.protocols.items()
-            for length in self.plan.lengths
-        ]
+    def control(self, name: str, title: str, control: Control) -> Measurement:
+        scorer = self.scorer.windowed(control.window) if control.window else self.scorer
+        if scorer is None:
+            return Measurement(summary("unsupported"))
+        return self._measure(
+            self.plan.protocols[name], title, control.examples, scorer, plain=False
+        )
 
-    def record_divergence(self) -> None:
-        """Rows with no number, so that a report cannot average the surviving seeds alone."""
-        self.recorder.add(RESULTS, [row | summary("non_finite") for row in self._places()])
-
-    def finish(self, tracker: Tracker) -> list[Row]:
-        """Measures all that the recorder lacks, and returns this variant's results."""
-        recorder, rows, any_new = self.recorder, [], False
-        for place in self._places():
-            if not (found := recorder.measured(RESULTS, place)):
-                found, any_new = [place | self._measure(place)], True
-                recorder.add(RESULTS, found)
-                recorder.save_if_due()
-            rows.append(found[-1])
-        if any_new:
-            tracker.log_curves(rows)
-        spans = self.plan.by_position
-        if spans and not recorder.measured(POSITIONS, self.common | {"targets": spans.fingerprint}):
-            found = self._by_position(spans)
-            recorder.add(POSITIONS, found)
-            recorder.save_if_due()
-            tracker.log_positions(found)
-        if self.objective == "causal_lm" and self.settings.eval.controls is not False:
-            self._control(rows)
-        if self.plan.diagnosed is not None:
-            self._diagnose(self.plan.diagnosed)
-        return rows
+    def _measure(
+        self, protocol: Protocol, title: str, examples: Examples, scorer: AnyScorer, plain: bool
+    ) -> Measurement:
+        evaluator, objective = protocol.evaluator, self.setup.objective.name
+        sums = self._sums(title, examples, scorer, protocol.has_metrics or self.keep_tokens)
+        if isinstance(sums, str):
+            return Measurement(summary(sums))
+        if (row := summary(sums.by_example))["status"] != "ok":
+            return Measurement(row)
+        try:
+            metrics = _metrics(protocol, scorer, examples, sums.scores)
+        except NonFiniteError:
+            return Measurement(summary("non_finite"))
+        except OutOfMemoryError:
+            return Measurement(summary("out_of_memory"))
+        totals, data = sums.by_example, self.setup.data
+        if exact := metrics.pop("exact_match", None):
+            totals = dataclasses.replace(totals, greedy_exact_match=exact.nats == exact.counts)
+        if plain:
+            is_text = objective in COMPRESSING and examples.documents is not None
+            text = data if is_text and isinstance(data, Documents) else None
+            spelling = byte_counts(examples, self.setup.tokenizer, text)
+            totals = dataclasses.replace(totals, bytes=spelling.bytes)
+            row = summary(totals, evaluator.has_answers or objective in ("pairs", "task"))
+            row |= {"perplexity": math.exp(row["loss"]), "unknown_rate": spelling.unknown_rate}
+            row |= {"attention": sums.attention}
+        units = unit_rows(totals, examples.documents, data, metrics.pop("repeats", None))
+        own = metric_rows(metrics, evaluator.higher_is_better, examples.documents, data)
+        return Measurement(row, totals, units, own, scores=sums.scores)
 
     def _as_given(self, examples: Examples) -> Examples:
-        return examples if self.start_token is None else Started(examples, self.start_token)
+        return examples if self.start_token is None else WithBOS(examples, self.start_token)
 
     def _sums(
-        self,
-        title: str,
-        examples: Examples,
-        marks: Marks | None = None,
-        scorer: Scorer | None = None,
+        self, title: str, examples: Examples, scorer: AnyScorer, keep_tokens: bool = False
     ) -> Sums | str:
         """The sums, or the status that says why there are none."""
         if not len(examples):
             return "no_examples"
-        if not self.model.supports(*examples.widths):
+        if not scorer.supports(examples.widths):
             return "unsupported"
         began = time.perf_counter()
         with console.Progress(title, len(examples), transient=True) as progress:
@@ -124,132 +118,65 @@ class Evaluation:
                 progress.update(count, "examples", count / (time.perf_counter() - began))
 
             try:
-                return (scorer or self.scorer)(self.values, self._as_given(examples), done, marks)
+                return scorer(self._as_given(examples), done, keep_tokens)
             except OutOfMemoryError:
                 return "out_of_memory"
 
-    def _scored(self, protocol: str, length: int) -> Sums | str:
-        examples = self.plan.protocols[protocol].at(length)
-        marks = self._repeats if (protocol, self.objective) == (FIXED, "causal_lm") else None
-        sums = self._sums(f"{protocol} at {length}", examples, marks)
-        if self.objective == "task" and self.model.decoder and not isinstance(sums, str):
-            assert isinstance(examples, Made)
-            try:
-                exact = written_exactly(self.model, examples, self.settings.eval.memory_mib)
-            except NonFiniteError:
-                return "non_finite"
-            except OutOfMemoryError:
-                return "out_of_memory"
-            totals = dataclasses.replace(sums.by_example, written_exactly=exact)
-            sums = sums._replace(by_example=totals)
-        if protocol == CONTROLLED:
-            self.with_true_source[length] = sums
-        return sums
-
-    def _measure(self, place: Row) -> Row:
-        protocol, length = place["protocol"], place["length"]
-        examples, sums = self.plan.protocols[protocol].at(length), self._scored(protocol, length)
-        if isinstance(sums, str) or _status(sums) != "ok":
-            self._keep_units(place, PLAIN, examples, sums)
-            return summary(_status(sums))
-        data = None if protocol in RETRIEVAL else self.plan.data
-        text = data if self.objective in COMPRESSING and isinstance(data, Documents) else None
-        spelling = spelled(examples, self.plan.tokenizer, text)
-        totals = dataclasses.replace(sums.by_example, bytes=spelling.bytes)
-        self._keep_units(place, PLAIN, examples, sums._replace(by_example=totals))
-        row = summary(totals, answers=self.objective in ("pairs", "task") or protocol in RETRIEVAL)
-        row |= {"perplexity": math.exp(row["loss"]), "unknown_rate": spelling.unknown_rate}
-        row |= {"attention": sums.attention}
-        if sums.attention != self.attention:
-            self.attention = sums.attention
-            console.note(f"Attention from length {length:,}: {sums.attention}.")
-        if protocol == CONTROL:
-            true = self.with_true_source.get(length) or self._scored(CONTROLLED, length)
-            if not isinstance(true, str) and _status(true) == "ok":
-                both = (by_unit(one, examples.documents) for one in (true.by_example, totals))
-                row |= source_gain(*both)
-        if isinstance(examples, Made) and examples.distances:
-            where = {n: place[n] for n in ("protocol", "train_length", "length", "targets")}
-            found = bins.by_distance(totals, np.array(examples.distances), length)
-            self.recorder.add(tables.DISTANCES, [self.common | where | one for one in found])
-        return row
-
-    def _keep_units(self, place: Row, condition: str, examples: Examples, sums: Sums | str) -> None:
-        where = {name: place[name] for name in ("protocol", "targets", "length")}
-        rows: list[Row] = [DOCUMENTS.blank() | {"status": _status(sums)}]
-        if not isinstance(sums, str) and _status(sums) == "ok":
-            rows = unit_rows(sums.by_example, examples.documents, self.plan.data, sums.marked)
-        where |= {"condition": condition}
-        self.recorder.add(DOCUMENTS, [row | self.common | where for row in rows])
-
-    def _fixed_windows(self, length: int) -> Windows:
-        windows = self.plan.protocols[FIXED].at(length)
-        assert isinstance(windows, Windows)
-        return windows
-
-    @functools.cached_property
-    def _repeats(self) -> Marks:
-        longest = self._fixed_windows(self.plan.lengths[-1])
-        return far_repeats(longest, ngram_size(self.plan.tokenizer), self.train_length)
-
-    def _control(self, rows: list[Row]) -> None:
-        """The fixed targets again, under a training-length window and with foreign context."""
-        narrowed = rebuilder(self.model)(self.values)
-        narrowed.stack.narrow(self.train_length)
-        in_window = self.scorer
-        if narrowed.stack.masks != self.model.stack.masks:
-            in_window = Scorer(narrowed, self.settings.eval.memory_mib, self.settings.train.fsdp)
-        for row in rows:
-            length = row["length"]
-            if row["protocol"] != FIXED or length <= self.train_length or row["status"] != "ok":
-                continue
-            windows = self._fixed_windows(length)
-            controls: dict[str, tuple[Examples, Scorer]] = {
-                WINDOWED: (windows, in_window),
-                SWAPPED: (Swapped(windows, self.train_length), self.scorer),
-            }
-            for condition, (examples, scorer) in controls.items():
-                if not self.recorder.measured(DOCUMENTS, row | {"condition": condition}):
-                    sums = self._sums(f"{condition} at {length}", examples, self._repeats, scorer)
-                    self._keep_units(row, condition, examples, sums)
-                    self.recorder.save_if_due()
-
-    def _by_position(self, spans: Nonoverlapping) -> list[Row]:
-        """One pass at the longest length that the method supports."""
-        longest = self.plan.lengths[-1]
-        length = min(longest, self.model.stack.max_length or longest)
-        whole = spans.windows(longest)
+    def by_position(self) -> list[Row]:
+        """One pass at the longest length that the model supports."""
+        assert self.plan.by_position is not None
+        longest, trained = self.setup.lengths[-1], self.setup.objective.length
+        length = min(longest, self.scorer.max_length or longest)
+        whole = self.plan.by_position.windows(longest)
         sizes = np.full_like(whole.sizes, length)
-        sums = self._sums(
-            "loss by position", dataclasses.replace(whole, sizes=sizes, length=length, last=length)
-        )
+        windows = dataclasses.replace(whole, sizes=sizes, length=length, last=length)
+        sums = self._sums("loss by position", windows, self.scorer)
         totals = sums if isinstance(sums, str) else sums.by_position
-        place = {"train_length": self.train_length, "length": length, "targets": spans.fingerprint}
-        found = bins.by_position(totals, length, longest, self.train_length)
-        return [self.common | place | one for one in found]
+        found = bins.by_position(totals, length, longest, trained)
+        return [{"train_length": trained, "length": length} | row for row in found]
 
-    def _diagnose(self, targets: FixedTargets) -> None:
-        """At the last length within training, and at the longest that the method supports."""
-        usable = [length for length in self.plan.lengths if self.model.supports(length)]
-        within = [length for length in usable if length <= self.train_length]
-        for length in sorted({*within[-1:], *usable[-1:]}):
-            place = self.common | {"targets": targets.fingerprint, "length": length}
-            place |= {"train_length": self.train_length}
-            if self.recorder.measured(tables.RECEPTIVE_FIELD, place):
-                continue
-            windows, split = self._as_given(targets.windows(length)), self.settings.train.fsdp
-            found = diagnose(self.model, self.values, windows, self.train_length, split)
-            for number, table in enumerate((tables.ATTENTION, tables.RECEPTIVE_FIELD)):
-                if isinstance(found, str):
-                    rows = [table.blank() | place | {"status": found}]
-                else:
-                    rows = [row | place | {"status": "ok"} for row in found[number]]
-                self.recorder.add(table, rows)
-            self.recorder.save_if_due()
-            if isinstance(found, str):
-                console.note(f"There are no diagnostics at length {length}: {found}.")
+    def lengths_to_diagnose(self) -> list[int]:
+        """The last length within training, and the longest that the model supports."""
+        usable = [n for n in self.setup.lengths if n <= (self.scorer.max_length or n)]
+        within = [length for length in usable if length <= self.setup.objective.length]
+        return sorted({*within[-1:], *usable[-1:]}) if self.plan.diagnosed else []
+
+    def diagnose(self, length: int) -> tuple[list[Row], list[Row]] | str:
+        """Rows on attention and on the receptive field, or the status that says why not."""
+        scorer, targets = self.scorer, self.plan.diagnosed
+        if targets is None or not isinstance(scorer, TransformerScorer):
+            return "unsupported"
+        windows, trained = self._as_given(targets.windows(length)), self.setup.objective.length
+        return diagnose(scorer.model, scorer.values, windows, trained, scorer.split)
 
 
-def _status(sums: Sums | str) -> str:
-    totals: Totals | str = sums if isinstance(sums, str) else sums.by_example
-    return summary(totals)["status"]
+def _metrics(
+    protocol: Protocol, scorer: AnyScorer, examples: Examples, scores: Scores | None
+) -> dict[str, Totals]:
+    """The evaluator's own, checked, with one entry for each example."""
+    if not protocol.has_metrics:
+        return {}
+    assert scores is not None
+    with protocol.plugin.running():
+        given = protocol.evaluator.metrics(scorer.model, examples, scores)
+    where, count, found = f"The `metrics` of {protocol.plugin.where}", len(examples), {}
+    require(isinstance(given, Mapping), f"{where} must be a dict of named (sum, count) pairs.")
+    for name, pair in given.items():
+        require(
+            isinstance(name, str) and name and name not in COMPUTED,
+            f"{where} cannot have the name {name!r}. Choose another.",
+        )
+        sides = [np.asarray(side, float) for side in pair] if isinstance(pair, tuple) else []
+        if len(sides) != 2 or sides[0].shape != (count,) or sides[1].shape not in ((), (count,)):
+            raise UsageError(
+                f"{where} must give {name!r} as (sum, count), with one sum for each of the "
+                f"{count} examples, and as many counts or a single one."
+            )
+        counts = np.broadcast_to(sides[1], count)
+        require((counts >= 0).all(), f"{where} give {name!r} a count that is not 0 or more.")
+        found[name] = Totals(sides[0], counts, np.zeros(count))
+    unknown = set(protocol.evaluator.higher_is_better) - set(found)
+    require(
+        not unknown, f"{where} lack {min(unknown, default='')!r}, which higher_is_better names."
+    )
+    return found

@@ -1,25 +1,30 @@
 """Protocols for pairs and tasks, where each length has examples of its own."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from posemb.data.batches import token_ids
+from posemb import mesh
 from posemb.data.cache import fingerprint
 from posemb.data.documents import Offsets, Pairs
-from posemb.data.examples import Example
+from posemb.data.examples import Example, Widths
 from posemb.data.objectives import Objective
+from posemb.data.sampler import Encoded
 from posemb.data.splits import SPLITS
 from posemb.errors import require
-from posemb.evaluation.series import Made, Series
+from posemb.evaluation.examples import LazyExamples, Series
+
+PROBLEM_BYTES = 150  # the least that Python holds for one, beside its text
 
 
-def of_pairs(objective: Objective, pairs: Pairs, numbers: Offsets) -> Made:
+def of_pairs(objective: Objective, pairs: Pairs, numbers: Offsets) -> LazyExamples:
     def example(i: int) -> Example:
         return objective.from_answer(pairs.sources[numbers[i]], pairs.targets[numbers[i]])
 
     widths = objective.answer_widths(
         *(int(side.sizes[numbers].max(initial=0)) for side in (pairs.sources, pairs.targets))
     )
-    return Made(len(numbers), example, widths, documents=numbers)
+    return LazyExamples(len(numbers), example, widths, documents=numbers)
 
 
 def pair_series(objective: Objective, pairs: Pairs, side: str, lengths: tuple[int, ...]) -> Series:
@@ -34,7 +39,7 @@ def pair_series(objective: Objective, pairs: Pairs, side: str, lengths: tuple[in
         sizes > lengths[-1], f"whose {side} is over the longest of eval.lengths, {lengths[-1]}"
     )
 
-    def at(length: int) -> Made:
+    def at(length: int) -> LazyExamples:
         shorter = max((n for n in lengths if n < length), default=-1)
         return of_pairs(objective, pairs, np.flatnonzero((shorter < sizes) & (sizes <= length)))
 
@@ -42,26 +47,46 @@ def pair_series(objective: Objective, pairs: Pairs, side: str, lengths: tuple[in
     return Series(digest, at, objective.source_length if side == "source" else objective.length)
 
 
-def of_task(objective: Objective, split: str, count: int, shortest: int, longest: int) -> Made:
-    task = objective.task
-    assert task is not None
-    random = np.random.default_rng([SPLITS.index(split), shortest, longest])
-    problems = [task.draw(random, split, shortest, longest) for _ in range(count)]
+def require_room(count: int, lengths: tuple[int, ...], keys: str) -> None:
+    """For `count` problems of each length, which are all drawn before any is scored."""
+    needed, room = count * sum(PROBLEM_BYTES + n for n in lengths), mesh.host_bytes()
+    require(
+        needed <= room,
+        f"{count * len(lengths):,} problems need over {needed / 2**30:,.1f} GiB on a host that has "
+        f"{room / 2**30:,.1f}. Lower {keys}.",
+    )
+
+
+def of_problems(
+    objective: Objective, problems: Sequence[Encoded], widths: Widths | None = None
+) -> LazyExamples:
+    """Problems of several sizes are padded, to `widths` if those are given."""
 
     def example(number: int) -> Example:
-        return objective.from_answer(
-            token_ids(problems[number].prompt), token_ids(problems[number].answer)
-        )
+        return objective.from_problem(problems[number])
 
-    widths = (
-        None
-        if shortest == longest
-        else objective.answer_widths(longest, task.answer_length(longest))
-    )
-    return Made(count, example, widths, [p.distance for p in problems if p.distance] or None)
+    sizes = {(len(one.prompt), len(one.answer)): n for n, one in enumerate(problems)}
+    if widths is None and len(sizes) > 1:
+        each = (example(number).widths for number in sizes.values())
+        widths = Widths(*map(max, zip(*each, strict=True)))
+    distances = [one.distance or 0 for one in problems]
+    return LazyExamples(len(problems), example, widths, distances if any(distances) else None)
+
+
+def of_task(
+    objective: Objective, split: str, count: int, shortest: int, longest: int
+) -> LazyExamples:
+    assert objective.task is not None
+    random = np.random.default_rng([SPLITS.index(split), shortest, longest])
+    problems = [objective.task.draw(random, split, shortest, longest) for _ in range(count)]
+    widths = None if shortest == longest else objective.task_widths(longest)
+    return of_problems(objective, problems, widths)
 
 
 def task_series(objective: Objective, split: str, count: int, lengths: tuple[int, ...]) -> Series:
+    task = objective.task
+    assert task is not None
     made = {length: of_task(objective, split, count, length, length) for length in lengths}
-    digest = fingerprint([str(objective.task), split, str(count), objective.architecture])[:12]
+    name = f"Task(name={task.name!r}, symbols={task.symbols})"  # as stored runs spell it
+    digest = fingerprint([name, split, str(count), objective.architecture, *task.details])[:12]
     return Series(digest, made.__getitem__, objective.length)

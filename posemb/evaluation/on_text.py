@@ -12,8 +12,8 @@ from posemb.data.documents import Documents, Offsets
 from posemb.data.examples import Example, Ids
 from posemb.data.objectives import Objective
 from posemb.errors import require
-from posemb.evaluation.protocols import FixedTargets, Nonoverlapping, Sliding, Text, say_if_short
-from posemb.evaluation.series import Made, Series
+from posemb.evaluation.examples import LazyExamples, Series
+from posemb.evaluation.windows import FixedTargets, Nonoverlapping, Sliding, Text, say_if_short
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,8 +31,8 @@ class _Spread:
         """`example` takes a window's number and a length."""
         documents = self.text.documents.holding(self.starts)
 
-        def at(length: int) -> Made:
-            return Made(len(self.starts), lambda i: example(i, length), documents=documents)
+        def at(length: int) -> LazyExamples:
+            return LazyExamples(len(self.starts), lambda i: example(i, length), documents=documents)
 
         return Series(self.fingerprint, at, train_length)
 
@@ -46,26 +46,24 @@ class OnText:
     targets: int
     given_per_window: int | None = None
     keys: tuple[str, str] = ("eval.lengths", "eval.targets")  # what the user would change
-    stride: int | None = None
 
-    def series(self, protocol: str) -> Series:
-        if self.objective.name == "masked_lm":
-            return self._masked()
-        if self.objective.name == "span_corruption":
-            return self._corrupted()
-        if self.objective.name == "continuation":
-            return self._growing_target() if protocol == "target_length" else self._growing_source()
-        whole = "" if self.targets else self.text().digest
-        if protocol == "nonoverlapping":
-            spans = Nonoverlapping(self.text(), self.targets)
-            self._say_if_short(spans.count)
-            return Series(spans.fingerprint, spans.windows, self.objective.length, text=whole)
-        if protocol == "sliding":
-            stride = self.stride or max(self.lengths[0] // 2, 1)
-            sliding = Sliding(self.text(), self.targets, stride)
-            self._say_if_short(sliding.count)
-            digest = self._tagged(sliding.fingerprint, stride)
-            return Series(digest, sliding.windows, self.objective.length, stride, whole)
+    def nonoverlapping(self) -> Series:
+        spans = Nonoverlapping(self.text(), self.targets)
+        self._say_if_short(spans.count)
+        return Series(spans.fingerprint, spans.windows, self.objective.length, text=self._whole)
+
+    def sliding(self, stride: int | None) -> Series:
+        stride = stride or max(self.lengths[0] // 2, 1)
+        sliding = Sliding(self.text(), self.targets, stride)
+        self._say_if_short(sliding.count)
+        digest = self._tagged(sliding.fingerprint, stride)
+        return Series(digest, sliding.windows, self.objective.length, stride, self._whole)
+
+    @property
+    def _whole(self) -> str:
+        return "" if self.targets else self.text().digest
+
+    def fixed(self) -> Series:
         fixed = FixedTargets(self.text(), self.targets, self.per_window)
         self._say_if_short(fixed.count)
         prefixed = self.objective.name == "prefix_lm"
@@ -105,7 +103,7 @@ class OnText:
         digest = text.fingerprint(starts, np.full_like(starts, text.longest))
         return _Spread(text, starts, self._tagged(digest, per_window, *settings))
 
-    def _masked(self) -> Series:
+    def masked(self) -> Series:
         """The scored tokens lie in a central core. The context is masked too, as in training."""
         rate, longest = self.objective.mask_rate, self.lengths[-1]
         count = self._per_window(round(rate * self.lengths[0] / 2))
@@ -134,7 +132,7 @@ class OnText:
 
         return windows.series(example, self.objective.length)
 
-    def _corrupted(self) -> Series:
+    def corrupted(self) -> Series:
         """The same spans are cut from each window's end. Sentinels are not scored."""
         spans, marks = self.objective.spans, [self.objective.end, *self.objective.sentinels]
         windows = self._spread(spans.removed, spans.region, spans.noise, spans)
@@ -147,7 +145,7 @@ class OnText:
 
         return windows.series(example, self.objective.length)
 
-    def _growing_source(self) -> Series:
+    def growing_source(self) -> Series:
         """The same few targets follow a longer and longer source, which counts its end token."""
         count = self._per_window(min(self.lengths[0], self.objective.length) // 4)
         require(
@@ -163,7 +161,7 @@ class OnText:
 
         return windows.series(example, self.objective.source_length)
 
-    def _growing_target(self) -> Series:
+    def growing_target(self) -> Series:
         """The same source is continued further and further, and the last few tokens are scored."""
         count, context = self._per_window(self.lengths[0] // 4), self.objective.source_length - 1
         windows = self._spread(context, count, count, context)

@@ -10,9 +10,8 @@ from posemb.data.examples import Example, Ids
 from posemb.data.objectives import joined
 from posemb.data.tokenizers.base import Tokenizer
 from posemb.errors import require
-from posemb.evaluation.series import Made, Series
+from posemb.evaluation.examples import LazyExamples, Series
 
-KEYS = {"passkey": 1, "multi_key": 4}  # how many keys each protocol hides
 COLOURS = ("red", "blue", "green", "black")
 OPENING = "Some pass keys are hidden in the text below. Remember them."
 FILLER = (
@@ -34,8 +33,8 @@ class _Problem:
 class Retrieval:
     """Each example has the same keys at the same depths, whatever the length."""
 
-    def __init__(self, protocol: str, tokenizer: Tokenizer, count: int) -> None:
-        self.protocol, self.tokenizer, self.count = protocol, tokenizer, count
+    def __init__(self, protocol: str, tokenizer: Tokenizer, count: int, keys: int) -> None:
+        self.protocol, self.tokenizer, self.count, self.keys = protocol, tokenizer, count, keys
         self.opening = tokenizer.encode(OPENING)
         self.sentences = [self._after(".", sentence) for sentence in FILLER]
         self.problems = [self._problem(number) for number in range(count)]
@@ -53,7 +52,7 @@ class Retrieval:
         return whole[len(start) :]
 
     def _problem(self, number: int) -> _Problem:
-        random, hidden = np.random.default_rng(number), KEYS[self.protocol]
+        random, hidden = np.random.default_rng(number), self.keys
         values = 10_000 + random.choice(90_000, hidden, replace=False)
         colours = random.permutation(COLOURS)[:hidden] if hidden > 1 else [""]
         names = [" ".join(f"The {colour} pass key".split()) for colour in colours]
@@ -99,9 +98,11 @@ class Retrieval:
             f"{self.protocol} needs {lengths[0] + lacking} tokens. Raise eval.lengths.",
         )
 
-        def at(length: int) -> Made:
+        def at(length: int) -> LazyExamples:
             distances = [self._text(number, length)[1] for number in range(self.count)]
-            return Made(self.count, functools.partial(self._example, length), distances=distances)
+            return LazyExamples(
+                self.count, functools.partial(self._example, length), distances=distances
+            )
 
         digest = fingerprint([self.protocol, self.count, self.tokenizer.digest, OPENING, *FILLER])
         return Series(digest[:12], at, train_length)

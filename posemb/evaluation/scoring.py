@@ -1,36 +1,36 @@
 """Runs a model over examples, and sums losses and counts in float64."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from posemb import hosts, mesh
 from posemb.attention import backends, device
 from posemb.data.examples import Batch
 from posemb.errors import OutOfMemoryError, needing_memory
-from posemb.evaluation.series import Examples
+from posemb.evaluation.examples import Examples, Scores, batches_of
 from posemb.evaluation.totals import Totals
+from posemb.models.config import ModelConfig
 from posemb.models.loss import chunk_tokens
 from posemb.models.parameters import Parameters, parameters, rebuilder
-from posemb.models.shape import Shape
 from posemb.models.transformer import Transformer
 
 CPU_BUDGET_MIB = 96  # larger batches fall out of the cache and run slower
 
-Marks = Bool[np.ndarray, "examples last"]
+Done = Callable[[int], None] | None  # hears how many examples are done
 
 
 class Sums(NamedTuple):
     by_example: Totals
     by_position: Totals
-    marked: Totals | None = None  # by example, of the marked targets alone
+    scores: Scores | None = None  # if they were asked for
     attention: str = ""  # the backends, in words
 
 
-def batch_rows(shape: Shape, length: int, memory_mib: int | None) -> int:
+def batch_rows(shape: ModelConfig, length: int, memory_mib: int | None) -> int:
     """How many windows fit the budget at once. One is always tried."""
     if memory_mib is None:
         limit = mesh.accelerator_bytes()
@@ -71,14 +71,14 @@ class Scorer:
         self,
         values: Parameters,
         examples: Examples,
-        done: Callable[[int], None] | None = None,
-        marks: Marks | None = None,
+        done: Done = None,
+        keep_tokens: bool = False,
     ) -> Sums:
-        """Raises OutOfMemoryError if not even one example fits. `done` hears how many are done."""
+        """Raises OutOfMemoryError if not even one example fits."""
         for rows in self.rows_to_try(examples):
             try:
                 with needing_memory("Scoring", "Use shorter windows, or a smaller model."):
-                    return self._sum(values, examples, rows * mesh.mesh().size, done, marks)
+                    return self._sum(values, examples, rows * mesh.mesh().size, done, keep_tokens)
             except OutOfMemoryError:
                 if rows == 1:
                     raise
@@ -98,8 +98,8 @@ class Scorer:
         values: Parameters,
         examples: Examples,
         rows: int,
-        done: Callable[[int], None] | None,
-        marks: Marks | None,
+        done: Done,
+        keep_tokens: bool,
     ) -> Sums:
         mine = hosts.share(rows)
 
@@ -107,22 +107,36 @@ class Scorer:
             batch = examples.batch(first + mine.start, mine.stop - mine.start)
             return self.score(values, mesh.place_rows(batch))
 
-        by_example, marked, by_position = [], [], np.zeros((3, 1))
-        running = start(0)
-        for end in range(rows, len(examples) + rows, rows):
-            result = running
-            if end < len(examples):
-                running = start(end)  # keeps the device busy while this batch is summed
-            parts = np.asarray(result).astype(np.float64)[: len(examples) - (end - rows)]
-            by_example.append(parts.sum(2))
-            if marks is not None:
-                marked.append(np.where(marks[end - rows : end, None], parts, 0).sum(2))
-            by_position = by_position + parts.sum(0)
-            if done:
-                done(min(end, len(examples)))
-        return Sums(
-            Totals(*np.vstack(by_example).T),
-            Totals(*by_position),
-            Totals(*np.vstack(marked).T) if marked else None,
-            self._attention[_widths(examples.batch(0, 1))],
-        )
+        def results() -> Iterator[Array]:
+            running = start(0)
+            for first in range(rows, len(examples), rows):
+                result, running = running, start(first)  # keeps the device busy meanwhile
+                yield result
+            yield running
+
+        sums = summed(results(), examples, done, keep_tokens)
+        return sums._replace(attention=self._attention[_widths(examples.batch(0, 1))])
+
+
+def summed(
+    results: Iterable[Float[Array | np.ndarray, "batch 3 last"]],
+    examples: Examples,
+    done: Done,
+    keep_tokens: bool,
+) -> Sums:
+    """From each target's loss, whether it is scored and whether it is correct, batch by batch."""
+    by_example, kept, by_position, count = [], [], np.zeros((3, 1)), 0
+    for result in results:
+        parts = np.asarray(result).astype(np.float64)[: len(examples) - count]
+        by_example.append(parts.sum(2))
+        by_position, count = by_position + parts.sum(0), count + len(parts)
+        if keep_tokens:
+            kept.append((parts[:, 0].copy(), parts[:, 2] > 0, parts[:, 1] > 0))
+        if done:
+            done(count)
+    scores = None
+    if keep_tokens:
+        loss, correct, mask = map(np.concatenate, zip(*kept, strict=True))
+        targets = np.concatenate([batch.targets for batch in batches_of(examples)])
+        scores = Scores(loss, correct, mask, targets * mask)
+    return Sums(Totals(*np.vstack(by_example).T), Totals(*by_position), scores)

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from posemb.report.intervals import Sample, difference
-from posemb.report.records import columns
-from posemb.runs.results import Row
+from posemb.intervals import Sample, difference
 
+Row = dict[str, Any]
 LARGEST_LOSS = math.log(sys.float_info.max)  # whose perplexity is still finite
 
 
@@ -22,7 +21,7 @@ class Totals:
     nats: Float[np.ndarray, " entries"]
     counts: Float[np.ndarray, " entries"]
     correct: Float[np.ndarray, " entries"]
-    written_exactly: Bool[np.ndarray, " entries"] | None = None  # if the model ran free
+    greedy_exact_match: Bool[np.ndarray, " entries"] | None = None  # if the model ran free
     bytes: Int[np.ndarray, " entries"] | None = None  # of the targets, if they spell their text
 
     def __getitem__(self, some: Any) -> "Totals":
@@ -30,7 +29,7 @@ class Totals:
 
     @property
     def exact(self) -> Bool[np.ndarray, " entries"]:
-        free = self.written_exactly
+        free = self.greedy_exact_match
         return self.correct == self.counts if free is None else free
 
     @property
@@ -62,4 +61,5 @@ def source_gain(true: Totals, shuffled: Totals) -> Row:
     The entries are those of documents.csv, since one document's examples are not independent.
     """
     worse, better = (Sample(((0,),), one.nats[None], one.counts) for one in (shuffled, true))
-    return columns("gain", difference(worse, better))
+    found = [x if math.isfinite(x) else None for x in difference(worse, better)]
+    return dict(zip(("gain", "gain_low", "gain_high"), found, strict=True))

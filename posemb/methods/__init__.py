@@ -12,4 +12,6 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"{__name__}._wrapper").Wrapper
     if name in __all__:
         return importlib.import_module(f"{__name__}.{name}")
+    for module in (m for m in __all__ if m.replace("_", "") == name.lower()):  # RoPE is in rope
+        return getattr(importlib.import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,36 +1,22 @@
 """From a method's name and options to the method, for configs and for wrappers alike."""
 
-import importlib
 import inspect
 from collections.abc import Mapping
-from types import ModuleType
 from typing import Any
 
 from flax import nnx
 
-from posemb import methods
-from posemb.errors import require, suggest
+from posemb.errors import require
+from posemb.plugins import Kind, subclass_of
 from posemb.position import Dims, Position
 
 INNER, INNER_OPTIONS = "inner", "inner_options."
+OTHER, OTHER_OPTIONS = "other", "other_options."  # a wrapper's second method, if it takes one
 
 
-def is_method(value: Any) -> bool:
-    return isinstance(value, type) and issubclass(value, Position)
-
-
-def defined_in(module: ModuleType) -> dict[str, type[Position]]:
-    members = vars(module).items()
-    return {name: v for name, v in members if is_method(v) and v.__module__ == module.__name__}
-
-
-def built_in(name: str, hint: str = "") -> type[Position]:
-    require(
-        name in methods.__all__,
-        f"There is no method {name!r}. {suggest(name, methods.__all__)} {hint}".strip(),
-    )
-    (cls,) = defined_in(importlib.import_module(f"posemb.methods.{name}")).values()
-    return cls
+is_method = subclass_of(Position)
+METHODS = Kind("method", "posemb.methods", is_method, "subclass of posemb.Position")
+built_in = METHODS.built_in
 
 
 def inner_class(inner: str | type[Position]) -> type[Position]:
@@ -45,18 +31,22 @@ def inner_class(inner: str | type[Position]) -> type[Position]:
     return built_in(inner)
 
 
-def parted(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+def parted(
+    options: Mapping[str, Any], prefix: str = INNER_OPTIONS
+) -> tuple[dict[str, Any], dict[str, Any]]:
     """Options under dotted names, as a method's own and those of its inner method."""
-    own = {name: v for name, v in options.items() if not name.startswith(INNER_OPTIONS)}
-    return own, {n.removeprefix(INNER_OPTIONS): v for n, v in options.items() if n not in own}
+    own = {name: v for name, v in options.items() if not name.startswith(prefix)}
+    return own, {n.removeprefix(prefix): v for n, v in options.items() if n not in own}
 
 
 def construct(
     cls: type[Position], dims: Dims, rngs: nnx.Rngs, options: Mapping[str, Any]
 ) -> Position:
-    own, inner_options = parted(options)
-    if inner_options:
-        own["inner_options"] = inner_options
+    own = dict(options)
+    for prefix in (INNER_OPTIONS, OTHER_OPTIONS):
+        own, nested = parted(own, prefix)
+        if nested:
+            own[prefix.removesuffix(".")] = nested
     by_name = "rngs" in inspect.signature(cls.__init__).parameters  # it may be keyword-only
     position = cls(dims, rngs=rngs, **own) if by_name else cls(dims, rngs, **own)
     require(

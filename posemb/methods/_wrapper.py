@@ -12,7 +12,9 @@ from posemb.methods._building import construct, inner_class
 from posemb.position import (
     DECLARATIONS,
     HOOKS,
+    RESERVED,
     At,
+    AuxOutputs,
     Bias,
     Channels,
     Dims,
@@ -22,14 +24,18 @@ from posemb.position import (
     Hidden,
     Keys,
     LogGates,
+    Mixed,
     Outputs,
     PerToken,
     Position,
     Queries,
     Scores,
+    State,
     Strip,
+    Values,
     hook_of,
     own_forms,
+    own_hooks,
 )
 
 Inner = str | type[Position]
@@ -63,7 +69,7 @@ class Wrapper(Position):
             setattr(self, name, getattr(method, name))
         graph, state = nnx.split(method)
         for name, value in state.raw_mapping.items():
-            self._require_free(name, not hasattr(self, name))
+            self._require_free(name, name in {*HOOKS} - {*RESERVED} or not hasattr(self, name))
             setattr(self, name, nnx.data(value))
         self._hollow = _Hollow(graph, tuple(state))
 
@@ -90,20 +96,27 @@ class Wrapper(Position):
         return self.inner
 
     def hooks(self, layer: int) -> frozenset[str]:
-        return self.serving(layer).hooks(layer) | self._own_hooks()
+        return self.serving(layer).hooks(layer) | own_hooks(type(self), Wrapper)
 
     def kernel_forms(self, layer: int) -> frozenset[str]:
-        inner, own = self.serving(layer).kernel_forms(layer), self._own_hooks()
+        inner, own = self.serving(layer).kernel_forms(layer), own_hooks(type(self), Wrapper)
         return own_forms(type(self), Wrapper) | {form for form in inner if hook_of(form) not in own}
-
-    def _own_hooks(self) -> set[str]:
-        return {h for h in HOOKS if getattr(type(self), h) is not getattr(Wrapper, h)}
 
     def positions(self, index: PerToken, key: PRNGKeyArray | None) -> PerToken:
         return self.inner.positions(index, key)
 
     def embed(self, x: Hidden, at: At) -> Hidden:
         return self.inner.embed(x, at)
+
+    def mix_tokens(
+        self, q: Queries, k: Keys, v: Values, x: Hidden | None, at: At, state: State
+    ) -> Mixed:
+        inner = self.serving(at.layer)
+        return type(inner).mix_tokens(inner, q, k, v, x, at, state)
+
+    def aux_outputs(self, q: Queries, k: Keys, x: Hidden | None, at: At) -> AuxOutputs:
+        inner = self.serving(at.layer)
+        return type(inner).aux_outputs(inner, q, k, x, at)
 
     def encode(self, q: Queries, k: Keys, x: Hidden | None, at: At) -> Encoded:
         return self.serving(at.layer).encode(q, k, x, at)

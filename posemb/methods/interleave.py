@@ -1,4 +1,4 @@
-"""The inner method in most layers, and no position term in the rest.
+"""The inner method in most layers, and no position term, or another method, in the rest.
 
 Paper: Yang et al. 2025, arXiv 2501.18795
 
@@ -6,14 +6,19 @@ Layer l, counted from 1, has no position term when `every` divides l. `every` is
 in SmolLM3 and Llama 4; in a model of fewer layers it is their number, so that the last has none.
 The paper and Llama 4 also confine the RoPE layers to nearby keys, which is a matter of masks.
 
+`other` names a method for those layers instead, and `other_options.*` are its options. Gemma 3 has
+`every=6`, `other=rope` and `other_options.base=1e6`, with `model.window_layers=LLLLLG`.
+
 Checked against: transformers (SmolLM3)
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 from flax import nnx
 
 from posemb.errors import require
+from posemb.methods._building import construct, inner_class
 from posemb.methods._wrapper import Wrapper
 from posemb.methods.nope import NoPE
 from posemb.position import Dims, Position
@@ -21,7 +26,13 @@ from posemb.position import Dims, Position
 
 class Interleave(Wrapper):
     def __init__(
-        self, dims: Dims, rngs: nnx.Rngs, every: int | None = None, **options: Any
+        self,
+        dims: Dims,
+        rngs: nnx.Rngs,
+        every: int | None = None,
+        other: str = "nope",
+        other_options: Mapping[str, Any] | None = None,
+        **options: Any,
     ) -> None:
         super().__init__(dims, rngs, **options)
         self.every = min(4, dims.layers) if every is None else every
@@ -34,8 +45,33 @@ class Interleave(Wrapper):
             f"{type(self.inner).__name__} acts on the input, so no layer can leave it out. "
             "Choose an inner method that acts in attention.",
         )
-        if self.every == 1:
-            self.bidirectional, self.causal_reason = False, NoPE.causal_reason
+        if other == "nope":
+            self.other = None
+            if self.every == 1:
+                self.bidirectional, self.causal_reason = False, NoPE.causal_reason
+        else:
+            self.other = construct(inner_class(other), dims, rngs, other_options or {})
+            self._declare_with(self.other)
+
+    def _declare_with(self, other: Position) -> None:
+        require(
+            not other.hooks(0) & {"embed", "positions"},
+            f"{type(other).__name__} acts once for all layers, so it cannot serve only some. "
+            "Choose another `other`.",
+        )
+        if not other.bidirectional:
+            self.bidirectional, self.causal_reason = False, other.causal_reason
+        self.max_length = min(filter(None, (self.max_length, other.max_length)), default=None)
+        self.shift_invariant &= other.shift_invariant
+        self.length_dependent |= other.length_dependent
+        self.reads_positions |= other.reads_positions
 
     def serving(self, layer: int) -> Position:
-        return self.inner if (layer + 1) % self.every else NoPE(self.dims, nnx.Rngs())
+        if (layer + 1) % self.every:
+            return self.inner
+        return NoPE(self.dims, nnx.Rngs()) if self.other is None else self.other
+
+    def constrain(self) -> None:
+        super().constrain()
+        if self.other is not None:
+            self.other.constrain()

@@ -6,17 +6,18 @@ import jax
 from flax import nnx
 from jaxtyping import Array, Float
 
-from posemb.attention.cache import Cache, cached_attention
+from posemb.attention.cache import LayerCache, cached_attention
 from posemb.attention.dropout import Dropout
 from posemb.attention.layout import Layout
 from posemb.attention.masks import Visible
-from posemb.attention.paths import attend_sides, cross_attention, encoded_sides
-from posemb.attention.strips import KeySide, Weighed, take, weigh
+from posemb.attention.paths import attend_sides, aux_means, cross_attention, encoded_sides
+from posemb.attention.strips import Weighed, take, weigh
+from posemb.models.config import ModelConfig
 from posemb.models.layers import Linear, Norm
-from posemb.models.shape import Shape
 from posemb.position import Dims, Hidden, Keys, Position, Queries, Values
 
 Last = Float[Array, "batch last width"]
+Aux = dict[str, Float[Array, " batch"]]
 
 
 class Memory(NamedTuple):
@@ -28,7 +29,9 @@ class Memory(NamedTuple):
 
 
 class Attention(nnx.Module):
-    def __init__(self, shape: Shape, rngs: nnx.Rngs, inner_gain: float, outer_gain: float) -> None:
+    def __init__(
+        self, shape: ModelConfig, rngs: nnx.Rngs, inner_gain: float, outer_gain: float
+    ) -> None:
         self.head_width, self.backend = shape.head_width, shape.attention_backend
         wide, narrow = shape.heads * shape.head_width, shape.kv_heads * shape.head_width
         biased = shape.biases in ("qkv", "all")
@@ -40,37 +43,39 @@ class Attention(nnx.Module):
         self.query_norm = Norm(shape, shape.head_width) if shape.qk_norm else None
         self.key_norm = Norm(shape, shape.head_width) if shape.qk_norm else None
 
-    def within(
+    def self_attention(
         self,
-        asking: Hidden,
+        query_input: Hidden,
         x: Hidden,
         method: Position,
         layout: Layout,
         last: int,
         dropout: Dropout,
-        cache: Cache | None,
-    ) -> tuple[Last, KeySide | Cache]:
-        """The output, and what to remember: the cache with these keys added, or else the keys."""
-        queries, keys = encoded_sides(method, self._queries(asking), *self.keys(x), x, layout)
+        cache: LayerCache | None,
+    ) -> tuple[Last, LayerCache, Aux]:
+        """The output, what to remember of these tokens, and the method's auxiliary outputs."""
+        q, (k, v) = self._queries(query_input), self.keys(x)
         if cache is None:
+            queries, keys, state = encoded_sides(method, q, k, v, x, layout)
             out = attend_sides(
                 method, queries, keys, layout, last, self.backend, self._project, dropout
             )
+            cache = LayerCache(keys, state)
         else:
-            out, cache = cached_attention(method, queries, keys, cache, self._project)
-        return self._merge(out[:, -last:]), keys if cache is None else cache
+            out, cache = cached_attention(method, q, k, v, x, layout, cache, self._project)
+        return self._merge(out[:, -last:]), cache, aux_means(method, q, k, x, layout.at)
 
     def weighed(self, x: Hidden, method: Position, layout: Layout, last: int) -> Weighed:
         """What the `last` queries make of every key."""
-        queries, keys = encoded_sides(method, self._queries(x), *self.keys(x), x, layout)
+        queries, keys, _ = encoded_sides(method, self._queries(x), *self.keys(x), x, layout)
         return weigh(method, take(queries, x.shape[1] - last, last), keys, self._project)
 
-    def across(
-        self, asking: Last, memory: Memory, dims: Dims, layer: int, dropout: Dropout
+    def cross_attention(
+        self, query_input: Last, memory: Memory, dims: Dims, layer: int, dropout: Dropout
     ) -> Last:
-        visible = jax.tree.map(lambda edge: edge[:, -asking.shape[1] :], memory.visible)
+        visible = jax.tree.map(lambda edge: edge[:, -query_input.shape[1] :], memory.visible)
         k, v = memory.projected[layer] if memory.projected else self.keys(memory.states)
-        q = self._queries(asking)
+        q = self._queries(query_input)
         return self._merge(cross_attention(dims, q, k, v, visible, self.backend, dropout))
 
     def keys(self, x: Hidden) -> tuple[Keys, Values]:

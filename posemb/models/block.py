@@ -4,37 +4,37 @@ from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
 
-from posemb.attention.cache import Cache
+from posemb.attention.cache import LayerCache
 from posemb.attention.dropout import NO_DROPOUT, Dropout
 from posemb.attention.layout import Layout
-from posemb.attention.strips import KeySide, Weighed
-from posemb.models.attention import Attention, Last, Memory
+from posemb.attention.strips import Weighed
+from posemb.models.attention import Attention, Aux, Last, Memory
+from posemb.models.config import ModelConfig
 from posemb.models.experts import Experts
 from posemb.models.layers import FeedForward, Norm
-from posemb.models.shape import Shape
 from posemb.position import Hidden, Position
 
-Role = Literal["alone", "source", "reader"]  # a stack's part in its model
+Role = Literal["single", "encoder", "decoder"]  # a stack's part in its model
+BALANCE = "experts/balance"
 
 
 class Output(NamedTuple):
     states: Last
-    keys: KeySide | Cache
-    imbalance: Float[Array, " batch"] | None  # the experts' load-balancing loss
+    cache: LayerCache
+    aux: Aux  # the method's outputs, and under BALANCE the experts' load-balancing loss
 
 
 def deep_norm_constants(layers: int, role: Role) -> tuple[float, float]:
     """DeepNet's alpha and beta (Wang et al. 2022, arXiv 2203.00555), for stacks of one depth."""
-    if role == "source":
+    if role == "encoder":
         return 0.81 * layers ** (5 / 16), 0.87 * layers ** (-5 / 16)
-    branches = (3 if role == "reader" else 2) * layers
+    branches = (3 if role == "decoder" else 2) * layers
     return branches**0.25, (4 * branches) ** -0.25
 
 
 class Block(nnx.Module):
-    def __init__(self, shape: Shape, rngs: nnx.Rngs, role: Role) -> None:
+    def __init__(self, shape: ModelConfig, rngs: nnx.Rngs, role: Role) -> None:
         self.shape, self.alpha = shape, 1.0
         # As in GPT-2, outputs start smaller in deeper models, so that their sum does not grow.
         gains = 1.0, (2 * shape.layers) ** -0.5
@@ -50,7 +50,7 @@ class Block(nnx.Module):
 
         self.attention_norm, self.attention_output_norm = norms()
         self.attention = Attention(shape, rngs, *gains)
-        if role == "reader":
+        if role == "decoder":
             self.cross_attention_norm, self.cross_attention_output_norm = norms()
             self.cross_attention = Attention(shape, rngs, *gains)
         self.feed_forward_norm, self.feed_forward_output_norm = norms()
@@ -66,30 +66,32 @@ class Block(nnx.Module):
         last: int,
         memory: Memory | None,
         dropout: Dropout = NO_DROPOUT,
-        cache: Cache | None = None,
+        cache: LayerCache | None = None,
     ) -> Output:
         """The new states of the `last` tokens. Keys and values come from `x` unless given."""
         norm, layer, entering = self.attention_norm, layout.at.layer, x[:, -last:]
-        asking = self._read(x, norm)
-        asked = asking if keys_from is None else self._read(keys_from, norm)
-        out, keys = self.attention.within(
-            asking, asked, method, layout, last, dropout.fork(0), cache
+        query_input = self._read(x, norm)
+        key_input = query_input if keys_from is None else self._read(keys_from, norm)
+        out, cache, aux = self.attention.self_attention(
+            query_input, key_input, method, layout, last, dropout.fold_in(0), cache
         )
-        x = self._add(entering, out, norm, self.attention_output_norm, dropout.fork(1))
-        parallel, imbalance = self.shape.parallel_residual, None
+        x = self._add(entering, out, norm, self.attention_output_norm, dropout.fold_in(1))
+        parallel = self.shape.parallel_residual
         if memory is not None:
             norm = self.cross_attention_norm
-            asking = self._read(entering if parallel else x, norm)
-            out = self.cross_attention.across(asking, memory, method.dims, layer, dropout.fork(2))
-            x = self._add(x, out, norm, self.cross_attention_output_norm, dropout.fork(3))
+            query_input = self._read(entering if parallel else x, norm)
+            out = self.cross_attention.cross_attention(
+                query_input, memory, method.dims, layer, dropout.fold_in(2)
+            )
+            x = self._add(x, out, norm, self.cross_attention_output_norm, dropout.fold_in(3))
         norm = self.feed_forward_norm
         read = self._read(entering if parallel else x, norm)
         if isinstance(self.feed_forward, Experts):
-            out, imbalance = self.feed_forward(read, layout.at.segment[:, -last:] != 0)
+            out, aux[BALANCE] = self.feed_forward(read, layout.at.segment[:, -last:] != 0)
         else:
             out = self.feed_forward(read)
-        x = self._add(x, out, norm, self.feed_forward_output_norm, dropout.fork(4))
-        return Output(x, keys, imbalance)
+        x = self._add(x, out, norm, self.feed_forward_output_norm, dropout.fold_in(4))
+        return Output(x, cache, aux)
 
     def weighed(self, x: Hidden, method: Position, layout: Layout, last: int) -> Weighed:
         return self.attention.weighed(self._read(x, self.attention_norm), method, layout, last)

@@ -1,7 +1,7 @@
 """Finds out whether a method gives, from a cache, what it gives in one full pass.
 
-A hook that mixes tokens outside `score`, or reads a position from a shape, trains well and then
-decodes wrongly, since a decoding step shows it one token.
+A hook that mixes tokens outside `mix_tokens` and `score`, or reads a position from a shape, trains
+well and then decodes wrongly, since a decoding step shows it one token.
 """
 
 import dataclasses
@@ -14,12 +14,12 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from posemb import console
-from posemb.attention.cache import by_index, cached_attention, start_cache
+from posemb.attention.cache import LayerCache, by_index, cached_attention, start_cache
 from posemb.attention.device import true_precision
 from posemb.attention.layout import Layout, lay_out
 from posemb.attention.masks import Mask
 from posemb.attention.paths import encoded_sides
-from posemb.attention.strips import KeySide, QuerySide, one_strip, take
+from posemb.attention.strips import one_strip, take
 from posemb.models.parameters import Parameters, Structure, parameters, rebuilder
 from posemb.models.transformer import Transformer
 from posemb.position import Hidden, Keys, Position, Queries
@@ -27,8 +27,8 @@ from posemb.position import Hidden, Keys, Position, Queries
 LONGEST, PADDING, TOLERANCE = 133, 3, 1e-3
 WINDOW, SINKS = 5, 2  # small enough for a cache to roll within the probe
 REMEDY = (
-    "Keep `embed` and `encode` token by token, mix tokens in `score`, whose strip holds every "
-    "key, and take positions from `At`. `posemb methods --check` tests a method."
+    "Keep `embed` and `encode` token by token, mix tokens in `mix_tokens` or in `score`, "
+    "and take positions from `At`. `posemb methods --check` tests a method."
 )
 
 
@@ -124,23 +124,27 @@ def _outputs(
     def project(x: Hidden) -> tuple[Queries, Keys]:
         return heads(x, dims.heads, 0), heads(x, dims.kv_heads, 1)
 
-    def sides(layout: Layout, start: Any, size: int) -> tuple[QuerySide, KeySide]:
+    def inputs(
+        layout: Layout, start: Any, size: int
+    ) -> tuple[Queries, Keys, Array, Hidden, Layout]:
         part = layout.part(start, size)
         y = method.embed(take(x, start, size), dataclasses.replace(part.at, layer=0))
         y *= jax.lax.rsqrt((y * y).mean(-1, keepdims=True) + 1e-6)
-        return encoded_sides(method, *project(y), heads(y, dims.kv_heads, 2), y, part)
+        return *project(y), heads(y, dims.kv_heads, 2), y, part
 
     def layer(layout: Layout) -> Array:
-        queries, keys = sides(layout, 0, read)
+        queries, keys, state = encoded_sides(method, *inputs(layout, 0, read))
         first = one_strip(method, queries, keys, project)[:, padding:]
         if read == slots:
             return first
 
         def step(cache: Any, slot: Array) -> tuple[Any, Array]:
-            out, cache = cached_attention(method, *sides(by_index(layout), slot, 1), cache, project)
+            out, cache = cached_attention(
+                method, *inputs(by_index(layout), slot, 1), cache, project
+            )
             return cache, out[:, 0]
 
-        cache = start_cache(keys, layout.mask, slots)
+        cache = start_cache(LayerCache(keys, state), layout.mask, slots)
         _, later = jax.lax.scan(step, cache, jnp.arange(read, slots))
         return jnp.concatenate([first, later.swapaxes(0, 1)], 1)
 

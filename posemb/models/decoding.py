@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from posemb.attention.cache import Cache, by_index, start_cache
+from posemb.attention.cache import LayerCache, by_index, start_cache
 from posemb.attention.layout import Layout, lay_out
 from posemb.attention.strips import take
 from posemb.errors import require
@@ -25,7 +25,7 @@ class Prompts(NamedTuple):
 
 
 class Decoding(NamedTuple):
-    caches: list[Cache]
+    caches: list[LayerCache]
     layouts: list[Layout]  # by layer, of every token that has been or will be read
     memory: Memory | None
     read: Int[Array, ""]  # slots so far, padding included
@@ -48,7 +48,9 @@ def prefill(
         out = stack(model.embed(prompts.tokens), parts, 1, _for_tokens(memory, 0, length))
         logits = model.logits(out.states[:, 0])
     capacity = segments.shape[1]
-    caches = [start_cache(k, mask, capacity) for k, mask in zip(out.keys, stack.masks, strict=True)]
+    caches = [
+        start_cache(k, mask, capacity) for k, mask in zip(out.caches, stack.masks, strict=True)
+    ]
     return logits, Decoding(caches, [by_index(x) for x in layouts], memory, jnp.asarray(length))
 
 
@@ -65,7 +67,7 @@ def advance(
     memory = _for_tokens(state.memory, state.read, count)
     with model.shape.precision():
         out = model.stack(model.embed(tokens), parts, memory=memory, caches=state.caches)
-        return model.logits(out.states), state._replace(caches=out.keys, read=state.read + count)
+        return model.logits(out.states), state._replace(caches=out.caches, read=state.read + count)
 
 
 def _for_tokens(memory: Memory | None, start: int | Int[Array, ""], size: int) -> Memory | None:

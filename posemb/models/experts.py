@@ -14,8 +14,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from posemb.attention import device
+from posemb.models.config import ModelConfig
 from posemb.models.layers import INIT_DEVIATION, Linear, activate, with_whole
-from posemb.models.shape import Shape
 from posemb.position import Hidden
 
 # Each expert's last group is partly empty, so the waste is at most one part in this many.
@@ -64,7 +64,7 @@ grouped_product.defvjp(lambda *inputs: (grouped_product(*inputs), inputs[:3]), _
 
 class ExpertLinear(nnx.Module):
     def __init__(
-        self, shape: Shape, sizes: tuple[int, int, int], rngs: nnx.Rngs, gain: float
+        self, shape: ModelConfig, sizes: tuple[int, int, int], rngs: nnx.Rngs, gain: float
     ) -> None:
         self.dtype, self.sizes, self.remat = shape.dtype, sizes, shape.remat
         self.kernel = nnx.Param(gain * INIT_DEVIATION * jax.random.normal(rngs.params(), sizes))
@@ -89,7 +89,9 @@ def _seat(chosen: Int[Array, " choices"], experts: int) -> tuple[Array, Owners, 
 
 
 class Experts(nnx.Module):
-    def __init__(self, shape: Shape, rngs: nnx.Rngs, inner_gain: float, outer_gain: float) -> None:
+    def __init__(
+        self, shape: ModelConfig, rngs: nnx.Rngs, inner_gain: float, outer_gain: float
+    ) -> None:
         assert shape.experts
         self.shape = shape
         self.router = Linear(shape, shape.width, shape.experts, rngs)
@@ -114,10 +116,10 @@ class Experts(nnx.Module):
         gate = self.gate(groups, owners) if self.gate else None
         out = self.down(activate(self.shape.activation, self.up(groups, owners), gate), owners)
         answers = out.reshape(len(seated), -1)[seats].reshape(*chosen.shape, -1)
-        return (answers * shares[..., None]).sum(2), _imbalance(probabilities, chosen, real)
+        return (answers * shares[..., None]).sum(2), _balance_loss(probabilities, chosen, real)
 
 
-def _imbalance(
+def _balance_loss(
     probabilities: Float[Array, "batch length experts"],
     chosen: Int[Array, "batch length active"],
     real: Bool[Array, "#batch length"],

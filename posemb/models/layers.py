@@ -10,7 +10,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from posemb import mesh
-from posemb.models.shape import Shape
+from posemb.models.config import ModelConfig
 from posemb.position import Hidden
 
 INIT_DEVIATION = 0.02
@@ -36,7 +36,7 @@ def with_whole(layer: Any, product: Callable[[Array, Array], Array], x: Array) -
 class Linear(nnx.Module):
     def __init__(
         self,
-        shape: Shape,
+        shape: ModelConfig,
         inputs: int,
         outputs: int,
         rngs: nnx.Rngs,
@@ -61,7 +61,7 @@ class Linear(nnx.Module):
 class Norm(nnx.Module):
     """LayerNorm or RMSNorm. Flax's makes more passes over memory, and slows a CPU step by 5%."""
 
-    def __init__(self, shape: Shape, width: int | None = None, dtype: Any = None) -> None:
+    def __init__(self, shape: ModelConfig, width: int | None = None, dtype: Any = None) -> None:
         width = width or shape.width
         self.dtype, self.epsilon = dtype or shape.dtype, shape.norm_epsilon
         self.scale = nnx.Param(jnp.ones(width))
@@ -90,7 +90,9 @@ def activate(activation: str, up: Array, gate: Array | None) -> Array:
 
 
 class FeedForward(nnx.Module):
-    def __init__(self, shape: Shape, rngs: nnx.Rngs, inner_gain: float, outer_gain: float) -> None:
+    def __init__(
+        self, shape: ModelConfig, rngs: nnx.Rngs, inner_gain: float, outer_gain: float
+    ) -> None:
         self.activation = shape.activation
         sizes, biased = (shape.width, shape.feed_forward_width), shape.biases in ("not_qkv", "all")
         self.up = Linear(shape, *sizes, rngs, inner_gain, biased)

@@ -24,7 +24,8 @@ def logits(
 class Scored(NamedTuple):
     nats: Float[Array, "*tokens"]
     correct: Bool[Array, "*tokens"]  # whether the target is the one most likely token
-    penalty: Float[Array, " batch"] | None = None  # the weighted load-balancing loss of experts
+    penalty: Float[Array, " batch"] | None = None  # the auxiliary losses of experts and method
+    aux: dict[str, Float[Array, " batch"]] | None = None  # the method's, averaged over layers
 
 
 def score(

@@ -3,22 +3,22 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
-from posemb.attention.cache import Cache
+from posemb.attention.cache import LayerCache
 from posemb.attention.dropout import NO_DROPOUT, Dropout
 from posemb.attention.layout import Layout
 from posemb.attention.strips import Weighed
 from posemb.errors import require
-from posemb.models.attention import Last, Memory
+from posemb.models.attention import Aux, Last, Memory
 from posemb.models.block import Block, Output, Role
+from posemb.models.config import ModelConfig
 from posemb.models.layers import INIT_DEVIATION, Norm
-from posemb.models.shape import Shape
 from posemb.position import Hidden, Position
 
 MASK_DECODER_PASSES = 2
@@ -27,7 +27,7 @@ MASK_DECODER_PASSES = 2
 class EnhancedMaskDecoder(nnx.Module):
     """DeBERTa's: absolute positions join only the last layer's queries, which pass twice."""
 
-    def __init__(self, shape: Shape, length: int, key: Array) -> None:
+    def __init__(self, shape: ModelConfig, length: int, key: Array) -> None:
         self.position = nnx.Param(INIT_DEVIATION * jax.random.normal(key, (length, shape.width)))
 
     def __call__(self, layer: Callable[..., Output], x: Hidden, layout: Layout) -> Output:
@@ -45,12 +45,12 @@ class EnhancedMaskDecoder(nnx.Module):
 
 class Pass(NamedTuple):
     states: Last
-    keys: list[Any]  # by layer: the caches with the new keys added, or else the keys
-    imbalances: list[Float[Array, " batch"]]  # one for each layer of experts
+    caches: list[LayerCache]  # by layer, as is `aux`
+    aux: list[Aux]
 
 
 class Stack(nnx.Module):
-    def __init__(self, shape: Shape, position: Position, rngs: nnx.Rngs, role: Role) -> None:
+    def __init__(self, shape: ModelConfig, position: Position, rngs: nnx.Rngs, role: Role) -> None:
         self.shape = shape
         self.masks = tuple(shape.mask(position.dims.causal, n) for n in range(shape.layers))
         self.mask = self.masks[0]
@@ -90,11 +90,11 @@ class Stack(nnx.Module):
         last: int | None = None,
         memory: Memory | None = None,
         dropout: Dropout = NO_DROPOUT,
-        caches: Sequence[Cache] | None = None,
+        caches: Sequence[LayerCache] | None = None,
     ) -> Pass:
         """Final states, of all tokens or of the `last` ones, which saves most of one layer."""
-        x, length = dropout.fork(0)(self._placed(x, layouts[0])), x.shape[1]
-        keys, imbalances = [], []
+        x, length = dropout.fold_in(0)(self._placed(x, layouts[0])), x.shape[1]
+        kept, aux = [], []
         for number, (block, layout) in enumerate(zip(self.blocks, layouts, strict=True)):
             final = number == len(self.blocks) - 1
             layer = functools.partial(
@@ -103,18 +103,17 @@ class Stack(nnx.Module):
                 layout=layout,
                 last=last if last and final and not self.mask_decoder else length,
                 memory=memory,
-                dropout=dropout.fork(number + 1),
+                dropout=dropout.fold_in(number + 1),
                 cache=caches[number] if caches else None,
             )
             apply = jax.checkpoint(layer) if self.shape.remat else layer
-            x, kept, imbalance = (
+            x, cache, outputs = (
                 self.mask_decoder(apply, x, layout) if final and self.mask_decoder else apply(x)
             )
-            keys.append(kept)
-            if imbalance is not None:
-                imbalances.append(imbalance)
+            kept.append(cache)
+            aux.append(outputs)
         x = x[:, -(last or length) :]
-        return Pass(self.norm(x) if self.norm else x.astype(self.shape.dtype), keys, imbalances)
+        return Pass(self.norm(x) if self.norm else x.astype(self.shape.dtype), kept, aux)
 
     def weighed(self, x: Hidden, layouts: Sequence[Layout], last: int) -> Iterator[Weighed]:
         """Layer by layer, the attention of a lone decoder's `last` tokens."""

@@ -12,10 +12,10 @@ from posemb.attention.layout import Layout, lay_out
 from posemb.attention.masks import visible_across
 from posemb.errors import require
 from posemb.models import loss
-from posemb.models.attention import Memory
-from posemb.models.block import Role
+from posemb.models.attention import Aux, Memory
+from posemb.models.block import BALANCE, Role
+from posemb.models.config import ModelConfig
 from posemb.models.layers import INIT_DEVIATION, NONLINEARITIES, Linear, Norm
-from posemb.models.shape import Shape
 from posemb.models.stack import Stack
 from posemb.position import Position
 
@@ -23,7 +23,7 @@ SOURCE_STREAM, DROPOUT_STREAM = 1, 2  # uses of a training step's key
 
 
 class Transformer(nnx.Module):
-    def __init__(self, shape: Shape, positions: dict[str, Position], rngs: nnx.Rngs) -> None:
+    def __init__(self, shape: ModelConfig, positions: dict[str, Position], rngs: nnx.Rngs) -> None:
         """`positions` has a method for "encoder", "decoder" or both: that sets the architecture."""
         self.shape = shape
         # A tied head would otherwise start with logits that are too small to learn from.
@@ -33,12 +33,12 @@ class Transformer(nnx.Module):
         self.tokens = nnx.Embed(shape.vocabulary, shape.width, embedding_init=init, rngs=rngs)
         both = len(positions) == 2
 
-        def stack(name: str, role: Role) -> Stack | None:
+        def stack(name: Role) -> Stack | None:
             if name not in positions:
                 return None
-            return Stack(shape, positions[name], rngs, role if both else "alone")
+            return Stack(shape, positions[name], rngs, name if both else "single")
 
-        self.encoder, self.decoder = stack("encoder", "source"), stack("decoder", "reader")
+        self.encoder, self.decoder = stack("encoder"), stack("decoder")
         # As in BERT, an encoder's head has a hidden layer.
         sizes, biased = (shape.width, shape.width), shape.biases in ("not_qkv", "all")
         self.transform = None if self.decoder else Linear(shape, *sizes, rngs, biased=biased)
@@ -100,12 +100,21 @@ class Transformer(nnx.Module):
         # The experts' load is that of whole rows, in the final layer too.
         last = None if self.shape.experts else targets.shape[1]
         with self.shape.precision():
-            states, imbalances = self._states(tokens, **inputs, key=key, last=last, dropout=dropout)
+            states, layers = self._states(tokens, **inputs, key=key, last=last, dropout=dropout)
             states = self._head_input(states[:, -targets.shape[1] :])
             scored = loss.score(states, self._head_kernel(), jnp.asarray(targets))
-        if not imbalances:
-            return scored
-        return scored._replace(penalty=self.shape.balance_weight * jnp.stack(imbalances).mean(0))
+        names = dict.fromkeys(name for layer in layers for name in layer)
+        aux = {n: jnp.stack([layer[n] for layer in layers if n in layer]).mean(0) for n in names}
+        penalties = [aux["loss"]] if "loss" in aux else []
+        if BALANCE in aux:
+            penalties.append(self.shape.balance_weight * aux.pop(BALANCE))
+        penalty = jnp.stack(penalties).sum(0) if penalties else None
+        return scored._replace(penalty=penalty, aux=aux or None)
+
+    @property
+    def has_aux_outputs(self) -> bool:
+        methods = [stack.position for stack in (self.encoder, self.decoder) if stack]
+        return any("aux_outputs" in m.hooks(n) for m in methods for n in range(self.shape.layers))
 
     def flops(self, tokens: int, source: int = 0) -> int:
         """Of one row's forward pass, with logits for every token."""
@@ -138,7 +147,7 @@ class Transformer(nnx.Module):
         key: PRNGKeyArray | None = None,
         last: int | None = None,
         dropout: Dropout = NO_DROPOUT,
-    ) -> tuple[Float[Array, "batch last width"], list[Float[Array, " batch"]]]:
+    ) -> tuple[Float[Array, "batch last width"], list[Aux]]:
         stack, x = self.stack, self.embed(tokens)
         if self.decoder and not stack.mask.causal:
             prefix = 0 if prefix is None else prefix
@@ -147,20 +156,22 @@ class Transformer(nnx.Module):
                 prefix is None, "Only a model trained with data.objective=prefix_lm takes a prefix."
             )
         layout = lay_out(stack.position, stack.mask, x.shape, segments, length, key, prefix)
-        memory, earlier = self.read(source, source_segments, layout, len(x), key, dropout.fork(0))
-        states, _, imbalances = stack(x, stack.layouts(layout), last, memory, dropout.fork(1))
-        return states, earlier + imbalances
+        memory, earlier = self.read(
+            source, source_segments, layout, len(x), key, dropout.fold_in(0)
+        )
+        states, _, aux = stack(x, stack.layouts(layout), last, memory, dropout.fold_in(1))
+        return states, earlier + aux
 
     def read(
         self,
         source: ArrayLike | None,
         segments: ArrayLike | None,
-        reader: Layout,
+        decoder_layout: Layout,
         rows: int,
         key: PRNGKeyArray | None = None,
         dropout: Dropout = NO_DROPOUT,
-    ) -> tuple[Memory | None, list[Float[Array, " batch"]]]:
-        """The encoded source, if the model takes one, and the imbalances of its experts."""
+    ) -> tuple[Memory | None, list[Aux]]:
+        """The encoded source, if the model takes one, and its layers' auxiliary outputs."""
         stack = self.source_stack
         if stack is None:
             require(source is None and segments is None, "Only an encoder-decoder takes a source.")
@@ -175,8 +186,8 @@ class Transformer(nnx.Module):
         )
         key = None if key is None else jax.random.fold_in(key, SOURCE_STREAM)
         layout = lay_out(stack.position, stack.mask, x.shape, segments, key=key)
-        states, _, imbalances = stack(x, stack.layouts(layout), dropout=dropout)
-        return Memory(states, visible_across(reader.documents, layout.documents)), imbalances
+        states, _, aux = stack(x, stack.layouts(layout), dropout=dropout)
+        return Memory(states, visible_across(decoder_layout.documents, layout.documents)), aux
 
     def _dropout(self, key: PRNGKeyArray | None, rows: ArrayLike) -> Dropout:
         rates = self.shape.dropout, self.shape.attention_dropout

@@ -15,8 +15,8 @@ from posemb.config.keys import OPTIONS, Flat
 from posemb.data.tokenizers.base import Tokenizer
 from posemb.data.tokenizers.subwords import JSON_FILE, MODEL_FILE, steady
 from posemb.errors import RunError, UsageError, require
+from posemb.models.config import ModelConfig
 from posemb.models.parameters import named, parameters
-from posemb.models.shape import Shape
 from posemb.models.transformer import Transformer
 from posemb.pretrained import expressing, families
 from posemb.pretrained.checkpoint import without_tokenizer
@@ -27,7 +27,7 @@ from posemb.pretrained.layout import slots
 LEFT_BEHIND = ("auto_map", "backend", "name_or_path", "special_tokens_map_file", "tokenizer_file")
 
 
-def check_export(shape: Shape, flat_config: Flat, out: str | os.PathLike[str]) -> Path:
+def check_export(shape: ModelConfig, flat_config: Flat, out: str | os.PathLike[str]) -> Path:
     """Every refusal, none of which needs the weights."""
     expressing.config_json(shape, flat_config)
     folder = Path(os.path.abspath(os.path.expanduser(out)))

@@ -5,12 +5,12 @@ from typing import Any
 
 from posemb.config.keys import METHOD, OPTIONS, Flat, under
 from posemb.errors import require
-from posemb.models.shape import Shape
+from posemb.models.config import ModelConfig
 from posemb.pretrained import rope
 from posemb.pretrained.families._shared import GATED, PLAIN
 from posemb.pretrained.families.gpt_neox import ROPE_NAMES
 
-# Every field of Shape that is not named here must be at its default, also one that is added later.
+# Every field of ModelConfig that is not named here must be at its default, also a later one.
 CARRIED = (
     *("vocabulary", "width", "layers", "heads", "kv_heads", "head_width", "feed_forward_width"),
     *("norm", "norm_epsilon", "activation", "biases", "tie_embeddings"),
@@ -36,7 +36,7 @@ TRANSLATED = (
 )
 
 
-def config_json(shape: Shape, flat: Flat) -> dict[str, Any]:
+def config_json(shape: ModelConfig, flat: Flat) -> dict[str, Any]:
     """RMSNorm makes it a Llama, and LayerNorm a GPT-NeoX."""
     is_llama = shape.norm == "rms"
     reasons = _block_obstacles(shape, flat, is_llama) + _position_obstacles(flat, is_llama)
@@ -58,11 +58,11 @@ def config_json(shape: Shape, flat: Flat) -> dict[str, Any]:
     return shared | (_llama if is_llama else _neox)(shape) | _rope(shape, flat, is_llama)
 
 
-def rotary_width(shape: Shape, flat: Flat) -> int:
+def rotary_width(shape: ModelConfig, flat: Flat) -> int:
     return int(shape.head_width * flat[OPTIONS + "rotary_percentage"])
 
 
-def _llama(shape: Shape) -> dict[str, Any]:
+def _llama(shape: ModelConfig) -> dict[str, Any]:
     return {
         "model_type": "llama",
         "architectures": ["LlamaForCausalLM"],
@@ -74,7 +74,7 @@ def _llama(shape: Shape) -> dict[str, Any]:
     }
 
 
-def _neox(shape: Shape) -> dict[str, Any]:
+def _neox(shape: ModelConfig) -> dict[str, Any]:
     return {
         "model_type": "gpt_neox",
         "architectures": ["GPTNeoXForCausalLM"],
@@ -83,7 +83,7 @@ def _neox(shape: Shape) -> dict[str, Any]:
     }
 
 
-def _rope(shape: Shape, flat: Flat, is_llama: bool) -> dict[str, Any]:
+def _rope(shape: ModelConfig, flat: Flat, is_llama: bool) -> dict[str, Any]:
     """In the old spelling, which transformers 5 also reads. Version 4 would ignore the new one."""
     method, options, length = flat[METHOD], under(flat, OPTIONS), flat["train.length"]
     kind, width = ROPE_TYPES[method], rotary_width(shape, flat)
@@ -112,7 +112,7 @@ def _rope(shape: Shape, flat: Flat, is_llama: bool) -> dict[str, Any]:
     }
 
 
-def _block_obstacles(shape: Shape, flat: Flat, is_llama: bool) -> list[str]:
+def _block_obstacles(shape: ModelConfig, flat: Flat, is_llama: bool) -> list[str]:
     found = {}
     free = (
         CARRIED + LEAVE_LOGITS_ALONE + FOLLOW_OTHERS + (() if is_llama else ("parallel_residual",))

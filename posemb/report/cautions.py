@@ -21,7 +21,7 @@ def cautions(
 
 
 def _named(entries: Iterable[Entry]) -> str:
-    names = [entry.curve.title for entry in entries]
+    names = sorted(entry.curve.title for entry in entries)  # so that every ranking words it alike
     more = len(names) - MOST_NAMED
     return "; ".join(names if more <= 1 else [*names[:MOST_NAMED], f"and {more} more"])
 
@@ -88,6 +88,17 @@ def _of_one(comparison: Comparison) -> Iterator[str]:
     for term in dict.fromkeys(term for entry in entries for term in entry.unequal):
         names = _named(entry for entry in entries if term in entry.unequal)
         yield f"Unequal {term}, against the baseline {baseline.curve.title}: {names}."
+    if outside := [entry for entry in entries if entry.runs[0].outside]:
+        yield (
+            f"Trained outside posemb: {_named(outside)}. Size, token budget, training data and "
+            "settings are unknown, so a difference may come from any of them."
+        )
+    for entry in entries:
+        if entry.verdict and entry.verdict.lacks_a_control:
+            yield (
+                f"{entry.curve.title}: 'uses context to' rests on the {entry.verdict.controls[0]} "
+                "control alone, since the model does not support the other."
+            )
     timed = {run.hardware for entry in entries for run in entry.runs if run.tokens_per_second}
     if len(timed) > 1:
         yield "Tokens/s cannot be compared: the runs trained on different hardware."
@@ -106,7 +117,13 @@ def _of_one(comparison: Comparison) -> Iterator[str]:
         )
     if bare := [entry for entry in entries if set(entry.curve.by_seed) - set(entry.scores)]:
         yield f"No documents.csv, so no intervals: {_named(bare)}. Run `posemb eval` again."
-    if lone := [e for e in entries if not all(score.bounded for score in e.scores.values())]:
+    lone = [e for e in entries if not all(score.bounded for score in e.scores.values())]
+    if lone and comparison.panel.metric.is_own:
+        yield (
+            f"Nearly all that {comparison.panel.metric.name} counts is in one window or document, "
+            f"so it has no intervals: {_named(lone)}."
+        )
+    elif lone:
         yield (
             "Nearly all targets are in one window or document, so no intervals and no verdicts: "
             f"{_named(lone)}. Raise eval.targets, or evaluate on more documents."

@@ -11,11 +11,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
+from posemb.intervals import Estimate
 from posemb.report.canvas import mark_training, plain_numbers, small_plots
 from posemb.report.comparison import Comparison
-from posemb.report.curves import METRICS, RATES
-from posemb.report.intervals import Estimate
-from posemb.report.sheets import UNITS
 from posemb.report.style import style
 from posemb.report.verdicts import Reach, Verdict
 
@@ -58,7 +56,8 @@ def differences(comparison: Comparison) -> Figure | None:
     lengths = sorted({n for e in rivals for n, found in e.differences.items() if found.bounded})
     if not lengths:
         return None
-    scale, names = 100 if panel.metric in RATES else 1, [entry.curve.title for entry in rivals]
+    metric = panel.metric
+    scale, names = 100 if metric.is_rate else 1, [entry.curve.title for entry in rivals]
     columns = math.ceil(len(lengths) / (rows := math.ceil(len(lengths) / MOST_LENGTHS)))
     width = max(2.1 * columns + 0.075 * min(max(map(len, names)), NAME_WIDTH) + 0.6, 7)
     height = rows * (ROW_INCHES * len(names) + 0.7) + 1.1
@@ -80,15 +79,14 @@ def differences(comparison: Comparison) -> Figure | None:
             face = colour if found.excludes(0) else "white"
             axes.plot(scale * found.value, row, "o", color=colour, markerfacecolor=face)
         ends = [x for entry in rivals for x in entry.differences.get(length, ())]
-        _signed_scale(axes, "x", [] if scale > 1 else ends, 0.1)
+        _signed_scale(axes, "x", [] if metric.is_rate or metric.is_own else ends, 0.1)
         axes.set_title(f"{length:,}{' (trained)' * (length in panel.train_lengths)}", fontsize=10)
         axes.tick_params(axis="x", labelsize=8)
         axes.grid(alpha=0.25)
         _rows(axes, names)
-    unit = UNITS.get(panel.metric, f"points of {METRICS[panel.metric]}")
     figure.suptitle(f"Differences from {baseline.curve.title}, by length", fontsize=11)
     figure.supxlabel(
-        f"{unit}; {'right' if scale > 1 else 'left'} of zero is better\n"
+        f"{metric.unit}; {'right' if metric.better == 'higher' else 'left'} of zero is better\n"
         "Lines are paired 95% intervals. A hollow point is no detectable difference.",
         fontsize=9,
     )
@@ -125,7 +123,10 @@ def verdicts(comparison: Comparison) -> Figure | None:
     found = comparison.verdicts
     if not any(isinstance(one.uses_context, Reach) and one.gains for one in found):
         return None
-    names = [one.curve.name for one in found]
+    names = [
+        one.curve.name + (f", {one.controls[0]} control only" if one.lacks_a_control else "")
+        for one in found
+    ]
     width = 6 + 0.075 * min(max(map(len, names)), NAME_WIDTH)
     figure = Figure(figsize=(width, 1.15 * ROW_INCHES * len(found) + 1.2), layout="constrained")
     draw_verdicts(figure.add_subplot(), found, names)

@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 import statistics
+from collections.abc import Callable
 from typing import NamedTuple
 
 from posemb.errors import require
-from posemb.report.curves import RATES, Curve, Panel
-from posemb.report.facts import Facts, FactsOfRuns
-from posemb.report.intervals import NO_INTERVAL, Estimate, difference, estimate
+from posemb.intervals import NO_INTERVAL, Estimate, Sample, difference, estimate
+from posemb.report.curves import Curve, Panel
+from posemb.report.metadata import MetadataOfRuns, RunMetadata
+from posemb.report.metrics import BITS, EXACT_MATCH, LOSS
 from posemb.report.samples import Samples
 from posemb.report.verdicts import SAME_TARGETS, Verdict, verdict
 
@@ -20,11 +22,12 @@ NO_DIFFERENCE = "no detectable difference"
 @dataclasses.dataclass(frozen=True, eq=False)
 class Entry:
     curve: Curve
-    runs: list[Facts]  # one for each seed
+    runs: list[RunMetadata]  # one for each seed
     absent: int  # seeds of this model that were not evaluated in this way
     scores: dict[int, Estimate]
     differences: dict[int, Estimate]  # this curve minus the baseline
     unequal: list[str]  # the terms on which it differs from the baseline
+    unknown: list[str]  # the terms on which it may
     source_gains: dict[int, Estimate]  # a shuffled source's loss, minus this curve's
     verdict: Verdict | None
 
@@ -64,7 +67,7 @@ class Comparison:
             return NO_INTERVAL
         if not found.excludes(0):
             return NO_DIFFERENCE
-        word = "better" if (found.value > 0) == (self.panel.metric in RATES) else "worse"
+        word = "better" if (found.value > 0) == (self.panel.metric.better == "higher") else "worse"
         return word + ", on one seed" * _on_one_seed(entry, self.baseline)
 
 
@@ -106,37 +109,41 @@ def _distance(curve: Curve) -> tuple[bool, bool, bool]:
 
 
 def compare(
-    panel: Panel, samples: Samples, facts: FactsOfRuns, baseline: str | None, tolerance: float
+    panel: Panel, samples: Samples, metadata: MetadataOfRuns, baseline: str | None, tolerance: float
 ) -> Comparison:
     """Where the named baseline was not scored, the default one stands in."""
     base = choose_baseline(panel, baseline) or choose_baseline(panel, None)
     assert base is not None
 
-    def runs(curve: Curve) -> list[Facts]:
-        found, step = [facts[curve.key.label][seed] for seed in curve.seeds], curve.key.step
+    def runs(curve: Curve) -> list[RunMetadata]:
+        found, step = [metadata[curve.key.label][seed] for seed in curve.seeds], curve.key.step
         return found if step is None else [run.at_step(step) for run in found]
 
     base_terms = _terms(base, runs(base))
     controls = {curve.key: curve for curve in panel.curves if curve.control}
 
-    def minus(a: Curve | None, b: Curve, metric: str) -> dict[int, Estimate]:
+    def minus(
+        a: Curve | None, b: Curve, of: Callable[[Curve, int], Sample | None]
+    ) -> dict[int, Estimate]:
         if a is None or a is b:
             return {}
-        pairs = {n: (samples.of(a, n, metric), samples.of(b, n, metric)) for n in a.points}
+        pairs = {n: (of(a, n), of(b, n)) for n in a.points}
         return {n: difference(x, y) for n, (x, y) in pairs.items() if x and y}
 
     def entry(curve: Curve) -> Entry:
-        own = {n: samples.of(curve, n, panel.metric) for n in curve.points}
-        shuffled = controls.get(curve.key)
-        judged = panel.protocol in SAME_TARGETS and panel.metric == "loss"
+        own = {n: samples.score(curve, n) for n in curve.points}
+        shuffled = controls.get(curve.key) if panel.metric in (LOSS, BITS, EXACT_MATCH) else None
+        terms = {} if curve is base else _differs(_terms(curve, runs(curve)), base_terms)
+        judged = panel.protocol in SAME_TARGETS and panel.metric == LOSS
         return Entry(
             curve,
             runs(curve),
-            absent=len(facts[curve.key.label]) - len(curve.seeds),
+            absent=len(metadata[curve.key.label]) - len(curve.seeds),
             scores={n: estimate(sample) for n, sample in own.items() if sample},
-            differences=minus(curve, base, panel.metric),
-            unequal=_unequal(_terms(curve, runs(curve)), base_terms),
-            source_gains={} if panel.metric == "accuracy" else minus(shuffled, curve, "loss"),
+            differences=minus(curve, base, samples.score),
+            unequal=[term for term, differs in terms.items() if differs],
+            unknown=[term for term, differs in terms.items() if differs is None],
+            source_gains=minus(shuffled, curve, lambda c, n: samples.of(c, n, "loss")),
             verdict=verdict(curve, samples, tolerance)
             if judged and max(curve.points) > curve.train_length
             else None,
@@ -153,24 +160,30 @@ class Terms(NamedTuple):
     mask: str
     length: int
     budgets: set[int]
-    parameters: int
+    parameters: int | None
     corpus: str
+    outside: bool
 
 
-def _terms(curve: Curve, runs: list[Facts]) -> Terms:
+def _terms(curve: Curve, runs: list[RunMetadata]) -> Terms:
     budgets, first = {run.tokens for run in runs if run.tokens}, runs[0]
-    return Terms(curve.rows[0]["mask"], curve.train_length, budgets, first.parameters, first.corpus)
+    mask = curve.rows[0]["mask"]
+    return Terms(mask, curve.train_length, budgets, first.parameters, first.corpus, first.outside)
 
 
-def _unequal(ours: Terms, theirs: Terms) -> list[str]:
-    terms = {
+def _differs(ours: Terms, theirs: Terms) -> dict[str, bool | None]:
+    """None where one side is unknown."""
+    ratio = ours.parameters / theirs.parameters if ours.parameters and theirs.parameters else 1
+    terms: dict[str, bool | None] = {
         "mask": ours.mask != theirs.mask,
         "training length": ours.length != theirs.length,
-        "token budget": ours.budgets and theirs.budgets and ours.budgets != theirs.budgets,
-        "model size": abs(ours.parameters / theirs.parameters - 1) > SIZE_TOLERANCE,
+        "token budget": bool(ours.budgets and theirs.budgets) and ours.budgets != theirs.budgets,
+        "model size": abs(ratio - 1) > SIZE_TOLERANCE,
         "training data": ours.corpus != theirs.corpus,
     }
-    return [term for term, differs in terms.items() if differs]
+    if ours.outside or theirs.outside:
+        return dict.fromkeys(terms) | {"training length": terms["training length"]}
+    return terms
 
 
 def _units(panel: Panel, samples: Samples) -> tuple[str, bool]:
@@ -179,6 +192,6 @@ def _units(panel: Panel, samples: Samples) -> tuple[str, bool]:
     if any(unit["passage"] for unit in units):
         documents = sum(unit["passage"] <= 1 for unit in units)
         return f"{len(units)} passages of {documents} document{'s' * (documents > 1)}", True
-    if panel.metric in RATES or not units:
+    if panel.metric.is_rate or not units:
         return "examples" if units else "documents", False
     return f"{len(units):,} document{'s' * (len(units) > 1)}", False

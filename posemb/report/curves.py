@@ -7,22 +7,17 @@ import math
 import statistics
 from collections.abc import Iterable
 
-from posemb.report.keys import Lineage, RunKey
+from posemb.intervals import Lineage
+from posemb.report.keys import RunKey
+from posemb.report.metrics import ACCURACY, BITS, EXACT_MATCH, LOSS, Metric, measured
 from posemb.runs.results import Row
 from posemb.text import printable
-
-METRICS = {
-    "loss": "perplexity",
-    "bits_per_byte": "bits per byte",
-    "exact_match": "exact match",
-    "accuracy": "token accuracy",
-}
-RATES = ("exact_match", "accuracy")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Curve:
     title: str  # its name, less the number of seeds
+    metric: Metric
     rows: list[Row]
     # The metric's mean over seeds, or the status that says why there is none.
     points: dict[int, float | str]
@@ -66,7 +61,7 @@ class Curve:
     def why_not(self, length: int) -> str:
         """For a length with no number: the reason, and how many seeds it holds for."""
         status = str(self.points.get(length, "not_measured"))
-        failed = sum(r["length"] == length and r["status"] == status for r in self.rows)
+        failed = sum(measured(r, self.metric) == status for r in self.rows if r["length"] == length)
         counted = len(self.seeds) > 1 and status in ("non_finite", "out_of_memory")
         return status.replace("_", " ") + counted * f" in {failed} of {len(self.seeds)} seeds"
 
@@ -76,7 +71,7 @@ class Panel:
     """Curves that were scored on the same targets by the same protocol."""
 
     protocol: str
-    metric: str  # one of METRICS
+    metric: Metric
     targets: str
     tokens: int | None  # if every point has the same number
     train_lengths: list[int]
@@ -84,23 +79,23 @@ class Panel:
 
     @property
     def caption(self) -> str:
-        if self.metric == "bits_per_byte":
+        if self.metric == BITS:
             return f"text {self.targets}"
         return (
             f"{self.tokens:,} targets {self.targets}" if self.tokens else f"targets {self.targets}"
         )
 
+    @property
+    def title(self) -> str:
+        return f"{self.protocol}, {self.metric.title}"
+
     @functools.cached_property
     def axis(self) -> list[int]:
         return sorted({x for curve in self.curves for x in curve.points})
 
-    def shown(self, value: float) -> float:
-        """A loss is shown as a perplexity."""
-        return (math.exp(value) if value < 700 else math.inf) if self.metric == "loss" else value
-
     def in_order(self) -> list[Curve]:
         """Best first, by the longest length. A curve with no number there comes after."""
-        sign = -1 if self.metric in RATES else 1
+        sign = -1 if self.metric.better == "higher" else 1
 
         def badness(curve: Curve) -> list[float]:
             values = (curve.points.get(x, "") for x in reversed(self.axis))
@@ -123,11 +118,13 @@ def panels(rows: list[Row], protocol: str | None = None) -> list[Panel]:
     alike = ("protocol", "targets", "start_token", "length" * by_distance)
     for group in grouped(map(_placed, rows), *alike):
         first = group[0]
-        targets = first["targets"]
-        targets += f", {first['protocol']} at {first['length']}" if by_distance else ""
-        targets += ", after a start token" * (first.get("start_token") == "every_window")
+        targets = targets_of(
+            first, f", {first['protocol']} at {first['length']}" if by_distance else ""
+        )
         answers = any(row.get("exact_match") is not None for row in group)
-        for metric in (RATES if answers else ("loss",))[: 1 if protocol else None]:
+        metrics = [EXACT_MATCH, ACCURACY] if answers else [LOSS]
+        metrics += dict.fromkeys(own for row in group for own in row.get("own_metrics", ()))
+        for metric in metrics[: 1 if protocol else None]:
             name = protocol or first["protocol"]
             found.append(_panel(group, name, metric, targets, axis, titles))
     # Other tokenizers have other targets, which compare only if they spell the same bytes.
@@ -135,8 +132,13 @@ def panels(rows: list[Row], protocol: str | None = None) -> list[Panel]:
     for group in grouped(whole, "protocol", "text", "stride", "start_token"):
         if len({row["targets"] for row in group}) > 1:
             name, text = group[0]["protocol"], group[0]["text"]
-            found.append(_panel(_latest(group), name, "bits_per_byte", text, axis, titles))
+            found.append(_panel(_latest(group), name, BITS, text, axis, titles))
     return found
+
+
+def targets_of(row: Row, where: str = "") -> str:
+    started = row.get("start_token") == "every_window"
+    return row["targets"] + where + ", after a start token" * started
 
 
 def _latest(rows: list[Row]) -> list[Row]:
@@ -145,7 +147,12 @@ def _latest(rows: list[Row]) -> list[Row]:
 
 
 def _panel(
-    rows: list[Row], protocol: str, metric: str, targets: str, axis: str, titles: dict[RunKey, str]
+    rows: list[Row],
+    protocol: str,
+    metric: Metric,
+    targets: str,
+    axis: str,
+    titles: dict[RunKey, str],
 ) -> Panel:
     counts = {row["tokens"] for row in rows if row["status"] == "ok"}
     curves = grouped(rows, "run_key", "control")
@@ -180,20 +187,20 @@ def titles_of(rows: list[Row]) -> dict[RunKey, str]:
     return titles
 
 
-def _curve(rows: list[Row], axis: str, metric: str, title: str) -> Curve:
+def _curve(rows: list[Row], axis: str, metric: Metric, title: str) -> Curve:
     seeds = {row["lineage"] for row in rows}
     points: dict[int, float | str] = {}
     by_seed, bits = {}, {}
     for group in grouped(rows, axis):
         # A mean over only the seeds that gave a number would flatter.
-        x, failures = group[0][axis], [row["status"] for row in group if row["status"] != "ok"]
+        x, values = group[0][axis], [measured(row, metric) for row in group]
+        numbers = [value for value in values if not isinstance(value, str)]
+        failures = [value for value in values if isinstance(value, str)]
         if failures or len(group) < len(seeds):
             points[x] = failures[0] if failures else "seeds_missing"
             continue
-        total = math.fsum(row[metric] * row["tokens"] for row in group)
-        points[x] = total / sum(row["tokens"] for row in group)
-        by_seed[x] = [row[metric] for row in group]
-        if metric == "loss" and all(row.get("bits_per_byte") is not None for row in group):
+        points[x], by_seed[x] = statistics.fmean(numbers, [row["tokens"] for row in group]), numbers
+        if metric == LOSS and all(row.get("bits_per_byte") is not None for row in group):
             bits[x] = statistics.fmean(row["bits_per_byte"] for row in group)
     title += ", shuffled source" if rows[0].get("control") else ""
-    return Curve(title, rows, dict(sorted(points.items())), by_seed, bits)
+    return Curve(title, metric, rows, dict(sorted(points.items())), by_seed, bits)

@@ -13,7 +13,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from posemb.report.canvas import mark_training, plain_numbers
-from posemb.report.curves import METRICS, RATES, Curve, Panel
+from posemb.report.curves import Curve, Panel
+from posemb.report.metrics import LOSS
 from posemb.report.style import DASHES, style
 
 # For each protocol: its title, and what its x-axis counts.
@@ -70,11 +71,11 @@ def _plots(panel: Panel) -> list[Plot]:
             Plot(dataclasses.replace(panel, curves=order[a:b]), f"; {a + 1} to {b} of {len(order)}")
             for a, b in itertools.pairwise(edges)
         ]
-    values = [[panel.shown(max(v)) for v in curve.by_seed.values()] for curve in order]
+    values = [[panel.metric.shown(max(v)) for v in curve.by_seed.values()] for curve in order]
     worst = [max(some) for some in values if some]
     best = min((min(some) for some in values if some), default=0)
     near = [value for value in worst if value < NEAR * best]
-    if panel.metric == "loss" and len(near) > 1 and max(worst) > COLLAPSE * best:
+    if panel.metric == LOSS and len(near) > 1 and max(worst) > COLLAPSE * best:
         return [Plot(panel), Plot(panel, "; enlarged", max(near))]
     return [Plot(panel)]
 
@@ -109,10 +110,14 @@ def figure(found: list[Panel]) -> Figure:
 def draw_panel(axes: Axes, panel: Panel, looks: Looks, ceiling: float = math.inf) -> None:
     seen = []
     for curve in panel.curves:
-        values = [math.nan if isinstance(v, str) else panel.shown(v) for v in curve.points.values()]
+        values = [
+            math.nan if isinstance(v, str) else panel.metric.shown(v) for v in curve.points.values()
+        ]
         look = looks[curve.name]
         axes.plot(list(curve.points), values, markersize=6 if len(values) <= 8 else 4, **look)
-        lows, highs = ([panel.shown(f(v)) for v in curve.by_seed.values()] for f in (min, max))
+        lows, highs = (
+            [panel.metric.shown(f(v)) for v in curve.by_seed.values()] for f in (min, max)
+        )
         if len(curve.seeds) > 1:
             axes.vlines(list(curve.by_seed), lows, highs, look["color"], linewidth=1, alpha=0.7)
         seen += lows + highs
@@ -123,20 +128,18 @@ def draw_panel(axes: Axes, panel: Panel, looks: Looks, ceiling: float = math.inf
     for row, curve in enumerate(gaps):
         _draw_gap(axes, curve, 1 - spacing * (row + 0.9), looks[curve.name]["color"])
     stretch = 1 / (1 - spacing * (len(gaps) + 0.3)) if gaps else 1  # leaves room for those rows
-    if panel.metric not in RATES:
+    axes.set_ylabel(textwrap.fill(panel.metric.title, LEGEND_WIDTH))
+    if panel.metric.is_own:
+        low, high = axes.get_ylim()
+        axes.set_ylim(low, low + (high - low) * stretch)
+    elif not panel.metric.is_rate:
         low, high = min(seen, default=1), min(max(seen, default=10), ceiling, 1e100)
         room = max((high / low) ** 0.04, 1.005)
         low, high = low / room, high * room
-        axes.set(
-            yscale="log", ylim=(low, low * (high / low) ** stretch), ylabel=METRICS[panel.metric]
-        )
+        axes.set(yscale="log", ylim=(low, low * (high / low) ** stretch))
         axes.yaxis.set_major_locator(_locator(high / low))
     else:
-        axes.set(
-            ylim=(-0.04, 1.08 * stretch - 0.04),
-            yticks=[0, 0.25, 0.5, 0.75, 1],
-            ylabel=METRICS[panel.metric],
-        )
+        axes.set(ylim=(-0.04, 1.08 * stretch - 0.04), yticks=[0, 0.25, 0.5, 0.75, 1])
     ends = [*panel.axis, *panel.train_lengths]
     axes.set_xscale("log", base=2)
     axes.set_xlim(min(ends) / 1.2, max(ends) * 1.2)

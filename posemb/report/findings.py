@@ -10,10 +10,10 @@ from etils.epath import Path
 from posemb.errors import UsageError, require, suggest
 from posemb.report.cautions import cautions
 from posemb.report.comparison import Comparison, choose_baseline, compare
-from posemb.report.curves import METRICS, panels
+from posemb.report.curves import panels
 from posemb.report.load import load
 from posemb.report.samples import Samples
-from posemb.report.sheets import Sheet, models_sheet, sheets_of
+from posemb.report.sheets import Table, models_table, tables_of
 from posemb.report.verdicts import TOLERANCE
 from posemb.runs.results import DOCUMENTS, RESULTS, Row
 from posemb.text import printable
@@ -31,16 +31,13 @@ class Findings:
         return self.tables[RESULTS.name]
 
     @functools.cached_property
-    def sections(self) -> list[tuple[str, list[Sheet]]]:
+    def sections(self) -> list[tuple[str, list[Table]]]:
         """One for each comparison, then the models."""
         found = [
-            (
-                f"{one.panel.protocol}, {METRICS[one.panel.metric]}, {one.panel.caption}",
-                sheets_of(one, self.tolerance),
-            )
+            (f"{one.panel.title}, {one.panel.caption}", tables_of(one, self.tolerance))
             for one in self.comparisons
         ]
-        return [*found, ("Models", [models_sheet(self.comparisons)])]
+        return [*found, ("Models", [models_table(self.comparisons)])]
 
 
 def findings_of(
@@ -58,7 +55,7 @@ def findings_of(
     tables = loaded.tables
     samples = Samples(tables[DOCUMENTS.name])
     comparisons = [
-        compare(panel, samples, loaded.facts, baseline, tolerance)
+        compare(panel, samples, loaded.metadata, baseline, tolerance)
         for panel in panels(tables[RESULTS.name])
     ]
     if not any(choose_baseline(one.panel, baseline) for one in comparisons):

@@ -5,15 +5,13 @@ import functools
 import re
 from collections.abc import Iterable
 
+from posemb.intervals import Lineage
 from posemb.runs.results import Row
-
-# All that tells apart the runs of one label, oldest first: a run's own seed comes last.
-Lineage = tuple[int | str, ...]
 
 # In the order that they are written. A file's name may hold any of these words, and comes last.
 VARIANT = re.compile(
-    r"(?P<own>(?P<changes>.*?)(?: step=(?P<step>[0-9]+))?(?: split=\w+)?(?: start_token)?)"
-    r"(?P<text> eval_source=.*)?",
+    r"(?P<own>(?P<changes>.*?)(?: step=(?P<step>[0-9]+))?"
+    r"(?P<split>(?: split=\w+)?(?: start_token)?))(?P<text> eval_source=.*)?",
     re.DOTALL,
 )
 
@@ -27,9 +25,10 @@ class RunKey:
     name: str  # the label, less its hash
     options: frozenset[str]  # of the method, those that the label shows
     changes: str  # to the method, the mask or the precision
-    step: int | None  # if the run was unfinished
+    step: int | None  # of an earlier checkpoint, or an unfinished run
     text: str  # the words that name data.eval_source
     without_text: str  # the variant's other words
+    without_step: str  # the variant, as the finished run has it
 
     @property
     def as_trained(self) -> bool:
@@ -49,6 +48,7 @@ def parse(label: str, variant: str = "") -> RunKey:
         step=int(words["step"]) if words["step"] else None,
         text=(words["text"] or "")[1:],
         without_text=words["own"][1:],
+        without_step=(words["changes"] + words["split"] + (words["text"] or ""))[1:],
     )
 
 
@@ -62,4 +62,5 @@ def keyed(rows: Iterable[Row], ancestry: Lineage = ()) -> list[Row]:
 
 def stored(rows: Iterable[Row]) -> list[Row]:
     """Keyed rows, as a file takes them."""
-    return [{c: v for c, v in row.items() if c not in ("run_key", "lineage")} for row in rows]
+    added = ("run_key", "lineage", "own_metrics")
+    return [{c: v for c, v in row.items() if c not in added} for row in rows]

@@ -8,14 +8,25 @@ from collections.abc import Sequence
 from etils.epath import Path
 
 from posemb.errors import UsageError, require
+from posemb.intervals import Lineage
 from posemb.report.curves import grouped
-from posemb.report.facts import Facts, FactsOfRuns, ancestry, facts_of, unequal_settings
-from posemb.report.keys import Lineage, keyed
+from posemb.report.keys import keyed
+from posemb.report.metadata import (
+    MetadataOfRuns,
+    RunMetadata,
+    ancestry,
+    metadata_of,
+    unequal_settings,
+)
+from posemb.report.metrics import with_own_metrics
 from posemb.report.samples import COLUMNS
+from posemb.report.training import TRAINING, pooled, validations
+from posemb.runs.metrics import Metrics
 from posemb.runs.provenance import read_provenance
 from posemb.runs.results import (
     DISTANCES,
     DOCUMENTS,
+    EVALUATOR_METRICS,
     FIGURES,
     PLAIN,
     POSITIONS,
@@ -33,15 +44,16 @@ OF_A_RUN = ("run", "seed", "lineage", "unequal", "parent")
 @dataclasses.dataclass(frozen=True)
 class Loaded:
     tables: dict[str, list[Row]]  # merged, by file name
-    facts: FactsOfRuns
+    metadata: MetadataOfRuns
     absent: list[str]  # runs that have no results
 
 
 def load(runs: Sequence[Path]) -> Loaded:
     provenances = [read_provenance(run) for run in runs]
     tables: dict[str, list[Row]] = {table.name: [] for table in TABLES}
-    facts: dict[str, dict[Lineage, Facts]] = collections.defaultdict(dict)
+    metadata: dict[str, dict[Lineage, RunMetadata]] = collections.defaultdict(dict)
     absent, diverged = [], []
+    logged: list[Row] = []
     owners: dict[tuple[object, ...], Path] = {}
     for run, provenance, unequal in zip(
         runs, provenances, unequal_settings(provenances), strict=True
@@ -52,7 +64,9 @@ def load(runs: Sequence[Path]) -> Loaded:
         names = {column: printable(name) for column, name in names.items()}
         # Results first: an evaluation that is under way writes them last.
         own = {t.name: keyed((row | names for row in t.read(run)), before) for t in TABLES}
-        results = own[RESULTS.name]
+        results = own[RESULTS.name] = with_own_metrics(
+            own[RESULTS.name], own[EVALUATOR_METRICS.name]
+        )
         own[DOCUMENTS.name] = _documents_behind(results, own[DOCUMENTS.name], run)
         for name, rows in own.items():
             tables[name] += rows
@@ -66,14 +80,28 @@ def load(runs: Sequence[Path]) -> Loaded:
                 )
             owners[place] = run
         if results:
-            found = facts[results[0]["label"]][results[0]["lineage"]] = facts_of(run, provenance)
+            first, records = results[0], Metrics(run).read()
+            found = metadata[first["label"]][first["lineage"]] = metadata_of(provenance, records)
+            logged += validations(first, records)
             diverged += results[:1] * found.diverged
         else:
             absent.append(names["run"])
-    require(facts, "None of these runs has results. Finish one with `posemb train`.")
+    require(metadata, "None of these runs has results. Finish one with `posemb train`.")
     for table in (RESULTS, POSITIONS, DISTANCES):
         tables[table.name] += _rows_for_diverged(table, tables[table.name], diverged)
-    return Loaded(tables, dict(facts), absent)
+    tables[TRAINING.name] = pooled(tables[RESULTS.name], logged, metadata)
+    return Loaded(tables, dict(metadata), absent)
+
+
+def tables_of_run(run: Path) -> dict[str, list[Row]]:
+    """What one run's figures need, unchecked."""
+    tables = {table.name: keyed(table.read(run)) for table in TABLES if table is not DOCUMENTS}
+    results = with_own_metrics(tables[RESULTS.name], tables[EVALUATOR_METRICS.name])
+    if results and (records := Metrics(run).read()):
+        first = results[0]
+        metadata = {first["label"]: {first["lineage"]: metadata_of(read_provenance(run), records)}}
+        tables[TRAINING.name] = pooled(results, list(validations(first, records)), metadata)
+    return tables | {RESULTS.name: results}
 
 
 def _documents_behind(results: list[Row], documents: list[Row], run: Path) -> list[Row]:

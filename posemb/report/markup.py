@@ -1,10 +1,11 @@
-"""Sheets as Markdown and as LaTeX. Names stay text in both."""
+"""Tables as Markdown and as LaTeX. Names stay text in both."""
 
-import dataclasses
 import re
 from collections.abc import Sequence
 
-from posemb.report.sheets import Sheet
+import jinja2
+
+from posemb.report.sheets import Table
 
 LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -33,19 +34,19 @@ def markdown_text(text: str) -> str:
     return re.sub(special, r"\\\g<0>", _one_line(text))
 
 
-def markdown_table(sheet: Sheet) -> str:
-    rule = ["---" if n in sheet.words else "--:" for n in range(len(sheet.header))]
-    header, *rows = ([*map(markdown_text, row)] for row in (sheet.header, *sheet.rows))
+def markdown_table(table: Table) -> str:
+    rule = ["---" if n in table.words else "--:" for n in range(len(table.header))]
+    header, *rows = ([*map(markdown_text, row)] for row in (table.header, *table.texts()))
     return "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
 
 
-def markdown(cautions: Sequence[str], sections: Sequence[tuple[str, Sequence[Sheet]]]) -> str:
+def markdown(cautions: Sequence[str], sections: Sequence[tuple[str, Sequence[Table]]]) -> str:
     parts = ["".join(f"- {markdown_text(line)}\n" for line in cautions)]
-    for title, sheets in sections:
+    for title, tables in sections:
         parts.append(f"## {markdown_text(title)}\n")
-        for sheet in sheets:
-            parts += [f"### {markdown_text(sheet.title)}\n"] * (sheet.title != title)
-            parts += [f"{markdown_text(sheet.note)}\n", markdown_table(sheet)]
+        for table in tables:
+            parts += [f"### {markdown_text(table.title)}\n"] * (table.title != title)
+            parts += [f"{markdown_text(table.note)}\n", markdown_table(table)]
     return "\n".join(filter(None, parts))
 
 
@@ -54,25 +55,15 @@ def latex_text(text: str) -> str:
     return re.sub(r"(?:^|(?<=[ }]))-(?=\d)", "$-$", escaped)
 
 
-def _latex_table(title: str, sheet: Sheet) -> str:
-    rows = [sheet.header, *sheet.rows]
-    header, *body = (" & ".join(map(latex_text, row)) + r" \\" for row in rows)
-    columns = "".join("l" if n in sheet.words else "r" for n in range(len(sheet.header)))
-    lines = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *body]
-    lines += [r"\bottomrule", r"\end{tabular}"]
-    if sum(max(map(len, column)) + 2 for column in zip(*rows, strict=True)) > PAGE_CHARACTERS:
-        lines = [r"\resizebox{\linewidth}{!}{%", *lines[:-1], lines[-1] + "}"]
-    caption = latex_text(". ".join(dict.fromkeys([sheet.title, title, sheet.note])))
-    opening = [r"\begin{table}[htbp]", r"\centering\small", rf"\caption{{{caption}}}"]
-    return "\n".join([*opening, *lines, r"\end{table}", ""])
+def _is_wide(rows: Sequence[Sequence[str]]) -> bool:
+    return sum(max(map(len, column)) + 2 for column in zip(*rows, strict=True)) > PAGE_CHARACTERS
 
 
-def latex(cautions: Sequence[str], sections: Sequence[tuple[str, Sequence[Sheet]]]) -> str:
-    notes = ["Needs the packages booktabs and graphicx.", *cautions]
-    tables = [
-        _latex_table(title, dataclasses.replace(sheet, rows=sheet.rows[first : first + PAGE_ROWS]))
-        for title, sheets in sections
-        for sheet in sheets
-        for first in range(0, len(sheet.rows), PAGE_ROWS)
-    ]
-    return "\n".join(["".join(f"% {_one_line(note)}\n" for note in notes), *tables])
+def latex(cautions: Sequence[str], sections: Sequence[tuple[str, Sequence[Table]]]) -> str:
+    # Jinja's own delimiters are full of braces, as LaTeX is.
+    loader = jinja2.PackageLoader("posemb.report", ".")
+    templates = jinja2.Environment("<%", "%>", "<<", ">>", loader=loader, trim_blocks=True)
+    templates.filters |= {"tex": latex_text, "one_line": _one_line}
+    return templates.get_template("tables.tex.jinja").render(
+        cautions=cautions, sections=sections, is_wide=_is_wide, page_rows=PAGE_ROWS
+    )

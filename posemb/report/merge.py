@@ -11,13 +11,14 @@ from posemb.report import markup, pictures, records
 from posemb.report.findings import Findings, findings_of
 from posemb.report.keys import stored
 from posemb.report.page import page
+from posemb.report.training import TRAINING
 from posemb.report.verdicts import TOLERANCE
 from posemb.runs.results import RESULTS, TABLES, Table
 from posemb.text import printable
 
 PAGE = "report.html"
 SCORES, VERDICTS = Table("scores.csv", {}, ()), Table("verdicts.csv", {}, ())
-FILES = (PAGE, "tables.md", "tables.tex", *(table.name for table in (*TABLES, SCORES, VERDICTS)))
+FILES = (PAGE, "tables.md", "tables.tex", *(t.name for t in (*TABLES, TRAINING, SCORES, VERDICTS)))
 SWEEP_FILE, TUNING = "sweep.json", "tuning"
 
 
@@ -73,7 +74,7 @@ def report(
     check_destination(out)
     found = findings_of(runs, baseline, tolerance, missing)
     drawn = pictures.pictures(found.tables, found.comparisons, ("png", "pdf"))
-    tables = [(table, stored(found.tables[table.name])) for table in TABLES]
+    tables = [(table, stored(found.tables[table.name])) for table in (*TABLES, TRAINING)]
     tables.append((SCORES, list(records.scores(found.comparisons))))
     tables.append((VERDICTS, list(records.verdicts(found.comparisons, tolerance))))
     texts = {

@@ -2,6 +2,8 @@
 
 import base64
 from collections.abc import Sequence
+from itertools import zip_longest
+from typing import Any
 
 import jinja2
 
@@ -13,6 +15,7 @@ CAPTIONS = {
     "curves": "Scores against length. Whiskers span the seeds; the tables give the intervals.",
     "positions": "Loss by position in one long window. Each bin holds other tokens.",
     "distances": "Exact match by how far back the answer lies.",
+    "training": "Loss at each length against tokens seen. training.csv has the numbers.",
     "verdicts": "Bars are what the intervals show; lines are what they do not rule out.",
     "differences": "Every length's paired difference from the baseline.",
     "context": "What each length saves against each control, with 95% intervals.",
@@ -34,19 +37,21 @@ def page(title: str, findings: Findings, pictures: Sequence[Picture]) -> str:
             for picture in some
         ]
 
-    inner = [p for p in pictures if p.name in (*OF_ATTENTION, "receptive_field")]
-    outer = [p for p in pictures if p.comparison is None and p not in inner]
-    own = [[p for p in pictures if p.comparison is one] for one in findings.comparisons]
-    sections = [
-        {"title": name, "sheets": sheets, "images": images(some)}
-        for (name, sheets), some in zip(findings.sections, [*own, []], strict=True)
-    ]
-    sections.insert(0, {"title": "Curves", "images": images(outer[:1])})
-    sections += [
-        {"title": name, "images": images(some)}
-        for name, some in (("Within a window", outer[1:]), ("Inside the models", inner))
-        if some
-    ]
+    def named(*names: str) -> list[dict[str, str]]:
+        return images([picture for picture in pictures if picture.name in names])
+
+    sections: list[dict[str, Any]] = [{"title": "Curves", "images": named("curves")}]
+    for (name, tables), one in zip_longest(findings.sections, findings.comparisons):
+        own = images([picture for picture in pictures if one and picture.comparison is one])
+        link = one and one.panel.title
+        sections.append({"title": name, "link": link, "tables": tables, "images": own})
+    inner = named(*OF_ATTENTION, "receptive_field")
+    others = {
+        "Over training": named("training"),
+        "Within a window": named("positions", "distances"),
+        "Inside the models": inner,
+    }
+    sections += [{"title": name, "images": some} for name, some in others.items() if some]
     loader = jinja2.PackageLoader("posemb.report", ".")
     templates = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
     return templates.get_template("page.html").render(

@@ -8,27 +8,27 @@ from etils.epath import Path
 from matplotlib.figure import Figure
 
 from posemb import hosts
-from posemb.report import canvas, charts, figures, insides
+from posemb.report import canvas, charts, diagnostics, figures, training
 from posemb.report.comparison import Comparison
 from posemb.report.curves import panels
-from posemb.report.keys import keyed
+from posemb.report.load import tables_of_run
 from posemb.runs import results
-from posemb.runs.results import DOCUMENTS, TABLES, Row
+from posemb.runs.results import Row
 from posemb.storage import children, write_bytes
 
 Tables = Mapping[str, list[Row]]  # keyed, by file name
 OF_ATTENTION = {
-    "attention": insides.mass,
-    "entropy": insides.entropy,
-    "bias": insides.bias,
-    "decay": insides.decay,
+    "attention": diagnostics.mass,
+    "entropy": diagnostics.entropy,
+    "bias": diagnostics.bias,
+    "decay": diagnostics.decay,
 }
 OF_COMPARISON = {
     "verdicts": charts.verdicts,
     "differences": charts.differences,
     "context": charts.context,
 }
-NAMES = ("curves", "positions", "distances", *OF_ATTENTION, "receptive_field")
+NAMES = ("curves", "positions", "distances", "training", *OF_ATTENTION, "receptive_field")
 IN_A_RUN = re.compile(rf"({'|'.join(NAMES)})\.png")
 IN_A_REPORT = re.compile(rf"({'|'.join(NAMES)}|({'|'.join(OF_COMPARISON)})(_[0-9]+)?)\.(png|pdf)")
 
@@ -47,9 +47,13 @@ def _of_tables(tables: Tables) -> Iterator[tuple[str, Figure | None]]:
     ):
         if found := panels(tables.get(table.name, []), protocol):
             yield name, figures.figure(found)
+    yield "training", training.figure(tables.get(training.TRAINING.name, []))
     for name, draw in OF_ATTENTION.items():
         yield name, draw(tables.get(results.ATTENTION.name, []))
-    yield "receptive_field", insides.receptive_field(tables.get(results.RECEPTIVE_FIELD.name, []))
+    yield (
+        "receptive_field",
+        diagnostics.receptive_field(tables.get(results.RECEPTIVE_FIELD.name, [])),
+    )
 
 
 def pictures(
@@ -83,12 +87,12 @@ def drawn_in(folder: Path, names: re.Pattern[str]) -> list[Path]:
 
 def draw_run(folder: Path) -> None:
     """Leaves no figure but those of the tables as they now are."""
-    found = pictures({t.name: keyed(t.read(folder)) for t in TABLES if t is not DOCUMENTS})
+    found = pictures(tables_of_run(folder))
 
     def remove_others() -> None:
         for path in drawn_in(folder, IN_A_RUN):
             if all(path.stem != picture.name for picture in found):
                 path.unlink()
 
-    hosts.by_first(remove_others)
+    hosts.on_host_zero(remove_others)
     write_pictures(folder, found)

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from posemb.intervals import Estimate
 from posemb.report.comparison import Comparison, Entry
-from posemb.report.intervals import Estimate
 from posemb.report.verdicts import Reach
 from posemb.runs.results import Row
 
@@ -21,6 +21,7 @@ def _who(comparison: Comparison, entry: Entry) -> Row:
     return (
         {"model": entry.curve.title}
         | {name: first[name] for name in ("label", "method", "variant", "mask", "train_length")}
+        | ({"mask": "unknown"} if entry.runs[0].outside else {})
         | {"seeds": len(entry.runs), "diverged": sum(run.diverged for run in entry.runs)}
         | {"parameters": entry.runs[0].parameters, "tokens_per_second": entry.tokens_per_second}
         | {"protocol": panel.protocol, "targets": panel.targets}
@@ -34,7 +35,7 @@ def scores(comparisons: Sequence[Comparison]) -> Iterator[Row]:
             for length, point in entry.curve.points.items():
                 gains = entry.verdict.gains.get(length) if entry.verdict else None
                 row = _who(comparison, entry)
-                row |= {"metric": comparison.panel.metric, "length": length}
+                row |= {"metric": comparison.panel.metric.name, "length": length}
                 row |= {"status": point if isinstance(point, str) else "ok"}
                 row |= columns("score", entry.scores.get(length))
                 row |= {"score": None if isinstance(point, str) else point}
@@ -45,7 +46,11 @@ def scores(comparisons: Sequence[Comparison]) -> Iterator[Row]:
                 row |= {"unequal": ", ".join(entry.unequal)}
                 for name in (*GAINS, "repeat_loss"):
                     row |= columns(name, getattr(gains, name, None))
-                yield row | columns("source_gain", entry.source_gains.get(length))
+                row |= columns("source_gain", entry.source_gains.get(length))
+                yield row | {
+                    "better": comparison.panel.metric.better,
+                    "unknown": ", ".join(entry.unknown),
+                }
 
 
 def verdicts(comparisons: Sequence[Comparison], tolerance: float) -> Iterator[Row]:
@@ -59,4 +64,4 @@ def verdicts(comparisons: Sequence[Comparison], tolerance: float) -> Iterator[Ro
                 row[f"{name}_to"] = getattr(reach, "shown", None)
                 row[f"{name}_at_most"] = getattr(reach, "possible", None)
                 row[f"{name}_status"] = "ok" if known else reach
-            yield row
+            yield row | {"controls": ", ".join(found.controls)}

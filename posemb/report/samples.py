@@ -1,12 +1,13 @@
-"""Finds the rows of documents.csv behind a curve's point."""
+"""Finds the documents behind a curve's point."""
 
 import functools
 import math
 
 import numpy as np
 
-from posemb.report.curves import RATES, Curve, grouped
-from posemb.report.intervals import Sample
+from posemb.intervals import Sample
+from posemb.report.curves import Curve, grouped
+from posemb.report.metrics import ACCURACY, EXACT_MATCH
 from posemb.runs.results import DOCUMENTS, PLAIN, Row
 
 # For each figure: the columns of its totals and of its weights, and what divides the totals.
@@ -27,6 +28,25 @@ class Samples:
             for units in grouped(documents, *KEY)
         }
         self.of = functools.cache(self._of)  # every rival asks for the baseline's
+        self.score = functools.cache(self._score)
+
+    def _score(self, curve: Curve, length: int) -> Sample | None:
+        """Of the curve's metric. An evaluator's own counts may differ between seeds."""
+        if not curve.metric.is_own:
+            return self.of(curve, length, curve.metric.name)
+        if length not in curve.by_seed:
+            return None
+        found = [row["own_metrics"][curve.metric] for row in _seeds_at(curve, length)]
+        if len(set(map(len, found))) > 1:
+            return None
+        sums = np.array([[(unit["total"], unit["count"]) for unit in units] for units in found])
+        return Sample(curve.seeds, sums[..., 0], sums[..., 1], signed=True)
+
+    def lacks(self, curve: Curve, length: int, condition: str) -> bool:
+        """Whether the model cannot have this control, however much memory there is."""
+        asked = [row | {"condition": condition} for row in _seeds_at(curve, length)]
+        found = [self._units.get(tuple(row[c] for c in KEY)) for row in asked]
+        return all(units and units[0]["status"] == "unsupported" for units in found)
 
     def units(self, curve: Curve, length: int, condition: str = PLAIN) -> list[list[Row]]:
         """For each seed, or none unless every seed has them."""
@@ -35,7 +55,7 @@ class Samples:
         asked = {"condition": condition} | (
             {"protocol": "shuffled_source"} if curve.control else {}
         )
-        rows = sorted((r for r in curve.rows if r["length"] == length), key=lambda r: r["lineage"])
+        rows = _seeds_at(curve, length)
         found = [self._units.get(tuple((row | asked)[c] for c in KEY), []) for row in rows]
         whole = all(len(units) == len(found[0]) > 0 for units in found)
         return found if whole and all(units[0]["status"] == "ok" for units in found) else []
@@ -46,4 +66,10 @@ class Samples:
             return None
         totals = np.array([[unit[total] for unit in units] for units in found], float)
         weights = np.array([unit[weight] for unit in found[0]], float)
-        return Sample(curve.seeds, totals / scale, weights, figure in RATES)
+        return Sample(
+            curve.seeds, totals / scale, weights, figure in (EXACT_MATCH.name, ACCURACY.name)
+        )
+
+
+def _seeds_at(curve: Curve, length: int) -> list[Row]:
+    return sorted((r for r in curve.rows if r["length"] == length), key=lambda r: r["lineage"])

@@ -1,36 +1,68 @@
-"""A report's tables in words, ready for any format."""
+"""A report's tables. They hold numbers until a format asks for their text."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from matplotlib.ticker import EngFormatter
 
+from posemb.intervals import NO_INTERVAL, Estimate
 from posemb.report.comparison import Comparison, Entry
-from posemb.report.curves import METRICS, RATES, Panel
-from posemb.report.intervals import NO_INTERVAL, Estimate
+from posemb.report.curves import Panel
 from posemb.report.keys import RunKey
+from posemb.report.metrics import ACCURACY, BITS, Metric
 from posemb.report.verdicts import LEAST_GAIN, Reach
+from posemb.runs.results import WINDOWED
 
-UNITS = {"loss": "nats per target", "bits_per_byte": "bits per byte"}
+UNKNOWN = "unknown"
+
+
+class Number(NamedTuple):
+    value: float | Estimate | None
+    text: Callable[[float], str] = "{:,.0f}".format
+
+    def parts(self) -> tuple[str, str]:
+        """The value's text, and its interval's."""
+        found, text = self
+        if not isinstance(found, Estimate):
+            return "" if found is None else text(found), ""
+        ends = f"{text(found.low)}, {text(found.high)}" if found.bounded else NO_INTERVAL
+        return text(found.value), f"[{ends}]"
+
+    def __str__(self) -> str:
+        return " ".join(self.parts()).rstrip()
+
+
+Cell = Number | str  # in a column of numbers, words say why there is none
 
 
 @dataclasses.dataclass(frozen=True)
-class Sheet:
+class Table:
     title: str
     note: str
     header: list[str]
-    rows: list[list[str]]
-    words: tuple[int, ...] = (0,)  # the columns that align left
+    rows: Sequence[Sequence[Cell]]
+    words: tuple[int, ...] = (0,)  # the columns that hold no numbers, and align left
     brief: bool = False  # whether the terminal shows it too
+    key: str = ""  # its name in wandb
+
+    def texts(self) -> list[list[str]]:
+        return [[str(cell) for cell in row] for row in self.rows]
 
 
-def score_text(panel: Panel, value: float) -> str:
-    if panel.metric in RATES:
-        return f"{math.floor(1000 * value + 1e-9) / 10}%"  # only a perfect score reads 100
-    shown = panel.shown(value)
-    digits = 3 if panel.metric == "bits_per_byte" else 2
-    return f"{shown:.{digits}f}" if shown < 1e6 else f"{shown:.2e}"
+def score(metric: Metric, found: float | Estimate) -> Number:
+    def text(value: float) -> str:
+        if metric.is_own:
+            return f"{value:.5g}"
+        if metric.is_rate:
+            return f"{math.floor(1000 * value + 1e-9) / 10}%"  # only a perfect score reads 100
+        return f"{value:.{3 if metric == BITS else 2}f}" if value < 1e6 else f"{value:.2e}"
+
+    if isinstance(found, Estimate):
+        return Number(Estimate(*map(metric.shown, found)), text)
+    return Number(metric.shown(found), text)
 
 
 def signed(value: float, digits: int = 3) -> str:
@@ -40,21 +72,24 @@ def signed(value: float, digits: int = 3) -> str:
     return f"{value:+.{max(digits, math.ceil(-math.log10(min(abs(value), 1)) - 0.3))}f}"
 
 
-def with_interval(found: Estimate | None, text: Callable[[float], str] = signed) -> str:
-    if found is None:
-        return ""
-    if not found.bounded:
-        return f"{text(found.value)} [{NO_INTERVAL}]"
-    return f"{text(found.value)} [{text(found.low)}, {text(found.high)}]"
+_nats = functools.partial(Number, text=signed)
 
 
-def reach_text(reach: Reach | str, trained: int) -> list[str]:
+def gap(metric: Metric, found: float | Estimate | None) -> Number:
+    """A difference in this metric."""
+    if metric.is_rate:
+        return Number(found, lambda value: signed(100 * value, 1))
+    return Number(found, "{:+.3g}".format if metric.is_own else signed)
+
+
+def _reach(reach: Reach | str, trained: int) -> list[Cell]:
     if isinstance(reach, str):
         return [reach, ""]
-    return [f"{n:,} ({n / trained:.3g}x)" for n in (reach.shown, reach.possible)]
+    lengths = reach.shown, reach.possible
+    return [Number(length, lambda n: f"{n:,} ({n / trained:.3g}x)") for length in lengths]
 
 
-def sheets_of(comparison: Comparison, tolerance: float) -> list[Sheet]:
+def tables_of(comparison: Comparison, tolerance: float) -> list[Table]:
     found = [
         _verdicts(comparison, tolerance),
         _differences(comparison),
@@ -62,71 +97,73 @@ def sheets_of(comparison: Comparison, tolerance: float) -> list[Sheet]:
         _context(comparison),
         _source_use(comparison),
     ]
-    return [sheet for sheet in found if sheet.rows]
+    return [table for table in found if table.rows]
 
 
 def _lengths(panel: Panel, lengths: Sequence[int]) -> list[str]:
     return [f"{n:,}{' (trained)' * (n in panel.train_lengths)}" for n in lengths]
 
 
-def _rounded(count: float | None) -> str:
-    return EngFormatter(sep="")(float(f"{count:.3g}")) if count else ""
+def _rounded(count: float) -> str:
+    return EngFormatter(sep="")(float(f"{count:.3g}"))
 
 
-def _scores(comparison: Comparison) -> Sheet:
+def _scores(comparison: Comparison) -> Table:
     panel = comparison.panel
 
-    def cell(entry: Entry, length: int) -> str:
+    def cell(entry: Entry, length: int) -> Cell:
         point = entry.curve.points.get(length, "")
         if isinstance(point, str):
             return entry.curve.why_not(length)
-        found = with_interval(entry.scores.get(length), lambda v: score_text(panel, v))
-        return found or score_text(panel, point)
+        return score(panel.metric, entry.scores.get(length, point))
 
-    return Sheet(
-        f"{METRICS[panel.metric].capitalize()} by length",
+    return Table(
+        f"{panel.metric.heading} by length",
         f"With 95% intervals over {comparison.units} and seeds, best first by the longest length. "
         "All models share much of that width, so compare by the paired differences.",
         ["model", "seeds", "parameters", "tokens/s", *_lengths(panel, panel.axis)],
         [
             [
                 e.curve.title,
-                str(len(e.runs)),
-                *map(_rounded, (e.runs[0].parameters, e.tokens_per_second)),
+                Number(len(e.runs)),
+                UNKNOWN if e.runs[0].outside else Number(e.runs[0].parameters, _rounded),
+                Number(e.tokens_per_second, _rounded),
                 *(cell(e, n) for n in panel.axis),
             ]
             for e in comparison.entries
         ],
+        key=f"{'own_metric' if panel.metric.is_own else panel.metric.title} by length".replace(
+            " ", "_"
+        ),
     )
 
 
-def _differences(comparison: Comparison) -> Sheet:
+def _differences(comparison: Comparison) -> Table:
     panel, baseline = comparison.panel, comparison.baseline
     within = [n for n in panel.axis if n <= baseline.curve.train_length]
     lengths = sorted({*within[-1:], panel.axis[-1]})
-    text = (lambda v: signed(100 * v, 1)) if panel.metric in RATES else signed
-    flagged = any(entry.unequal for entry in comparison.rivals)
+    flags = [c for c in ("unequal", "unknown") if any(getattr(e, c) for e in comparison.rivals)]
     header = ["model"]
     for name in _lengths(panel, lengths):
         header += [name, "reading"]
     rows = []
     for entry in comparison.rivals:
-        row = [entry.curve.title]
+        row: list[Cell] = [entry.curve.title]
         for n in lengths:
-            row += [with_interval(entry.differences.get(n), text), comparison.reading(entry, n)]
-        rows.append(row + [", ".join(entry.unequal)] * flagged)
-    unit = UNITS.get(panel.metric, f"points of {METRICS[panel.metric]}")
-    return Sheet(
+            row += [gap(panel.metric, entry.differences.get(n)), comparison.reading(entry, n)]
+        rows.append([*row, *(", ".join(getattr(entry, flag)) for flag in flags)])
+    return Table(
         f"Differences from {baseline.curve.title}",
-        f"In {unit}, with paired 95% intervals over {comparison.units} and seeds.",
-        header + ["unequal"] * flagged,
+        f"In {panel.metric.unit}, with paired 95% intervals over {comparison.units} and seeds.",
+        header + flags,
         rows,
-        words=(*range(0, len(header), 2), len(header)),
-        brief=panel.metric != "accuracy",
+        words=(*range(0, len(header), 2), len(header), len(header) + 1),
+        brief=panel.metric != ACCURACY,
+        key="differences",
     )
 
 
-def _verdicts(comparison: Comparison, tolerance: float) -> Sheet:
+def _verdicts(comparison: Comparison, tolerance: float) -> Table:
     verdicts = comparison.verdicts
     controlled = comparison.panel.protocol == "fixed_targets"
     note = (
@@ -138,76 +175,82 @@ def _verdicts(comparison: Comparison, tolerance: float) -> Sheet:
         "three: the training length, a window of that length, and an older half from another "
         "document. "
     )
+    header = ["model", "seeds", "stable to", "at most"]
+    header += ["uses context to", "at most"] * controlled
+    header += ["controls"] * any(one.lacks_a_control for one in verdicts)
     rows = []
     for one in verdicts:
         trained = one.curve.train_length
-        reaches = [*reach_text(one.stable, trained), *reach_text(one.uses_context, trained)]
-        rows.append([one.curve.title, str(len(one.curve.seeds)), *reaches[: 2 + 2 * controlled]])
-    return Sheet(
-        "Verdicts",
-        note + "A verdict needs the whole 95% interval; 'at most' is what it does not rule out.",
-        ["model", "seeds", "stable to", "at most", *["uses context to", "at most"] * controlled],
-        rows,
-        brief=True,
-    )
+        row: list[Cell] = [one.curve.title, Number(len(one.curve.seeds))]
+        row += [*_reach(one.stable, trained), *_reach(one.uses_context, trained)]
+        rows.append([*row, ", ".join(one.controls)][: len(header)])
+    note += (
+        "controls" in header
+    ) * "A model that cannot have both controls is held to those listed. "
+    note += "A verdict needs the whole 95% interval; 'at most' is what it does not rule out."
+    return Table("Verdicts", note, header, rows, words=(0, 6), brief=True, key="verdicts")
 
 
-def _context(comparison: Comparison) -> Sheet:
-    rows = [
+def _context(comparison: Comparison) -> Table:
+    rows: list[list[Cell]] = [
         [
             one.curve.title,
-            f"{length:,}",
-            *map(with_interval, (gains.over_training, gains.over_window, gains.over_swapped)),
-            with_interval(gains.repeat_loss, "{:.3f}".format),
-            with_interval(gains.repeat_over_window),
+            Number(length),
+            _nats(gains.over_training),
+            _nats(gains.over_window) if WINDOWED in gains.controls else "unsupported",
+            _nats(gains.over_swapped),
+            Number(gains.repeat_loss, "{:.3f}".format),
+            _nats(gains.repeat_over_window),
         ]
         for one in comparison.verdicts
         for length, gains in one.gains.items()
-        if gains.over_window
+        if gains.over_window or gains.tests
     ]
     counts = [g.repeat_targets for one in comparison.verdicts for g in one.gains.values()]
     against = ["against training length", "against window", "against swapped"]
-    return Sheet(
+    return Table(
         "What more context saves",
         "In nats per target, with paired 95% intervals. Far repeats are the targets (up to "
         f"{max(counts, default=0):,}) that end an n-gram last seen over a training length back.",
         ["model", "length", *against, "loss on far repeats", "far repeats, against window"],
         rows,
+        key="what_more_context_saves",
     )
 
 
-def _source_use(comparison: Comparison) -> Sheet:
+def _source_use(comparison: Comparison) -> Table:
     axis = comparison.panel.axis
-    return Sheet(
+    return Table(
         "What the true source saves over a shuffled one",
         f"In nats per target, with paired 95% intervals over {comparison.units} and seeds.",
         ["model", *_lengths(comparison.panel, axis)],
         [
-            [entry.curve.title, *(with_interval(entry.source_gains.get(n)) for n in axis)]
+            [entry.curve.title, *(_nats(entry.source_gains.get(n)) for n in axis)]
             for entry in comparison.entries
             if entry.source_gains
         ],
         brief=True,
+        key="what_the_true_source_saves_over_a_shuffled_one",
     )
 
 
-def models_sheet(comparisons: Sequence[Comparison]) -> Sheet:
-    rows: dict[RunKey, list[str]] = {}
+def models_table(comparisons: Sequence[Comparison]) -> Table:
+    rows: dict[RunKey, list[Cell]] = {}
     for entry in (entry for one in comparisons for entry in one.entries):
-        runs, curve = entry.runs, entry.curve
+        runs, curve, outside = entry.runs, entry.curve, entry.runs[0].outside
         rows[curve.key] = rows.get(curve.key) or [
             curve.title,
-            str(len(runs)),
-            str(sum(run.diverged for run in runs)),
-            f"{runs[0].parameters:,}",
-            f"{curve.train_length:,}",
-            next((f"{run.tokens:,}" for run in runs if run.tokens), ""),
-            f"{entry.tokens_per_second:,.0f}" if entry.tokens_per_second else "",
+            Number(len(runs)),
+            Number(sum(run.diverged for run in runs)),
+            UNKNOWN if outside else Number(runs[0].parameters),
+            Number(curve.train_length),
+            UNKNOWN if outside else Number(next((r.tokens for r in runs if r.tokens), None)),
+            Number(entry.tokens_per_second),
             "; ".join(dict.fromkeys(filter(None, (run.hardware for run in runs)))),
-            curve.rows[0]["mask"] or "none",
+            UNKNOWN if outside else curve.rows[0]["mask"] or "none",
         ]
     header = ["model", "seeds", "diverged", "parameters", "training length", "tokens trained"]
-    return Sheet(
+    return Table(
         "Models",
         "Tokens/s is the median seen in training, whatever else the hardware was doing. "
         "`posemb bench` compares speeds fairly.",
@@ -215,4 +258,5 @@ def models_sheet(comparisons: Sequence[Comparison]) -> Sheet:
         list(rows.values()),
         words=(0, 7, 8),
         brief=True,
+        key="models",
     )

@@ -9,11 +9,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from posemb.report.curves import METRICS, Curve, Panel, grouped, panels
+from posemb.intervals import Estimate
+from posemb.report.curves import Curve, grouped, panels
 from posemb.report.findings import Findings
-from posemb.report.intervals import Estimate
 from posemb.report.keys import keyed
-from posemb.report.sheets import score_text, signed, with_interval
+from posemb.report.metrics import with_own_metrics
+from posemb.report.sheets import Number, score, signed
 from posemb.runs.results import Row
 from posemb.text import printable
 
@@ -35,19 +36,19 @@ def print_table(
 
 def print_findings(findings: Findings) -> None:
     _print_scores(findings.rows)
-    for title, sheets in findings.sections:
-        for sheet in (sheet for sheet in sheets if sheet.brief):
-            heading = ": ".join(dict.fromkeys([sheet.title, title]))
-            note = textwrap.fill(sheet.note, PROSE_WIDTH)
-            print_table(f"{heading}\n{note}", sheet.header, sheet.rows, sheet.words)
+    for title, tables in findings.sections:
+        for table in (table for table in tables if table.brief):
+            heading = ": ".join(dict.fromkeys([table.title, title]))
+            note = textwrap.fill(table.note, PROSE_WIDTH)
+            print_table(f"{heading}\n{note}", table.header, table.texts(), table.words)
     for caution in findings.cautions:
         print("\n" + textwrap.fill(caution, PROSE_WIDTH), end="")
     print()
 
 
-def print_results(rows: list[Row]) -> None:
+def print_results(rows: list[Row], evaluator_metrics: Sequence[Row] = ()) -> None:
     """Of one run."""
-    _print_scores(keyed(rows))
+    _print_scores(with_own_metrics(keyed(rows), evaluator_metrics))
     _print_costs(rows)
     _print_gains(rows)
 
@@ -60,10 +61,9 @@ def _print_scores(rows: list[Row]) -> None:
     for panel in panels(rows):
         bits = any(curve.bits for curve in panel.curves)
         print_table(
-            f"{METRICS[panel.metric].capitalize()}{' (bits per byte)' * bits}, "
-            f"{panel.protocol}, {panel.caption}",
+            f"{panel.metric.heading}{' (bits per byte)' * bits}, {panel.protocol}, {panel.caption}",
             ["length", *(f"{x}{'*' if x in panel.train_lengths else ''}" for x in panel.axis)],
-            [[c.name, *(_cell(c, x, panel) for x in panel.axis)] for c in panel.curves],
+            [[c.name, *(_cell(c, x) for x in panel.axis)] for c in panel.curves],
         )
         if rate := unknown.get(panel.targets):
             print(f"Up to {100 * rate:.2g}% of these targets are the unknown token.")
@@ -82,7 +82,7 @@ def _print_gains(rows: list[Row]) -> None:
         lengths = sorted({row["length"] for row in group})
         table = []
         for run in grouped(group, "run", "label", "seed", "variant"):
-            cells = {row["length"]: with_interval(_gain(row)) for row in run}
+            cells = {row["length"]: str(Number(_gain(row), signed)) for row in run}
             table.append(
                 [f"{run[0]['run']} {run[0]['variant']}", *(cells.get(n, "") for n in lengths)]
             )
@@ -116,10 +116,10 @@ def _print_costs(rows: list[Row]) -> None:
             )
 
 
-def _cell(curve: Curve, length: int, panel: Panel) -> str:
+def _cell(curve: Curve, length: int) -> str:
     value = curve.points.get(length, "")
     if isinstance(value, str):
         return value
-    return score_text(panel, value) + (
+    return str(score(curve.metric, value)) + (
         f" ({curve.bits[length]:.2f})" if length in curve.bits else ""
     )

@@ -5,18 +5,24 @@ import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any
+from urllib.parse import quote
 
 from etils import epath
 
 from posemb import console, storage
 from posemb.errors import RunError
-from posemb.report.curves import METRICS, Panel, panels
+from posemb.intervals import Estimate
+from posemb.report import records
+from posemb.report.curves import Panel, panels
 from posemb.report.findings import Findings
 from posemb.report.keys import stored
 from posemb.report.merge import PAGE, report_files
+from posemb.report.metrics import measured, with_own_metrics
+from posemb.report.sheets import Number, Table
+from posemb.report.training import TRAINING
 from posemb.runs.metrics import Metrics
 from posemb.runs.provenance import read_provenance
-from posemb.runs.results import POSITIONS, RESULTS, Row
+from posemb.runs.results import EVALUATOR_METRICS, POSITIONS, RESULTS, Row
 from posemb.runs.tracking import History, start_wandb
 from posemb.text import printable
 
@@ -58,19 +64,26 @@ def _content_id(owner: str, *contents: Any) -> str:
 def _upload_run(run: epath.Path, config: dict[str, Any], report: epath.Path) -> None:
     provenance = read_provenance(run)
     steps, results, positions = Metrics(run).read(), RESULTS.read(run), POSITIONS.read(run)
+    own = EVALUATOR_METRICS.read(run)
     history = History(
         report,
         config | {"label": provenance["label"]},
         name=printable(run.name),
         job_type="upload",
-        id=_content_id(provenance["wandb_id"], steps, results, positions),
+        id=_content_id(provenance["wandb_id"], steps, results, positions, *own),
         resume="allow",
     )
     with history.start() as started:
         if not started.resumed:
             for record in steps:
                 history.log_step(record)
-            history.log_curves(_latest_targets(results, "variant", "protocol"))
+            curves = _latest_targets(with_own_metrics(results, own), "variant", "protocol")
+            history.log_curves(curves)
+            for row in sorted(curves, key=lambda row: row["length"]):
+                for metric in row["own_metrics"]:
+                    if not isinstance(value := measured(row, metric), str):
+                        name = filter(None, [row["protocol"], row["variant"], metric.name])
+                        started.log({"length": row["length"], "/".join(name): value})
             history.log_positions(_latest_targets(positions, "variant"))
 
 
@@ -81,39 +94,32 @@ def _latest_targets(rows: list[Row], *curve: str) -> list[Row]:
 
 
 def _upload_summary(options: dict[str, Any], report: epath.Path, findings: Findings) -> None:
-    rows, sections, title = stored(findings.rows), findings.sections, printable(report.name)
+    rows, title = stored(findings.rows), printable(report.name)
+    tables = {"results": rows, "tables/training": findings.tables[TRAINING.name]}
+    for number, (_, some) in enumerate(findings.sections, 1):
+        for table in some:
+            tables[f"tables/{number}_{table.key}"] = _as_numbers(table)
     arguments = {"name": f"{title} summary", "job_type": "summary", "resume": "allow"}
-    with start_wandb(
-        options, report, id=_content_id("summary", rows, sections), **arguments
-    ) as run:
+    with start_wandb(options, report, id=_content_id("summary", tables), **arguments) as run:
         if run.resumed:
             return
         import wandb
 
-        columns: list[Any] = list(dict.fromkeys(column for row in rows for column in row))
-        media: dict[str, Any] = {
-            name: wandb.Table(columns=columns, data=[list(map(row.get, columns)) for row in part])
-            for name, part in _in_parts("results", rows)
-        }
+        media: dict[str, Any] = {}
+        for key, whole in tables.items():
+            columns: list[Any] = list(dict.fromkeys(name for row in whole for name in row))
+            for name, part in _in_parts(key, [list(map(row.get, columns)) for row in whole]):
+                media[name] = wandb.Table(columns=columns, data=part)
         positions = panels(findings.tables[POSITIONS.name], "by_position")
         for panel in [*(one.panel for one in findings.comparisons), *positions]:
-            metric = METRICS[panel.metric]
+            metric = panel.metric.title
             title = f"{metric}, {panel.protocol}, {panel.caption}"
             axis = "position" if panel.protocol == "by_position" else "length"
-            key = f"{panel.protocol}_{panel.metric}_{panel.targets}"
+            # wandb makes a file's path of it.
+            key = quote(f"{panel.protocol}_{panel.metric.name}_{panel.targets}", safe=" ,()")
             for name, part in _in_parts(key, list(_points(panel))):
-                table = wandb.Table(columns=[axis, metric, "curve"], data=part)
-                media[name] = wandb.plot.line(table, axis, metric, stroke="curve", title=title)
-        for number, (_, sheets) in enumerate(sections, 1):
-            for sheet in sheets:
-                # wandb needs distinct column names.
-                header: list[Any] = [
-                    f"{name} ({sheet.header[n - 1]})" if sheet.header.count(name) > 1 else name
-                    for n, name in enumerate(sheet.header)
-                ]
-                key = f"{number}_{'_'.join(sheet.title.lower().split(' from ')[0].split())}"
-                for name, part in _in_parts(f"tables/{key}", sheet.rows):
-                    media[name] = wandb.Table(columns=header, data=part)
+                chart = wandb.Table(columns=[axis, metric, "curve"], data=part)
+                media[name] = wandb.plot.line(chart, axis, metric, stroke="curve", title=title)
         with tempfile.TemporaryDirectory() as scratch:  # the report may be on an object store
             for path in report_files(report):
                 if path.suffix == ".png" or path.name == PAGE:
@@ -124,11 +130,30 @@ def _upload_summary(options: dict[str, Any], report: epath.Path, findings: Findi
             run.log(media)
 
 
+def _as_numbers(table: Table) -> list[Row]:
+    """An interval's ends get columns of their own, as do the words in a number's place."""
+    header = [
+        f"{name} ({table.header[n - 1]})" if table.header.count(name) > 1 else name
+        for n, name in enumerate(table.header)
+    ]
+    rows: list[Row] = [{} for _ in table.rows]
+    for row, cells in zip(rows, table.rows, strict=True):
+        for n, (name, cell) in enumerate(zip(header, cells, strict=True)):
+            if not isinstance(cell, Number):
+                status = {f"{name}_status": cell} if cell else {}
+                row |= {name: cell} if n in table.words else {name: None} | status
+            elif isinstance(cell.value, Estimate):
+                row |= records.columns(name, cell.value)
+            else:
+                row[name] = cell.value
+    return rows
+
+
 def _points(panel: Panel) -> Iterator[list[Any]]:
     for curve in panel.curves:
         for x, value in curve.points.items():
             if not isinstance(value, str):
-                yield [x, panel.shown(value), curve.name]
+                yield [x, panel.metric.shown(value), curve.name]
 
 
 def _in_parts(name: str, rows: list[Any]) -> Iterator[tuple[str, list[Any]]]:

@@ -4,8 +4,8 @@ import dataclasses
 import itertools
 from collections.abc import Callable
 
+from posemb.intervals import NO_INTERVAL, Estimate, Sample, difference, estimate
 from posemb.report.curves import Curve
-from posemb.report.intervals import NO_INTERVAL, Estimate, Sample, difference, estimate
 from posemb.report.samples import Samples
 from posemb.runs.results import PLAIN, SWAPPED, WINDOWED
 
@@ -13,6 +13,7 @@ TOLERANCE = 0.01  # of the loss at the training length
 LEAST_GAIN = 0.001  # nats per target, so that rounding cannot pass for a gain
 # Protocols that score the same targets at every length.
 SAME_TARGETS = ("fixed_targets", "source_length")
+CONTROLS = (WINDOWED, SWAPPED)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,12 +26,14 @@ class Gains:
     repeat_targets: int
     repeat_loss: Estimate | None
     repeat_over_window: Estimate | None
+    controls: tuple[str, ...]  # those that the model can have
 
     @property
     def tests(self) -> list[Estimate]:
-        """All three, or none."""
-        three = [self.over_training, self.over_window, self.over_swapped]
-        return [gain for gain in three if gain] if all(three) else []
+        """Over the training length and over each of those controls, or none."""
+        over = {WINDOWED: self.over_window, SWAPPED: self.over_swapped}
+        needed = [self.over_training, *map(over.get, self.controls)]
+        return [gain for gain in needed if gain] if self.controls and all(needed) else []
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +50,18 @@ class Verdict:
     gains: dict[int, Gains]  # by length, past the training length
     stable: Reach | str  # or why there is no verdict
     uses_context: Reach | str
+
+    @property
+    def controls(self) -> list[str]:
+        """Those that `uses_context` rests on."""
+        tested = [gains for gains in self.gains.values() if gains.tests]
+        if not tested or not isinstance(self.uses_context, Reach):
+            return []
+        return [name for name in CONTROLS if all(name in gains.controls for gains in tested)]
+
+    @property
+    def lacks_a_control(self) -> bool:
+        return 0 < len(self.controls) < len(CONTROLS)
 
 
 def verdict(curve: Curve, samples: Samples, tolerance: float) -> Verdict:
@@ -104,4 +119,5 @@ def _gains(curve: Curve, samples: Samples, length: int, base: Sample) -> Gains:
         repeat_targets=int(repeats.weights.sum()) if repeats else 0,
         repeat_loss=estimate(repeats) if repeats else None,
         repeat_over_window=saved(sample("repeats", WINDOWED), repeats),
+        controls=tuple(name for name in CONTROLS if not samples.lacks(curve, length, name)),
     )

@@ -25,7 +25,6 @@ from posemb.models.parameters import named
 from posemb.paths import is_remote
 
 Result = TypeVar("Result")
-KEPT = 2
 NOTES = "notes"  # an item of plain JSON, beside the arrays
 RETRY_SECONDS = (1, 5)  # before each further attempt to read, while the storage fails
 
@@ -98,7 +97,7 @@ class Checkpoints:
                 if not is_remote(path) or (path / "commit_success.txt").exists()
             )
 
-        return hosts.by_first(finished)
+        return hosts.on_host_zero(finished)
 
     def latest(self) -> int | None:
         return max(self.steps(), default=None)
@@ -133,7 +132,7 @@ class Checkpoints:
                     )
                     console.note(f"The damaged checkpoint is kept as {aside}.")
 
-        hosts.by_first(make_way)
+        hosts.on_host_zero(make_way)
         return found
 
 
@@ -211,10 +210,11 @@ def _on_every_host(action: Callable[[], Result]) -> Result:
 class Saver:
     """Saves in the background. Leaving its `with` block waits, and raises if a save failed."""
 
-    def __init__(self, run: epath.Path, also_keep: Collection[int] = ()) -> None:
+    def __init__(self, run: epath.Path, kept: int | str, also_keep: Collection[int] = ()) -> None:
         self.path, self._step, self._proven = folder_of(run), 0, False
         policies = ocp.checkpoint_managers
-        keep = [policies.LatestN(KEPT), policies.CustomSteps(list(also_keep))]
+        newest = policies.LatestN(kept if isinstance(kept, int) else None)  # None keeps all
+        keep = [newest, policies.CustomSteps(list(also_keep))]
         options = ocp.CheckpointManagerOptions(
             preservation_policy=policies.AnyPreservationPolicy(keep), cleanup_tmp_directories=True
         )

@@ -7,10 +7,12 @@ import numpy as np
 from etils import epath
 
 from posemb import console, storage
+from posemb.config.experiment import Experiment
 from posemb.config.objective import held_out_of, source_of
-from posemb.config.settings import Settings
+from posemb.config.schema import Settings
 from posemb.data.cache import Cache
 from posemb.data.corpus import Corpus, Recipe, load_corpus
+from posemb.data.sampler import Sampler
 from posemb.data.sources import Source
 from posemb.data.splits import HeldOut
 from posemb.data.tokenizers import loading
@@ -33,7 +35,10 @@ class Record:
 
 
 def prepare_corpus(
-    settings: Settings, folder: epath.Path | None = None, tokenizer: Tokenizer | None = None
+    settings: Settings,
+    folder: epath.Path | None = None,
+    tokenizer: Tokenizer | None = None,
+    task: Sampler | None = None,
 ) -> Corpus:
     """A given `tokenizer`, or else one that `folder` holds, takes the place of data.tokenizer."""
     data, chosen = settings.data, tokenizer
@@ -42,14 +47,15 @@ def prepare_corpus(
         require_same_tokenizer(folder, chosen, tokenizer or data.tokenizer)
     if chosen is None and data.tokenizer not in TRAINED:
         chosen = loading.load_tokenizer(data.tokenizer)
-    source, cache = source_of(settings), Cache.at(data.cache_dir)
+    source, cache = task or source_of(settings), Cache.at(data.cache_dir)
     if data.text_key and not data.eval_source and isinstance(source, Source):
         require(
             source.holds_records(source.files(str(cache.root))[0]),
             f"data.text_key does nothing for the plain text of {data.source}. Unset it.",
         )
     recipe = chosen or Recipe(data.tokenizer, data.vocabulary_size)
-    corpus = load_corpus(source, recipe, cache, held_out_of(settings), data.max_tokens)
+    validation = source_of(settings, "validation") if data.validation_source else None
+    corpus = load_corpus(source, recipe, cache, held_out_of(settings), data.max_tokens, validation)
     sizes = [f"{name} has {len(some):,} pairs" for name, some in corpus.pairs.items()]
     sizes += [
         f"{name} has {len(d):,} documents, {d.total:,} tokens" for name, d in corpus.splits.items()
@@ -132,8 +138,9 @@ def _from_first_release(found: dict[str, Any], data: dict[str, Any]) -> dict[str
     return found | {"held_out": held_out, "ancestors": [earlier] if digests else []}
 
 
-def trained_corpus(settings: Settings, folder: epath.Path, fingerprint: str) -> Corpus:
-    corpus = prepare_corpus(settings, tokenizer=stored_tokenizer(folder))
+def trained_corpus(experiment: Experiment, folder: epath.Path, fingerprint: str) -> Corpus:
+    settings = experiment.settings
+    corpus = prepare_corpus(settings, tokenizer=stored_tokenizer(folder), task=experiment.task)
     require(
         corpus.fingerprint == fingerprint,
         f"The corpus {settings.data.source} differs from the one this run was trained on, so "

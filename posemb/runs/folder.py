@@ -14,15 +14,17 @@ from posemb.config.data_keys import SOURCE_KEYS
 from posemb.config.experiment import Experiment, resolve
 from posemb.config.files import FORMAT_VERSION, read_config
 from posemb.config.options import defaults
-from posemb.config.settings import Settings, shapes_training
+from posemb.config.schema import Settings, shapes_training
 from posemb.config.validation import default_warmup
 from posemb.data.corpus import Corpus, fingerprint
 from posemb.errors import require
+from posemb.plugins import Plugin, UserCode, name_of, read_user_code
 from posemb.runs.corpus import write_record
 from posemb.runs.provenance import environment, read_provenance
-from posemb.runs.results import TABLES
+from posemb.runs.results import TABLES, TOKEN_LOSSES
 
-STEPS, WARMUP = "train.steps", "train.warmup_steps"
+STEPS, WARMUP, KEPT = "train.steps", "train.warmup_steps", "train.keep_checkpoints"
+CODE_SUFFIX = ".py.txt"  # not .py, so that nothing imports a copy
 
 
 class RunFolder:
@@ -31,8 +33,8 @@ class RunFolder:
         self.config_path = self.path / "config.json"
         self.provenance_path = self.path / "provenance.json"
 
-    def stored_method(self, stack: str) -> epath.Path:
-        return self.path / f"{stack}_method.py.txt"  # not .py, so that nothing imports it
+    def stored_code(self, role: str) -> epath.Path:
+        return self.path / f"{role}{'_method' * (role in keys.STACKS)}{CODE_SUFFIX}"
 
     @property
     def holds_run(self) -> bool:
@@ -40,8 +42,12 @@ class RunFolder:
 
     def config(self) -> keys.Flat:
         require(self.holds_run, f"{self.path} holds no run. Name a folder made by `posemb train`.")
-        written = keys.checked(read_config(self.config_path))
-        provenance = self.provenance()
+        written, provenance = keys.checked(read_config(self.config_path)), self.provenance()
+        require(
+            not provenance.get("outside"),
+            f"{self.path} holds only the results of posemb.evaluate_model, and no weights. Call "
+            "that again, or choose another workdir.",
+        )
         flat, trained = keys.flatten(Settings()) | written, provenance["recipe"]
         if flat[STEPS] in (extension["from_steps"] for extension in provenance["extensions"]):
             flat[STEPS] = trained[STEPS]  # killed between the two writes of an extension
@@ -61,22 +67,26 @@ class RunFolder:
         """For training here. A run that is extended keeps the warm-up that it has been through."""
         base = keys.checked(config)
         if self.holds_run and base.get(WARMUP) is None:
+            self.config()
             provenance = self.provenance()
             recipe, extensions = provenance["recipe"], provenance["extensions"]
             first_steps = extensions[0]["from_steps"] if extensions else recipe[STEPS]
             steps = (base | keys.checked(overrides or {})).get(STEPS, Settings().train.steps)
             if steps > first_steps and recipe[WARMUP] == default_warmup(first_steps):
                 base[WARMUP] = recipe[WARMUP]
-        return resolve(base, overrides, self.find_method)
+        return resolve(base, overrides, self.find)
 
-    def find_method(self, stack: str, spec: str) -> lookup.Method:
-        """Load a method to train here. Files in a run's folder may come from anyone."""
-        code = lookup.read_user_code(spec)
+    def find(self, role: str, spec: str) -> Plugin:
+        """Load a plug-in to train here. Files in a run's folder may come from anyone."""
+        code = read_user_code(spec)
         require(
             not (code and code.path.resolve().is_relative_to(self.path)),
-            f"The method's file in {spec} is inside the workdir. Move one of them.",
+            f"The file in {spec} is inside the workdir. Move one of them.",
         )
-        return lookup.find_method(spec, code)
+        return lookup.find(role, spec, code)
+
+    def find_for_parent(self, role: str, spec: str) -> Plugin | None:
+        return None if role == lookup.OPTIMIZER else self.find(role, spec)
 
     def check(self, experiment: Experiment, corpus: Corpus) -> None:
         """Refuse, changing nothing, unless this experiment may start or resume here."""
@@ -96,12 +106,18 @@ class RunFolder:
             f"{self.path} holds a run with a different config ({differences}). "
             f"Choose another workdir, or resume that run with --config {self.config_path}.",
         )
-        for stack, code in _user_code(experiment).items():
+        for role, code in _training_code(experiment).items():
             require(
-                provenance["method_sha256"].get(stack) == code.digest,
-                f"The method's code has changed since this run began. Restore it from "
-                f"{self.stored_method(stack)}, or choose another workdir.",
+                provenance["method_sha256"].get(role) == code.digest,
+                f"The {'method' if role in keys.STACKS else role}'s code has changed since this "
+                f"run began. Restore it from {self.stored_code(role)}, or choose another workdir.",
             )
+        was, now = self.config()[KEPT], experiment.settings.train.keep_checkpoints
+        require(
+            now == "all" or (was != "all" and now >= was),
+            f"This run has {KEPT}={was}, and {now} would delete some. Set it as it was; you can "
+            "delete checkpoints' folders yourself.",
+        )
         require(
             provenance["corpus_fingerprint"] == corpus.fingerprint,
             f"The corpus {experiment.settings.data.source} differs from the one this run began "
@@ -128,12 +144,8 @@ class RunFolder:
 
     def _was_being_created(self, names: set[str]) -> bool:
         """Whether these are just the files that `begin` writes before config.json."""
-        early = {
-            self.provenance_path.name,
-            "tokenizer",
-            "corpus",
-            *(self.stored_method(s).name for s in keys.STACKS),
-        }
+        early = {self.provenance_path.name, "tokenizer", "corpus"}
+        early |= {name for name in names if name.endswith(CODE_SUFFIX)}
         return self.provenance_path.name in names and names <= early and bool(self.provenance())
 
     def extend(
@@ -144,14 +156,16 @@ class RunFolder:
         before, after = provenance["recipe"][STEPS], experiment.settings.train.steps
 
         def set_results_aside() -> None:
-            for path in (self.path / name for name in [*figures, *(t.name for t in TABLES)]):
+            paths = [self.path / name for name in [*figures, *(table.name for table in TABLES)]]
+            for path in (*storage.children(self.path / TOKEN_LOSSES), *paths):
                 if path.exists():
                     storage.write_here(
-                        self.path / f"at_{before}_steps" / path.name, path.read_bytes()
+                        self.path / f"at_{before}_steps" / path.relative_to(self.path),
+                        path.read_bytes(),
                     )
                     path.unlink()
 
-        hosts.by_first(set_results_aside)
+        hosts.on_host_zero(set_results_aside)
         extensions = provenance["extensions"]
         extensions.append({"from_steps": before, "at_step": step, "seamless": seamless})
         provenance["recipe"][STEPS] = after
@@ -171,28 +185,51 @@ class RunFolder:
         parent: dict[str, Any] | None = None,
     ) -> None:
         """Record the run, or this launch of it. config.json comes last and marks it as whole."""
-        codes = _user_code(experiment)
+        codes = {role: one.code for role, one in experiment.plugins.items() if one.code}
         provenance: dict[str, Any] = {
             "label": _label(experiment, corpus, parent),
             "parent": parent,
             "recipe": _recipe(experiment.flat),
             "parameters": parameters,
-            "method_sha256": {stack: code.digest for stack, code in codes.items()},
+            "method_sha256": {},
             "corpus_fingerprint": corpus.fingerprint,
-            "wandb_id": hosts.by_first(_wandb_id),
+            "wandb_id": hosts.on_host_zero(_wandb_id),
             "extensions": [],
             "launches": [],
         }
         if self.holds_run:
             provenance = self.provenance()
+        provenance["method_sha256"] |= {role: code.digest for role, code in codes.items()}
         if launch:
             provenance["launches"].append(launch | environment())
         storage.write_json(self.provenance_path, provenance)
-        for stack, code in codes.items():
-            storage.write_bytes(self.stored_method(stack), code.content)
+        for role, code in codes.items():
+            storage.write_bytes(self.stored_code(role), code.content)
         write_record(self.path, experiment.settings, corpus)
         storage.write_json(
             self.config_path, {"format_version": FORMAT_VERSION} | keys.nest(experiment.flat)
+        )
+
+    def check_outside(self, label: str, seed: int) -> None:
+        self.check_empty_or_run()
+        if self.holds_run:
+            was = self.provenance()
+            require(
+                (was["label"], was["recipe"]["seed"]) == (label, seed),
+                f"{self.path} holds {was['label']} with seed {was['recipe']['seed']}, not {label} "
+                f"with seed {seed}. Choose another workdir.",
+            )
+
+    def begin_outside(self, label: str, flat: keys.Flat) -> None:
+        """For the results of a model of which nothing is known but its name and length."""
+        recipe = {"seed": flat["seed"], "train.length": flat["train.length"], STEPS: 0}
+        unknown = {"parent": None, "parameters": None, "corpus_fingerprint": "unknown"}
+        nothing: dict[str, Any] = {"method_sha256": {}, "extensions": [], "launches": []}
+        about = {"label": label, "outside": True, "recipe": recipe, "wandb_id": _wandb_id()}
+        storage.write_json(self.provenance_path, about | unknown | nothing)
+        own = {key: v for key, v in flat.items() if key.startswith(("data.", "eval.", "wandb."))}
+        storage.write_json(
+            self.config_path, {"format_version": FORMAT_VERSION} | keys.nest(recipe | own)
         )
 
 
@@ -202,8 +239,10 @@ def _wandb_id() -> str:
     return given or os.urandom(8).hex()
 
 
-def _user_code(experiment: Experiment) -> dict[str, lookup.UserCode]:
-    return {stack: method.code for stack, method in experiment.methods.items() if method.code}
+def _training_code(experiment: Experiment) -> dict[str, UserCode]:
+    """Of the users' plug-ins that decide the weights."""
+    plugins = experiment.plugins.items()
+    return {r: one.code for r, one in plugins if one.code and not r.startswith(lookup.EVALUATOR)}
 
 
 def _recipe(flat: keys.Flat) -> keys.Flat:
@@ -218,6 +257,8 @@ def _recipe(flat: keys.Flat) -> keys.Flat:
         and key not in (*SOURCE_KEYS, "train.init_from")
         and not stacks.is_method_key(key)
     }
+    if "train.optimizer" in recipe:
+        recipe["train.optimizer"] = name_of(recipe["train.optimizer"])
     for stack, choice in stacks.choices(flat).items():
         recipe[stacks.type_key(stack)] = choice.spec.rpartition(":")[2]
         recipe |= keys.flatten(choice.options, stacks.options_prefix(stack))
@@ -226,7 +267,7 @@ def _recipe(flat: keys.Flat) -> keys.Flat:
 
 def recipe_of(experiment: Experiment) -> keys.Flat:
     """All that decides the weights, but for the corpus."""
-    codes = {f"{stack}.code": code.digest for stack, code in _user_code(experiment).items()}
+    codes = {f"{stack}.code": code.digest for stack, code in _training_code(experiment).items()}
     return _recipe(experiment.flat) | codes
 
 
@@ -248,11 +289,11 @@ def _label(
         return parent["label"]
     origin = {"parent": parent["label"]} if parent else {}
     recipe = json.dumps(_recipe(experiment.flat) | {"seed": None} | origin, sort_keys=True)
-    codes = [code.digest for code in _user_code(experiment).values()]
+    codes = [code.digest for code in _training_code(experiment).values()]
     names = []
     for stack, choice in stacks.choices(experiment.flat).items():
         method = experiment.methods[stack]
-        known = defaults(method.cls, choice.options)
+        known = defaults(method.factory, choice.options)
         chosen = [f"{k}={v}" for k, v in choice.options.items() if known[k] not in (None, v)]
         names.append(" ".join([method.name, *chosen]))
     marks = " fine-tuned" * bool(parent) + " extended" * bool(extensions)

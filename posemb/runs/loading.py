@@ -12,16 +12,17 @@ from posemb.config import keys
 from posemb.config.data_keys import FREE_DATA_KEYS, SOURCE_KEYS
 from posemb.config.experiment import Experiment
 from posemb.config.keys import Flat
-from posemb.config.settings import FREE_PREFIXES, Settings
+from posemb.config.plugin_options import EVALUATOR_KEYS
+from posemb.config.schema import FREE_PREFIXES, Settings
 from posemb.config.validation import completed
 from posemb.data.tokenizers.base import Tokenizer
 from posemb.errors import require
 from posemb.models.parameters import Parameters, parameters, rebuilder
 from posemb.models.transformer import Transformer
 from posemb.runs.corpus import require_same_tokenizer
-from posemb.runs.origin import Origin, Published, Stored, open_origin
 from posemb.runs.scaling import require_scaling_kept
 from posemb.runs.variants import Variant, variants_of, varies_the_model
+from posemb.runs.weights import Published, Stored, WeightSource, open_weights
 
 CHANGEABLE = (
     *FREE_DATA_KEYS,
@@ -30,15 +31,16 @@ CHANGEABLE = (
     "train.fsdp",
     "model.attention_backend",
 )
+OF_PROTOCOLS = ("eval.variants.", "eval.protocol", *(f"eval.{key}" for key in EVALUATOR_KEYS))
 CONTINUING = ("causal_lm", "prefix_lm")  # the objectives with no answer to begin and end
 LONG = 16384  # tokens in a window that a user may not expect to wait for
 
 
 @dataclasses.dataclass(frozen=True)
-class Opened:
+class LoadedModel:
     """Making one checks the request. The weights are read when they are first needed."""
 
-    origin: Origin
+    origin: WeightSource
     asked: Experiment
     variants: list[Variant]
     changes: Flat  # what the user set
@@ -48,11 +50,11 @@ class Opened:
         experiment = self.variants[0].experiment
         dtypes = {variant.experiment.settings.model.dtype for variant in self.variants}
         values = self.origin.weights(
-            parameters(experiment.outline()),
+            parameters(experiment.abstract_model()),
             experiment.settings.train.fsdp,
             "float32" if "float32" in dtypes else "bfloat16",
         )
-        if self.unfinished:
+        if self.unfinished and self.origin.wanted_step is None:
             steps = self.origin.saved["train.steps"]
             console.note(f"This run is unfinished: using step {self.origin.step} of {steps}.")
         return values
@@ -63,7 +65,7 @@ class Opened:
 
     @property
     def model(self) -> Transformer:
-        return rebuilder(self.variants[0].experiment.outline())(self.values)
+        return rebuilder(self.variants[0].experiment.abstract_model())(self.values)
 
     @property
     def start_token(self) -> int | None:
@@ -96,7 +98,7 @@ class Opened:
             )
 
 
-def opened(origin: Origin, changes: Flat) -> Opened:
+def opened(origin: WeightSource, changes: Flat) -> LoadedModel:
     """For evaluation, with a word on each default that may not suit a published model."""
     found = _checked(origin, changes)
     found.warn_of_missing_start()
@@ -115,7 +117,7 @@ def opened(origin: Origin, changes: Flat) -> Opened:
     return found
 
 
-def _checked(origin: Origin, changes: Flat) -> Opened:
+def _checked(origin: WeightSource, changes: Flat) -> LoadedModel:
     trained = origin.experiment({}).flat if isinstance(origin, Published) else origin.saved
     wanted = completed(keys.flatten(Settings()) | origin.saved | changes)
     for key in changes:
@@ -134,7 +136,7 @@ def _checked(origin: Origin, changes: Flat) -> Opened:
     variants = variants_of(asked, trained, origin.code_digests)
     for variant in variants:
         require_scaling_kept(trained, variant.experiment)
-    return Opened(origin, asked, variants, changes)
+    return LoadedModel(origin, asked, variants, changes)
 
 
 def open_model(
@@ -142,7 +144,7 @@ def open_model(
     overrides: Mapping[str, Any] | None = None,
     use_stored_method: bool = False,
     also: tuple[str, ...] = (),
-) -> Opened:
+) -> LoadedModel:
     """Not for evaluation, so only the keys that shape the model, and `also`, apply."""
     changes = keys.checked(overrides or {})
     for key in changes:
@@ -150,9 +152,9 @@ def open_model(
             key.startswith("model.") or key in ("eval.mask", *also),
             f"{key} has no effect on a loaded model. Remove it.",
         )
-    origin = open_origin(spec, use_stored_method)
-    # A saved config's own mask and variants are for its evaluation.
-    origin.saved = {k: v for k, v in origin.saved.items() if not k.startswith("eval.variants.")}
+    origin = open_weights(spec, use_stored_method)
+    # A saved config's own mask, variants and protocols are for its evaluation.
+    origin.saved = {k: v for k, v in origin.saved.items() if not k.startswith(OF_PROTOCOLS)}
     return _checked(origin, {"eval.mask": None} | changes)
 
 

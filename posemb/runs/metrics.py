@@ -42,11 +42,11 @@ class Metrics:
 
     def append(self, record: dict[str, Any]) -> None:
         self._lines.append(_line(record))
-        hosts.by_first(self._append_last)
+        hosts.on_host_zero(self._append_last)
 
     def flush(self) -> None:
         """Make every line durable, since a checkpoint is about to vouch for them."""
-        hosts.by_first(self._flush)
+        hosts.on_host_zero(self._flush)
 
     def _append_last(self) -> None:
         if not is_remote(self.path):

@@ -25,7 +25,7 @@ class Recorder:
         which a later launch of the same request goes on from, until `forget` removes it.
         """
         self.folder = folder
-        self._progress = None if request is None else folder / f".evaluation-{request}.json"
+        self._progress = None if request is None else _progress_path(folder, request)
         self._rows = {table.name: table.grouped(table.read(folder)) for table in TABLES}
         self._unsaved: set[str] = set()
         self._due = 0.0
@@ -60,15 +60,10 @@ class Recorder:
                 self._unsaved.add(table.name)
 
     def save(self) -> None:
-        hosts.by_first(self._write)
+        hosts.on_host_zero(self._write)
 
     def save_if_due(self) -> None:
-        hosts.by_first(lambda: self._write() if time.monotonic() >= self._due else None)
-
-    def forget(self) -> None:
-        """The request is complete, so the next one like it measures afresh."""
-        if progress := self._progress:
-            hosts.by_first(lambda: progress.unlink(missing_ok=True))
+        hosts.on_host_zero(lambda: self._write() if time.monotonic() >= self._due else None)
 
     def _write(self) -> None:
         if not self._unsaved:
@@ -84,6 +79,15 @@ class Recorder:
         self._unsaved.clear()
         now = time.monotonic()
         self._due = now + WORK_PER_SAVE * (now - began)
+
+
+def forget(folder: epath.Path, request: str) -> None:
+    """The request is complete, so the next one like it measures afresh."""
+    hosts.on_host_zero(lambda: _progress_path(folder, request).unlink(missing_ok=True))
+
+
+def _progress_path(folder: epath.Path, request: str) -> epath.Path:
+    return folder / f".evaluation-{request}.json"
 
 
 def _has(rows: list[Row], *statuses: str) -> bool:

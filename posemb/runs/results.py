@@ -26,6 +26,7 @@ FIGURES = {"loss", "perplexity", "bits_per_byte", "unknown_rate", "stride"}
 FIGURES |= {*ANSWERS, *GAINS, *LOOKS, "share", "reach"}
 # The conditions of documents.csv: as asked for, then the two controls.
 PLAIN, WINDOWED, SWAPPED = "plain", "windowed", "swapped"
+TOKEN_LOSSES = "token_losses"  # a folder of Parquet files
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Table:
     key: tuple[str, ...]  # a new row replaces the rows that agree with it in these
 
     def identity(self, row: Row) -> Identity:
-        return tuple(_storable(row[column]) for column in self.key)
+        return tuple(storable(row[column]) for column in self.key)
 
     def grouped(self, rows: Iterable[Row]) -> dict[Identity, list[Row]]:
         groups: dict[Identity, list[Row]] = {}
@@ -45,7 +46,7 @@ class Table:
 
     @functools.cached_property
     def _required(self) -> list[str]:
-        return released.COLUMNS.get(self.name, "").split()
+        return released.COLUMNS.get(self.name, " ".join(self.columns)).split()
 
     def blank(self) -> Row:
         """The start of a row that has a status in place of its numbers."""
@@ -101,13 +102,13 @@ class Table:
         return text.getvalue().encode()
 
 
-def _storable(value: Any) -> Any:
+def storable(value: Any) -> Any:
     """A file's name may hold a carriage return or a byte that is not UTF-8. They are escaped."""
     return printable(value).replace("\r", "\\r") if isinstance(value, str) else value
 
 
 def _as_cell(value: Any) -> Any:
-    value = _storable(value)
+    value = storable(value)
     return f"'{value}" if isinstance(value, str) and value.startswith(QUOTED) else value
 
 
@@ -155,4 +156,13 @@ RECEPTIVE_FIELD = Table(
     _RUN | _DISTANCE | {"share": float, "reach": int} | _END,
     key=("variant", "targets", "length"),
 )
-TABLES = (RESULTS, POSITIONS, DISTANCES, DOCUMENTS, ATTENTION, RECEPTIVE_FIELD)
+# An evaluator's own metrics. Each is a sum of totals over a sum of counts, by unit as in DOCUMENTS.
+EVALUATOR_METRICS = Table(
+    "evaluator_metrics.csv",
+    _RUN
+    | {"protocol": str, "length": int, "metric": str, "better": str}  # lower or higher
+    | {"unit": int, "document": str, "passage": int, "total": float, "count": float}
+    | _END,
+    key=("variant", "protocol", "targets", "length"),
+)
+TABLES = (RESULTS, POSITIONS, DISTANCES, DOCUMENTS, ATTENTION, RECEPTIVE_FIELD, EVALUATOR_METRICS)

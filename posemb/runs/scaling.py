@@ -35,7 +35,7 @@ def dropped_scaling(trained: Flat, experiment: Experiment) -> str | None:
         # Only a built-in method can be made again without running a run's stored code.
         if ":" in choice.spec or choice == stacks.choice(experiment.flat, stack):
             continue
-        new, cls = _innermost(experiment.build_position(stack)), find_method(choice.spec).cls
+        new, cls = _innermost(experiment.build_position(stack)), find_method(choice.spec).factory
         options = checked_options(choice.spec, cls, choice.options)
         old = _innermost(construct(cls, new.dims, nnx.Rngs(0), options))
         if not (isinstance(old, Rotary) and isinstance(new, Rotary)):

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import TracebackType
 from typing import Any
 
@@ -52,7 +52,12 @@ class History:
             "step", record["step"], {f"train/{k}": v for k, v in record.items() if k != "step"}
         )
 
-    def log_curves(self, rows: list[Row]) -> None:
+    def log_curves(self, rows: list[Row], units: Sequence[Row] = ()) -> None:
+        """`units` are those of the evaluators' own metrics."""
+        own: dict[int, dict[str, list[Row]]] = {}
+        for unit in (unit for unit in units if unit["status"] == "ok"):
+            name = "/".join(filter(None, [unit["protocol"], self._variant(unit), unit["metric"]]))
+            own.setdefault(unit["length"], {}).setdefault(name, []).append(unit)
         for length in sorted({row["length"] for row in rows}):
             values = {
                 "/".join(filter(None, [row["protocol"], self._variant(row), metric])): row[metric]
@@ -60,6 +65,8 @@ class History:
                 for metric in CURVE_METRICS
                 if row["length"] == length and row["status"] == "ok" and row[metric] is not None
             }
+            for name, some in own.get(length, {}).items():
+                values[name] = sum(u["total"] for u in some) / sum(u["count"] for u in some)
             self._log("length", length, values)
 
     def log_positions(self, rows: list[Row]) -> None:

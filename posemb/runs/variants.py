@@ -6,13 +6,14 @@ from pathlib import Path
 from posemb.config import keys, stacks
 from posemb.config.experiment import Experiment, resolve
 from posemb.config.keys import Flat
-from posemb.config.lookup import Method, find_method
+from posemb.config.lookup import find_method
 from posemb.config.model_keys import VARIANT_KEYS
 from posemb.config.options import differences
-from posemb.config.settings import Settings
+from posemb.config.schema import Settings
 from posemb.data import tfds
 from posemb.errors import UsageError, require
 from posemb.models.parameters import named, parameters
+from posemb.plugins import Plugin
 from posemb.runs.checkpoints import require_fit
 
 MASK, SINKS = "eval.mask", 4
@@ -38,11 +39,11 @@ def variants_of(
     digests = _digests(asked) if digests is None else digests
     base = _masked(asked)
     found = [Variant(base, " ".join(_changed(saved, base, digests)))]
-    shapes = named(parameters(base.outline())) if asked.settings.eval.variants else {}
+    shapes = named(parameters(base.abstract_model())) if asked.settings.eval.variants else {}
     for name, changes in _listed(asked.settings).items():
         try:
             experiment = _masked(_with(asked, changes))
-            require_fit(named(parameters(experiment.outline())), shapes)
+            require_fit(named(parameters(experiment.abstract_model())), shapes)
         except UsageError as error:
             raise UsageError(f"eval.variants.{name}: {error}") from None
         words = _changed(saved, experiment, digests)
@@ -78,9 +79,9 @@ def _listed(settings: Settings) -> dict[str, Flat]:
 
 
 def _with(experiment: Experiment, changes: Flat) -> Experiment:
-    def find(stack: str, spec: str) -> Method:
-        own = experiment.methods[stack]
-        return own if own.spec == spec else find_method(spec)
+    def find(role: str, spec: str) -> Plugin | None:
+        own = experiment.plugins.get(role)
+        return own if role not in keys.STACKS or (own and own.spec == spec) else find_method(spec)
 
     return dataclasses.replace(
         resolve(experiment.flat, changes, find), tokenizer=experiment.tokenizer
@@ -114,7 +115,7 @@ def _changed(saved: Flat, now: Experiment, digests: dict[str, str]) -> list[str]
         digest = method.code and method.code.digest
         if method.name != before.spec.rpartition(":")[2] or digest != digests.get(stack):
             words.append(method.name + (f"#{digest[:8]}" if digest else ""))
-        by_stack[stack] = words + differences(before, stacks.choice(flat, stack), method.cls)
+        by_stack[stack] = words + differences(before, stacks.choice(flat, stack), method.factory)
     first, *others = by_stack.values()
     alike = all(words == first for words in others)
     words = first if alike else [f"{stack}.{w}" for stack, ws in by_stack.items() for w in ws]

@@ -7,11 +7,11 @@ from typing import Any
 from posemb import hosts
 from posemb.config import keys, stacks
 from posemb.errors import require
+from posemb.experiment.request import request
+from posemb.experiment.train import Job
 from posemb.report.findings import Findings
 from posemb.report.merge import check_destination, report
 from posemb.runs.folder import RunFolder
-from posemb.training.request import request
-from posemb.training.run import Job
 
 METHODS = ("learned_absolute", "sinusoidal", "rope", "alibi", "kerple", "relative")
 CONFIG = {

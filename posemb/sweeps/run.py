@@ -10,6 +10,7 @@ from etils import epath
 from posemb import console, hosts, lock, mesh, storage
 from posemb.config.keys import Flat
 from posemb.errors import RunError, UsageError, require
+from posemb.experiment.dry_run import Line
 from posemb.report import merge
 from posemb.report.findings import Findings
 from posemb.report.merge import SWEEP_FILE
@@ -19,7 +20,6 @@ from posemb.sweeps import devices, processes, slurm
 from posemb.sweeps.spec import name_of, parse
 from posemb.sweeps.tasks import SETTLED, STAGES, STATES, Board, Task
 from posemb.sweeps.work import Worker
-from posemb.training.dry_run import Line
 
 
 def stored_sweep(root: epath.Path) -> Flat:
@@ -86,7 +86,7 @@ def do_all(board: Board, flat: Flat) -> bool:
             console.note(f"Submitted {count} job(s). See --status; the last one to end reports.")
             return False
         for kinds in STAGES:
-            tasks = hosts.by_first(functools.partial(board.unsettled, *kinds))
+            tasks = hosts.on_host_zero(functools.partial(board.unsettled, *kinds))
             if here:
                 _do_in_turn(worker, tasks)
             else:
@@ -114,7 +114,7 @@ def do_index(board: Board, flat: Flat, number: int) -> Findings | None:
 
 
 def do_one(board: Board, task: Task) -> None:
-    if hosts.by_first(lambda: board.is_settled(task)):
+    if hosts.on_host_zero(lambda: board.is_settled(task)):
         console.note(f"{task.name} is done already.")
     else:
         Worker(board).do(task)
@@ -122,7 +122,7 @@ def do_one(board: Board, task: Task) -> None:
 
 def report_if_last(board: Board, task: Task) -> Findings | None:
     with contextlib.suppress(lock.InUseError):  # one that ended with it is writing the same report
-        if hosts.by_first(lambda: board.all_settled(near=task.name)):
+        if hosts.on_host_zero(lambda: board.all_settled(near=task.name)):
             return report(board)
     return None
 
@@ -137,7 +137,7 @@ def report(board: Board) -> Findings | None:
         return merge.report([*runs.values()], board.root, missing=missing) if runs else None
 
     with lock.held(board.root / STATES):  # the sweep's own lock may be with a command that submits
-        return hosts.by_first(write)
+        return hosts.on_host_zero(write)
 
 
 def print_status(board: Board) -> None:

@@ -9,13 +9,13 @@ from posemb import console, hosts, lock
 from posemb.config.keys import Flat
 from posemb.data.corpus import Corpus
 from posemb.errors import DivergedError, RunError, UsageError, require
-from posemb.evaluation.run import check_evaluation, evaluate
+from posemb.experiment.dry_run import Line, dry_run, training_flops
+from posemb.experiment.evaluate import check_evaluation, evaluate
+from posemb.experiment.request import request
+from posemb.experiment.train import Job
 from posemb.report.merge import check_destination
 from posemb.runs.folder import RunFolder, recipe_of
 from posemb.sweeps.tasks import Board, Task
-from posemb.training.dry_run import Line, dry_run, training_flops
-from posemb.training.request import request
-from posemb.training.run import Job
 
 # Points that differ only in these have the same programs.
 COSTLESS = ("seed", "train.learning_rate", "train.warmup_steps", "train.weight_decay")
@@ -124,7 +124,7 @@ class Worker:
     def _evaluate(self, task: Task) -> None:
         """From the first point that is not done, or a job that is often requeued may never end."""
         board, points = self.board, self.sweep.points
-        for done in range(hosts.by_first(lambda: board.points_done(task)), len(points)):
+        for done in range(hosts.on_host_zero(lambda: board.points_done(task)), len(points)):
             board.record(task, "started", points_done=done)
             evaluate(board.folder(task), self.sweep.base | points[done])
 

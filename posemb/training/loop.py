@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import operator
 import time
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -10,14 +11,14 @@ import jax
 import jax.numpy as jnp
 
 from posemb import console, hosts
-from posemb.config.settings import Train
+from posemb.config.schema import Train
 from posemb.errors import DivergedError, Stopped
 from posemb.models.parameters import Parameters
 from posemb.runs.checkpoints import Checkpoint, Checkpoints, Saver
 from posemb.runs.metrics import Metrics
 from posemb.runs.tracking import Tracker
-from posemb.training.feed import Feed
 from posemb.training.parallel import OnMesh
+from posemb.training.prefetch import Prefetcher
 from posemb.training.signals import StopRequest
 from posemb.training.step import State, Stats
 
@@ -32,6 +33,7 @@ class Unlogged:
     targets: int = 0
     steps: int = 0
     seconds: float = 0.0
+    aux: dict[str, float] = dataclasses.field(default_factory=dict)
 
 
 @jax.jit
@@ -45,8 +47,8 @@ class Loop:
     train: Train
     tokens_per_step: int  # inputs, padding included
     stepper: OnMesh
-    feed: Feed
-    validate: Callable[[Parameters], float]
+    feed: Prefetcher
+    validate: Callable[[Parameters], dict[str, float | None]]  # None if there is no finite loss
     verify_lock: Callable[[], None]
     checkpoints: Checkpoints
     saver: Saver
@@ -82,8 +84,8 @@ class Loop:
                 progress.update(step, status, unlogged.steps / unlogged.seconds)
                 if validates:
                     values = self.stepper.settled(state).parameters
-                    record["validation_loss"] = self.validate(values)
-                    if not math.isfinite(record["validation_loss"]):
+                    record |= self.validate(values)
+                    if record["validation_loss"] is None:
                         self._diverge(step, "validation loss")
                 if logs:
                     self.saver.check()
@@ -104,7 +106,7 @@ class Loop:
     def _read_back(self, pending: list[tuple[int, Stats]], step: int, unlogged: Unlogged) -> Stats:
         """Adds these steps to `unlogged`, and returns the last."""
         fetched = [
-            Stats(*(column[i] for column in stacked))
+            jax.tree.map(operator.itemgetter(i), stacked)
             for count, stacked in jax.device_get(pending)
             for i in range(count)
         ]
@@ -113,12 +115,19 @@ class Loop:
                 self._diverge(number, "loss")
             if not math.isfinite(stats.gradient_norm):
                 self._diverge(number, "gradient")
+            for name, value in stats.aux.items():
+                unlogged.aux[name] = unlogged.aux.get(name, 0.0) + float(value)
             unlogged.nats += float(stats.nats)
             unlogged.targets += int(stats.targets)
             unlogged.steps += 1
         return fetched[-1]
 
     def _record(self, step: int, unlogged: Unlogged, last: Stats) -> dict[str, Any]:
+        # JSON has no NaN, and a value that is only logged is no reason to stop.
+        aux = {
+            f"aux/{name}": total / max(unlogged.targets, 1) if math.isfinite(total) else None
+            for name, total in unlogged.aux.items()
+        }
         return {
             "step": step,
             "tokens": step * self.tokens_per_step,
@@ -126,7 +135,7 @@ class Loop:
             "gradient_norm": float(last.gradient_norm),
             "learning_rate": float(last.learning_rate),
             "tokens_per_second": unlogged.steps * self.tokens_per_step / unlogged.seconds,
-        }
+        } | aux
 
     def _save(self, step: int, state: State, unlogged: Unlogged) -> None:
         state = self.stepper.settled(state)

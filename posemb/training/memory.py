@@ -36,7 +36,7 @@ def check_sizes(experiment: Experiment, training: bool = True) -> None:
 
 def check_weights(experiment: Experiment) -> None:
     check_sizes(experiment)
-    shapes, fsdp = parameters(experiment.outline()), experiment.settings.train.fsdp
+    shapes, fsdp = parameters(experiment.abstract_model()), experiment.settings.train.fsdp
     _require_room_for_state(mesh.bytes_per_device(shapes, fsdp), f"{count(shapes):,}", fsdp)
 
 

@@ -1,5 +1,6 @@
 """Runs the training step on every device: under jit on a mesh, or under pmap."""
 
+import functools
 from typing import Any
 
 import jax
@@ -10,11 +11,14 @@ from jaxtyping import Array, Int, PRNGKeyArray
 
 from posemb import hosts, mesh
 from posemb.attention import device
-from posemb.config.settings import Train
+from posemb.config.experiment import Experiment
+from posemb.config.lookup import OPTIMIZER
+from posemb.config.schema import Train
 from posemb.data.examples import Batch, Widths
 from posemb.errors import require
 from posemb.models.parameters import Parameters, parameters, rebuilder
 from posemb.models.transformer import Transformer
+from posemb.training.optimizer import Optimizer
 from posemb.training.step import State, Stats, Sums, initial_state, make_step, summed
 
 CALL_FLOPS, MOST_STEPS_PER_CALL = 5e11, 10
@@ -32,17 +36,21 @@ def check_batch(train: Train) -> None:
 class OnMesh:
     """A call takes the first `count` of some stacked batches, and reuses the state's memory."""
 
-    def __init__(self, model: Transformer, train: Train, seed: int, widths: Widths) -> None:
+    def __init__(self, model: Transformer, experiment: Experiment) -> None:
+        train, seed = experiment.settings.train, experiment.settings.seed
         self.rebuild, self.train = rebuilder(model), train
-        shapes = jax.eval_shape(initial_state, parameters(model))
+        optimizer = Optimizer(experiment.plugins[OPTIMIZER], train, parameters(model))
+        self._initial_state = functools.partial(initial_state, optimizer)
+        self.has_aux_outputs = model.has_aux_outputs
+        shapes = jax.eval_shape(self._initial_state, parameters(model))
         self.specs = mesh.weight_specs(shapes, train.fsdp)
         self.like = mesh.like_weights(shapes, train.fsdp)
-        self.step = make_step(self.rebuild, train, seed, self.summing)
-        self.steps_per_call = _steps_per_call(model, train.batch_size, widths)
+        self.step = make_step(self.rebuild, optimizer, seed, self.summing)
+        self.steps_per_call = _steps_per_call(model, train.batch_size, experiment.objective.widths)
 
     def summing(self, values: Parameters, batch: Batch, key: PRNGKeyArray) -> Sums:
         specs = self.specs.parameters
-        outputs = Sums(mesh.WHOLE, mesh.WHOLE, specs)  # type: ignore[arg-type]
+        outputs = Sums(mesh.WHOLE, mesh.WHOLE, specs, mesh.WHOLE)  # type: ignore[arg-type]
         inputs = (specs, mesh.BY_ROWS, mesh.WHOLE)
         return mesh.per_device(self._on_device, inputs, outputs)(values, batch, key)
 
@@ -55,7 +63,7 @@ class OnMesh:
             return x if mesh.AXIS in spec else jax.lax.psum(x, mesh.AXIS)
 
         first_row = jax.lax.axis_index(mesh.AXIS) * len(batch.tokens)
-        nats, targets, gradients = summed(
+        nats, targets, gradients, aux = summed(
             lambda some: self.rebuild(mesh.gathered(some, specs)),
             values,
             batch,
@@ -63,13 +71,14 @@ class OnMesh:
             parts,
             first_row,
         )
-        return Sums(total(nats), total(targets), jax.tree.map(total, gradients, specs))
+        gradients, aux = jax.tree.map(total, gradients, specs), jax.tree.map(total, aux)
+        return Sums(total(nats), total(targets), gradients, aux)
 
     def start(self, values: Parameters) -> State:
         """From weights that are on the mesh already, which this consumes."""
-        return jax.jit(initial_state, out_shardings=mesh.on_mesh(self.specs), donate_argnums=0)(
-            values
-        )
+        return jax.jit(
+            self._initial_state, out_shardings=mesh.on_mesh(self.specs), donate_argnums=0
+        )(values)
 
     def place(self, batches: Batch) -> Batch:
         """This host's rows of `steps_per_call` batches."""
@@ -86,7 +95,10 @@ class OnMesh:
                 return state, jax.tree.map(lambda all_, one: all_.at[i].set(one), carry[1], stats)
 
             zero = jnp.zeros(self.steps_per_call)
-            empty = Stats(zero, zero.astype(jnp.int32), zero, zero)
+            aux = {}
+            if self.has_aux_outputs:  # their names take a trace to learn
+                aux = jax.eval_shape(self.step, state, jax.tree.map(lambda x: x[0], batches))[1].aux
+            empty = Stats(zero, zero.astype(jnp.int32), zero, zero, dict.fromkeys(aux, zero))
             return jax.lax.fori_loop(0, count if len(zero) > 1 else 1, take, (state, empty))
 
         outputs = mesh.on_mesh((self.specs, mesh.WHOLE))
@@ -101,8 +113,8 @@ class OnMesh:
 class Pmapped(OnMesh):
     """The state has no device axis, so its checkpoints are the same as under jit."""
 
-    def __init__(self, model: Transformer, train: Train, seed: int, widths: Widths) -> None:
-        super().__init__(model, train, seed, widths)
+    def __init__(self, model: Transformer, experiment: Experiment) -> None:
+        super().__init__(model, experiment)
         self.steps_per_call = 1
 
         def step(state: State, batch: Batch) -> tuple[State, Stats]:
@@ -132,11 +144,12 @@ class Pmapped(OnMesh):
         return self._call(state, batches)
 
 
-def stepper(model: Transformer, train: Train, seed: int, widths: Widths) -> OnMesh:
+def stepper(model: Transformer, experiment: Experiment) -> OnMesh:
+    train = experiment.settings.train
     check_batch(train)
     # pmap needs attached devices. It does the same work on each as the other kind.
     pmapped = train.parallelism == "pmap" and not mesh.target()
-    return (Pmapped if pmapped else OnMesh)(model, train, seed, widths)
+    return (Pmapped if pmapped else OnMesh)(model, experiment)
 
 
 def _steps_per_call(model: Transformer, rows: int, widths: Widths) -> int:

@@ -238,7 +238,7 @@ def lowered_step(monkeypatch, platform, config):
     )
     experiment = resolve({"model.width": 128, "model.heads": 2, "model.layers": 1} | config)
     ids = np.zeros((2, experiment.settings.train.length), np.int32)
-    steps = stepper(experiment.outline(), experiment.settings.train, 0, experiment.objective.widths)
+    steps = stepper(experiment.abstract_model(), experiment)
     traced = jax.jit(steps.step).trace(steps.like, Batch(ids, ids, ids == 0))
     return traced.lower(lowering_platforms=({"gpu": "cuda"}.get(platform, platform),)).as_text()
 

@@ -5,7 +5,7 @@ import pytest
 
 from posemb.benchmark.suite import as_table
 from posemb.cli.main import main
-from posemb.models.shape import Shape
+from posemb.models.config import ModelConfig
 from tests.helpers import METHOD, SMALL, flags
 
 
@@ -32,7 +32,7 @@ def test_bench_reports_each_method_length_and_work(capsys):
         passes = 3 if row["work"] == "train" else 1
         flops = (
             passes
-            * Shape(256, 16, 1, 2, 2, 64).flops_per_token(row["length"])
+            * ModelConfig(256, 16, 1, 2, 2, 64).flops_per_token(row["length"])
             * row["tokens_per_second"]
         )
         assert row["matmul_share"] == pytest.approx(flops / row["matmul_gflops"] / 1e9)
@@ -44,7 +44,7 @@ def test_bench_reports_each_method_length_and_work(capsys):
 def test_flops_count_weights_and_visible_pairs(window, pairs):
     weights = 4 * 8 * 8 + 2 * 8 * 32 + 8 * 256
     assert (
-        Shape(256, 8, 1, 2, 2, 32, window=window).flops_per_token(4)
+        ModelConfig(256, 8, 1, 2, 2, 32, window=window).flops_per_token(4)
         == 2 * weights + 4 * 8 * pairs / 4
     )
 

@@ -11,8 +11,8 @@ from posemb.config import experiment, keys, limits
 from posemb.config.experiment import Experiment, resolve
 from posemb.config.files import read_config
 from posemb.data.objectives import Objective, Spans
-from posemb.data.tasks import Task
-from posemb.evaluation.protocols import Sliding, Text
+from posemb.data.sampler import Sampler
+from posemb.evaluation.windows import Sliding, Text
 from posemb.models.parameters import count, parameters
 from tests.data.helpers import prepared
 from tests.helpers import FIXTURES, METHOD, METHODS, OPTION, ROOT, SMALL, flags
@@ -45,7 +45,7 @@ def _small_machine(monkeypatch):
 
     for name in ("device_bytes", "host_bytes"):
         monkeypatch.setattr(mesh, name, lambda: 1 << 30, raising=False)
-    for owner, name in ((Experiment, "outline"), (Experiment, "build"), (Task, "draw")):
+    for owner, name in ((Experiment, "abstract_model"), (Experiment, "build"), (Sampler, "draw")):
         monkeypatch.setattr(owner, name, built)
 
 
@@ -103,7 +103,7 @@ def test_more_new_tokens_than_can_be_kept(capsys, monkeypatch, count, message):
 @pytest.mark.parametrize("preset", ["gpt2", "mixtral", "t5", "bert"])
 def test_the_count_from_the_settings_is_never_too_high(preset):
     found = resolve({"model.preset": f"{preset}-tiny"})
-    assert 0.7 < found.least_parameters / count(parameters(found.outline())) <= 1
+    assert 0.7 < found.least_parameters / count(parameters(found.abstract_model())) <= 1
 
 
 @pytest.mark.slow

@@ -11,8 +11,8 @@ import posemb
 from posemb.cli.shared import changes_of
 from posemb.config.experiment import resolve
 from posemb.config.files import read_config
+from posemb.experiment.request import request
 from posemb.sweeps import spec
-from posemb.training.request import request
 from tests.helpers import METHOD, OPTION
 
 FILE = """

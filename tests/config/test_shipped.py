@@ -9,7 +9,7 @@ from posemb.attention.backends import FUSED
 from posemb.config.experiment import resolve
 from posemb.config.files import read_config
 from posemb.data.examples import Batch
-from posemb.evaluation.rehearsal import backends_for
+from posemb.experiment.rehearsal import backends_for
 from posemb.sweeps import spec
 from posemb.training import targets
 from tests.helpers import ROOT
@@ -27,7 +27,7 @@ def test_every_layer_of_a_gpu_config_trains_on_a_fused_kernel(name):
         if source.size:
             batch = batch._replace(source=source, source_segments=source)
         with mesh.targeting(targets.unspecified("gpu", 1)):
-            used = backends_for(experiment.outline(), batch)
+            used = backends_for(experiment.abstract_model(), batch)
         assert used
         assert set(used.values()) <= set(FUSED)
 

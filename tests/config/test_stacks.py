@@ -55,7 +55,7 @@ def test_each_table_has_its_stacks_length_and_a_stored_config_takes_overrides():
         ({"data.source": "task:copy", "eval.targets": 4}, "does nothing for task:copy"),
         ({"data.source": "task:copy", "model.architecture": "encoder"}, "can only classify"),
         ({"data.source": "task:passkey", "train.length": 6}, "at least 7"),
-        (SEQ2SEQ | {"eval.protocols": "nonoverlapping"}, "can hold source_length"),
+        (SEQ2SEQ | {"eval.protocols": "nonoverlapping"}, "can hold shuffled_source, source_length"),
         (SEQ2SEQ | {"eval.protocols": "shuffled_source"}, "List both"),
         (
             {"model.architecture": "encoder", METHOD: "axial", "model.enhanced_mask_decoder": True},

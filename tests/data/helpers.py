@@ -6,7 +6,7 @@ import numpy as np
 
 from posemb.config import keys
 from posemb.config.objective import source_of
-from posemb.config.settings import Settings
+from posemb.config.schema import Settings
 from posemb.config.validation import completed
 from posemb.data.cache import Cache
 from posemb.data.documents import INDEX, Documents, digest_of

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from posemb import UsageError
-from posemb.data.tasks import KINDS, Task
+from posemb.data.sampler import Sampler
+from posemb.data.tasks import TASKS
 
 
 def recall(prompt):
@@ -30,12 +31,16 @@ SOLVERS = {
 }
 
 
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", TASKS.names)
 @given(length=st.integers(8, 300), seed=st.integers(0, 1000))
 def test_problems_are_seeded_of_the_asked_length_and_rightly_answered(name, length, seed):
-    task = Task(name, 16)
+    task = Sampler(TASKS.load(name), {})
     problem, again = (
         task.draw(np.random.default_rng(seed), "test", length, length) for _ in range(2)
+    )
+    problem, again = (
+        one._replace(prompt=one.prompt.tobytes(), answer=one.answer.tobytes())
+        for one in (problem, again)
     )
     assert problem == again
     assert len(problem.prompt) == length
@@ -44,13 +49,13 @@ def test_problems_are_seeded_of_the_asked_length_and_rightly_answered(name, leng
     if problem.distance:
         assert problem.prompt[: -problem.distance].endswith(problem.answer)
     if task.classes:
-        assert problem.answer in task.classes
+        assert problem.answer in bytes(task.classes)
 
 
 def test_no_test_prompt_is_ever_a_training_prompt():
-    random, task = np.random.default_rng(0), Task("copy", 4)
+    random, task = np.random.default_rng(0), Sampler(TASKS.load("copy"), {"symbols": 4})
     found = [
-        {task.draw(random, split, 3, 3).prompt for _ in range(1000)}
+        {task.draw(random, split, 3, 3).prompt.tobytes() for _ in range(1000)}
         for split in ("train", "validation", "test")
     ]
     assert sum(map(len, found)) == len(set.union(*found)) == 4**3
@@ -59,4 +64,4 @@ def test_no_test_prompt_is_ever_a_training_prompt():
 def test_a_length_with_no_test_prompt_is_refused():
     random, splits = np.random.default_rng(0), ("train", "validation", "test")
     with pytest.raises(UsageError, match="so few prompts"):  # two prompts cannot fill three splits
-        [Task("parity", 0).draw(random, split, 1, 1) for split in splits]
+        [Sampler(TASKS.load("parity"), {}).draw(random, split, 1, 1) for split in splits]

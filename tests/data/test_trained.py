@@ -10,9 +10,9 @@ import pytest
 from posemb import UsageError, console
 from posemb.cli.main import main
 from posemb.data import overlap
-from posemb.evaluation.plan import other_data
+from posemb.experiment.plan import other_data
+from posemb.experiment.request import Request
 from posemb.runs import corpus as run_corpus
-from posemb.training.request import Request
 from tests.data.helpers import save, settings_of
 from tests.helpers import FIXTURES, TINY, flags, write_corpus
 
@@ -31,7 +31,7 @@ def line(tmp_path):
         console.note_once.cache_clear()
         settings = settings_of(tmp_path / source, cache_dir=tmp_path / "cache", **data)
         origin = run_corpus.read_record(folders[-1]) if folders else None
-        asked = Request(SimpleNamespace(settings=settings), None, origin)
+        asked = Request(SimpleNamespace(settings=settings, task=None), None, origin)
         corpus = asked.after_parent(asked.corpus())
         if settings.data.eval_source:
             other_data(settings, corpus.tokenizer, corpus.trained_digests)

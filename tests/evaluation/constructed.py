@@ -5,13 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 
 import posemb
-from posemb.evaluation.run import measure_all
+from posemb.experiment.evaluate import measure_all
+from posemb.experiment.request import request
+from posemb.experiment.train import Job
 from posemb.models.parameters import count, parameters
 from posemb.runs.folder import RunFolder
 from posemb.runs.recorder import Recorder
 from posemb.runs.tracking import Tracker
-from posemb.training.request import request
-from posemb.training.run import Job
 
 LETTERS, FIRST, PERIOD, TRAINED = 16, ord("a"), 44, 16
 CONFIG = {
@@ -60,7 +60,7 @@ def evaluated(workdir, text, shift, overrides):
     asked = request(CONFIG | {"data.source": str(text)}, overrides, RunFolder(workdir))
     job = Job(asked, asked.corpus())
     values = jax.tree.map(
-        lambda x: np.zeros(x.shape, np.float32), parameters(job.experiment.outline())
+        lambda x: np.zeros(x.shape, np.float32), parameters(job.experiment.abstract_model())
     )
     block, eye, letters = (
         values["decoder"]["blocks"][0],

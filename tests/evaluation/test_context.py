@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 import posemb
 from posemb.data.documents import INDEX, Documents
-from posemb.evaluation.context import Swapped, far_repeats
-from posemb.evaluation.protocols import FixedTargets, Text
+from posemb.evaluation.controls import Swapped, far_repeats
+from posemb.evaluation.windows import FixedTargets, Text
 from posemb.report.findings import findings_of
 from posemb.report.verdicts import Reach
 from posemb.runs.results import ATTENTION, DOCUMENTS, RECEPTIVE_FIELD, RESULTS

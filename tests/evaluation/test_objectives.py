@@ -6,7 +6,10 @@ import pytest
 import posemb
 from posemb.cli.main import main
 from posemb.data.objectives import Objective
+from posemb.data.tokenizers.base import ByteTokenizer
+from posemb.evaluation.evaluator import EVALUATORS, Setup
 from posemb.evaluation.on_text import OnText
+from posemb.evaluation.plan import Protocol
 from posemb.evaluation.totals import Totals, summary
 from posemb.report.findings import findings_of
 from posemb.runs.results import DISTANCES, RESULTS
@@ -19,9 +22,8 @@ SEQ2SEQ = {"model.architecture": "encoder_decoder"}
 
 def batches(objective, protocol):
     """Every token of this text is its own place in it."""
-    series = OnText(objective, documents_of(bytes(range(250))), "test", LENGTHS, 24).series(
-        protocol
-    )
+    setup = Setup(objective, ByteTokenizer(), documents_of(bytes(range(250))), LENGTHS, "test", 24)
+    series = Protocol.of(EVALUATORS.load(protocol), {}, setup).series
     return [series.at(length).batch(0, len(series.at(length))) for length in LENGTHS]
 
 
@@ -74,7 +76,7 @@ def test_shuffling_gives_every_example_another_source():
     objective = Objective("continuation", "encoder_decoder", 16, 16)
     true = (
         OnText(objective, documents_of(bytes(range(250))), "test", (16,), 20)
-        .series("source_length")
+        .growing_source()
         .at(16)
     )
     a, b = true.batch(0, 5), true.with_shuffled_sources().batch(0, 5)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import posemb
 from posemb.evaluation import scoring
-from posemb.evaluation.protocols import FixedTargets, Nonoverlapping, Text
+from posemb.evaluation.windows import FixedTargets, Nonoverlapping, Text
 from posemb.models.parameters import parameters
 from tests.data.helpers import documents_of
 from tests.helpers import METHOD, small_model, softmax

@@ -5,7 +5,8 @@ import pytest
 
 import posemb
 from posemb.data.tokenizers.base import ByteTokenizer
-from posemb.evaluation import free_running
+from posemb.evaluation import greedy as free_running
+from posemb.evaluation.evaluator import EVALUATORS
 from posemb.evaluation.retrieval import Retrieval
 from posemb.runs.results import DISTANCES
 from tests.helpers import SMALL
@@ -13,7 +14,12 @@ from tests.helpers import SMALL
 
 @pytest.mark.parametrize(("protocol", "keys"), [("passkey", 1), ("multi_key", 4)])
 def test_a_reader_of_the_text_finds_the_answer_at_the_stated_distance(protocol, keys):
-    series, answers = Retrieval(protocol, ByteTokenizer(), 8).series((256, 1000), 256), []
+    series, answers = (
+        Retrieval(protocol, ByteTokenizer(), 8, EVALUATORS.built_in(protocol).keys).series(
+            (256, 1000), 256
+        ),
+        [],
+    )
     for length in (256, 1000):
         examples = series.at(length)
         batch = examples.batch(0, 8)
@@ -50,7 +56,9 @@ def test_a_tasks_exact_match_comes_from_what_the_model_writes(architecture, tmp_
     config |= {"eval.lengths": 4, "eval.examples": 64, "wandb.mode": "disabled"}
     (free,) = posemb.train(config, tmp_path)
     # Greedy decoding goes wrong exactly where teacher forcing first does.
-    monkeypatch.setattr("posemb.evaluation.measuring.written_exactly", lambda *_: None)
+    monkeypatch.setattr(
+        "posemb.evaluation.evaluators.by_length.greedy_exact_match", lambda *_: None
+    )
     assert posemb.evaluate(tmp_path)[0]["exact_match"] == free["exact_match"] > 0
     monkeypatch.undo()
     monkeypatch.setattr(free_running, "generate", lambda _, rows, n, **k: np.zeros((len(rows), n)))

@@ -6,7 +6,7 @@ import pytest
 import posemb
 from posemb.config.experiment import resolve
 from posemb.data.tokenizers.base import ByteTokenizer
-from posemb.evaluation.plan import plan_evaluation
+from posemb.experiment.plan import plan_evaluation
 from tests.helpers import softmax
 
 SLIDING = {"eval.protocols": "sliding", "eval.targets": 0, "eval.position_windows": 0}
@@ -16,8 +16,12 @@ SLIDING = {"eval.protocols": "sliding", "eval.targets": 0, "eval.position_window
 def test_every_target_is_scored_once_with_all_the_context_there_is(tmp_path, stride):
     (tmp_path / "ten.txt").write_text("012345678\n")
     config = SLIDING | {"data.eval_source": tmp_path / "ten.txt", "eval.lengths": 4}
-    settings = resolve(config | {"eval.stride": stride}).settings
-    windows = plan_evaluation(settings, None, None, ByteTokenizer()).protocols["sliding"].at(4)
+    experiment = resolve(config | {"eval.stride": stride})
+    windows = (
+        plan_evaluation(experiment.with_tokenizer(ByteTokenizer()), None)
+        .protocols["sliding"]
+        .series.at(4)
+    )
     batch = windows.batch(0, len(windows) + 1)
     assert bytes(batch.targets[batch.scored].tolist()) == b"12345678\n"
     contexts = np.nonzero(batch.scored)[1] + 1

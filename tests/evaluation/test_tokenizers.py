@@ -9,8 +9,9 @@ import pytest
 import posemb
 from posemb.cli.main import main
 from posemb.config.experiment import resolve
-from posemb.evaluation.plan import plan_evaluation
-from posemb.evaluation.spelling import spelled
+from posemb.data.tokenizers.base import ByteTokenizer
+from posemb.evaluation.spelling import byte_counts
+from posemb.experiment.plan import plan_evaluation
 from posemb.runs import corpus as run_corpus
 from posemb.runs.results import RESULTS
 from tests.data.helpers import prepared, save, settings_of
@@ -47,9 +48,9 @@ def figures(corpus, other, tokenizer):
     config = TINY | {"data.source": corpus, "data.eval_source": other, "data.tokenizer": tokenizer}
     config |= {"eval.lengths": 4, "eval.targets": 0, "eval.protocols": "nonoverlapping"}
     tokenizer = prepared(corpus, tokenizer=tokenizer).tokenizer
-    plan = plan_evaluation(resolve(config).settings, None, None, tokenizer)
-    series = plan.protocols["nonoverlapping"]
-    sizes, rate = spelled(series.at(4), tokenizer, plan.data)
+    plan = plan_evaluation(resolve(config).with_tokenizer(tokenizer), None)
+    series = plan.protocols["nonoverlapping"].series
+    sizes, rate = byte_counts(series.at(4), tokenizer, plan.setup.data)
     found = {"unknown_rate": rate, "bytes": None if sizes is None else sizes.sum()}
     return {name: value for name, value in found.items() if value is not None}, series.fingerprint
 
@@ -113,14 +114,15 @@ def test_a_small_record_still_keeps_training_text_out(tmp_path, monkeypatch, cap
     rows = [json.dumps({"text": path.read_text(encoding="utf-8")}) for path in folder.iterdir()]
     other = save(tmp_path / "all.jsonl", "\n".join(rows))
     config = TINY | {"data.source": folder, "data.eval_source": other}
-    settings = resolve(config | {"data.cache_dir": tmp_path / "cache"}).settings
+    experiment = resolve(config | {"data.cache_dir": tmp_path / "cache"})
+    settings, experiment = experiment.settings, experiment.with_tokenizer(ByteTokenizer())
     run_corpus.write_record(tmp_path / "run", settings, run_corpus.prepare_corpus(settings))
     record = run_corpus.read_record(tmp_path / "run")
     assert len(record.trained.digests) == 1
-    assert len(plan_evaluation(settings, None, record.trained, record.tokenizer).data) == 2
+    assert len(plan_evaluation(experiment, None, record.trained).setup.data) == 2
     assert "Left out 4 record(s)" in capsys.readouterr().err
     shutil.rmtree(tmp_path / "cache")
-    assert len(plan_evaluation(settings, None, record.trained, record.tokenizer).data) == 5
+    assert len(plan_evaluation(experiment, None, record.trained).setup.data) == 5
     assert "only for exact copies of 1 of its 4" in capsys.readouterr().err
 
 

@@ -96,7 +96,7 @@ def options_of(cls):
 OPTIONS = [
     pytest.param(name, option, marks=method.marks)
     for name, method in zip(METHODS, EACH_METHOD, strict=True)
-    for option in options_of(lookup.find_method(name).cls)
+    for option in options_of(lookup.find_method(name).factory)
 ]
 
 

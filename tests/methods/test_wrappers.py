@@ -132,7 +132,7 @@ def test_an_override_carries_the_saved_options_over(before, overrides, after, di
     stored = json.loads(json.dumps(keys.nest(resolve(SMALL | before).flat)))
     changed = resolve(stored, overrides)
     assert changed.settings == resolve(SMALL | after).settings
-    was, cls = stacks.choice(keys.flatten(stored), "decoder"), changed.methods["decoder"].cls
+    was, cls = stacks.choice(keys.flatten(stored), "decoder"), changed.methods["decoder"].factory
     assert options.differences(was, choice(changed), cls) == differences
 
 

@@ -8,8 +8,8 @@ from flax import nnx
 
 import posemb
 from posemb.config.experiment import resolve
+from posemb.models.config import ModelConfig
 from posemb.models.parameters import named, parameters, rebuilder
-from posemb.models.shape import Shape
 from tests.helpers import SMALL, close, small_model, tokens
 from tests.models.reference import Reference
 
@@ -113,7 +113,7 @@ def test_a_model_of_mixtrals_size_is_described_without_being_allocated():
 
 def test_flops_count_active_experts_gates_and_each_layers_own_mask():
     options = {"head_width": 3, "activation": "swiglu", "experts": 5, "active_experts": 2}
-    shape = Shape(256, 8, 2, 2, 1, 32, window=2, window_layers="odd", sinks=1, **options)
+    shape = ModelConfig(256, 8, 2, 2, 1, 32, window=2, window_layers="odd", sinks=1, **options)
     matrices = 2 * (2 * 8 * 6 + 2 * 8 * 3 + 2 * 3 * 8 * 32 + 8 * 5) + 8 * 256
     pairs = (1 + 2 + 3 + 4) + (1 + 2 + 3 + 3)
     assert shape.flops_per_token(4) == 2 * (matrices + 2 * 6 * pairs / 4)

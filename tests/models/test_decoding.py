@@ -9,7 +9,14 @@ import pytest
 from flax import nnx
 
 import posemb
-from posemb.attention.cache import RollingCache, WholeCache, by_index, cached_attention, start_cache
+from posemb.attention.cache import (
+    LayerCache,
+    RollingCache,
+    WholeCache,
+    by_index,
+    cached_attention,
+    start_cache,
+)
 from posemb.attention.layout import lay_out
 from posemb.attention.masks import Mask
 from posemb.attention.paths import encoded_sides
@@ -53,7 +60,7 @@ def decoded_and_whole(model, prompt=5, chunks=(1, 3, 3), padding=(0, 4), **input
     "name", [n if n == "xpos" else pytest.param(n, marks=slow) for n in METHODS]
 )
 def test_every_method_with_a_whole_and_a_rolling_cache(name):
-    known = options(find_method(name).cls)
+    known = options(find_method(name).factory)
     wanted = {"overflow": "wrap", "factor": 2.0, "long_factor": (1.0, 2.0, 3.0, 4.0)}
     given = {OPTION + key: value for key, value in wanted.items() if key in known}
     close(*decoded_and_whole(small_model(name, **EVEN, **given)), 2e-5)
@@ -138,9 +145,10 @@ def test_a_new_query_averages_exactly_the_values_that_it_may_see(mask, expected)
     @jax.jit
     def last(v):
         layout = by_index(lay_out(method, mask, zeros.shape))
-        queries, keys = encoded_sides(method, zeros, zeros, v, None, layout)
-        cache = start_cache(take(keys, 0, 2), mask, 3)
-        return cached_attention(method, take(queries, 2, 1), take(keys, 2, 1), cache, None)[0]
+        _, keys, _ = encoded_sides(method, zeros, zeros, v, None, layout)
+        cache = start_cache(LayerCache(take(keys, 0, 2), None), mask, 3)
+        new = take((zeros, zeros, v), 2, 1)
+        return cached_attention(method, *new, None, layout.part(2, 1), cache, None)[0]
 
     assert last(jnp.array([1.0, 2, 6]).reshape(1, 3, 1, 1)).item() == pytest.approx(expected)
 
@@ -152,7 +160,7 @@ def prefilled(model, length, new_tokens):
 
 def test_only_a_layer_with_a_window_has_a_cache_of_constant_size():
     model = posemb.build(SMALL | ALTERNATING)
-    whole, rolling = prefilled(model, 100, 901).out_info[1].caches
+    whole, rolling = (cache.keys for cache in prefilled(model, 100, 901).out_info[1].caches)
     assert (type(whole), type(rolling)) == (WholeCache, RollingCache)
     assert [x.k.shape[-1] for x in (whole.keys, rolling.recent, rolling.sinks)] == [1000, 2, 2]
 

@@ -39,7 +39,7 @@ def dropped_weights(mask, force, length=40):
     @jax.jit
     def run(v):
         layout, noise = lay_out(method, mask, zeros.shape), dropout(8, attention_rate=0.2)
-        sides = encoded_sides(method, zeros, zeros, v, None, layout)
+        *sides, _ = encoded_sides(method, zeros, zeros, v, None, layout)
         return attend_sides(method, *sides, layout, backend=force, dropout=noise)
 
     return np.asarray(run(jnp.broadcast_to(jnp.eye(length)[:, None], (8, length, 4, length))))

@@ -5,7 +5,7 @@ import json
 import numpy as np
 
 from posemb.runs.provenance import FIELDS
-from posemb.runs.results import DOCUMENTS, RESULTS
+from posemb.runs.results import DOCUMENTS, EVALUATOR_METRICS, RESULTS
 
 LENGTHS, DIFFICULTY = (8, 16, 32), np.array([0.3, -0.2, 0.1, 0.0, -0.3, 0.2])
 
@@ -54,6 +54,60 @@ def write_task_run(root, method, seed, solved):
             right = dict.fromkeys(("correct", "exact"), int(unit < count))
             documents.append(DOCUMENTS.blank() | place | right | {"unit": unit})
     return _store(folder, who["label"], results, documents, 1000, 10, {"devices": ["abacus"]})
+
+
+def add_metric(run, name, better, sums):
+    """`sums` gives a length's totals and counts by unit, or None if they were not finite."""
+    rows = EVALUATOR_METRICS.read(run)
+    for result in (row for row in RESULTS.read(run) if row["status"] == "ok"):
+        row = EVALUATOR_METRICS.blank() | {"metric": name, "better": better}
+        row |= {column: result[column] for column in row if column in result}
+        if (found := sums(result["length"])) is None:
+            rows.append(row | {"status": "non_finite"})
+            continue
+        for unit, (total, count) in enumerate(zip(*np.broadcast_arrays(*found), strict=True)):
+            rows.append(row | {"unit": unit, "total": float(total), "count": float(count)})
+    EVALUATOR_METRICS.write(run, rows)
+    return run
+
+
+def write_outside(root, name, *effect, **changes):
+    """As `evaluate_model` leaves it."""
+    run = write_run(root, name, 0, *effect, **changes)
+    (run / "metrics.jsonl").unlink()
+    provenance = json.loads((run / "provenance.json").read_text())
+    provenance |= {"outside": True, "parameters": None, "launches": []}
+    provenance |= {"recipe": {"seed": 0, "train.length": 8, "train.steps": 0}}
+    (run / "provenance.json").write_text(json.dumps(provenance | {"corpus_fingerprint": "unknown"}))
+    return lose_control(run, "windowed", "unsupported")
+
+
+def lose_control(run, condition, status):
+    lost = {"status": status, "tokens": 0, "nats": 0.0}
+    rows = [r for r in DOCUMENTS.read(run) if r["condition"] != condition or not r["unit"]]
+    DOCUMENTS.write(run, [r | lost if r["condition"] == condition else r for r in rows])
+    return run
+
+
+def log_validations(run, losses):
+    """`losses` are by step, then by length. A step is 100 tokens."""
+    lines = [
+        {"step": step, "tokens": 100 * step, "tokens_per_second": 1234.0, "aux/gate": None}
+        | {"validation_loss": 9.0}
+        | {f"validation_loss/{length}": loss for length, loss in by_length.items()}
+        for step, by_length in losses.items()
+    ]
+    lines += [{"step": 9, "status": "non_finite"}] * (RESULTS.read(run)[0]["status"] != "ok")
+    (run / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return run
+
+
+def add_checkpoint(run, step, rise, text=""):
+    """Its losses are those of the last checkpoint, plus `rise`."""
+    rows, variant = RESULTS.read(run), f"step={step} {text}".strip()
+    last = [row for row in rows if row["variant"] == text]
+    RESULTS.write(run, rows + [r | {"variant": variant, "loss": r["loss"] + rise} for r in last])
+    return run
 
 
 def parent(seed, weights="rope", grandparent=None):

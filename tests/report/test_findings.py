@@ -9,7 +9,7 @@ from posemb.cli.main import main
 from posemb.report import figures, markup
 from posemb.report.comparison import NO_DIFFERENCE
 from posemb.report.findings import findings_of
-from posemb.report.sheets import Sheet
+from posemb.report.sheets import Table
 from posemb.report.verdicts import Reach
 from posemb.runs.results import DOCUMENTS, RESULTS
 from tests.report.simulated import entries, said, write_run, write_seeds
@@ -76,7 +76,7 @@ def test_tokenizers_are_ranked_by_bits_per_byte_on_the_same_bytes_alone(tmp_path
     together = [one for one in findings.comparisons if one.rivals]
     assert bool(said(findings, "Not ranked")) == (text == "other") == (not together)
     for one in together:
-        assert one.panel.metric == "bits_per_byte"
+        assert one.panel.metric.name == "bits_per_byte"
         assert one.rivals[0].differences[8].value == pytest.approx(0.2 / math.log(2), abs=0.01)
 
 
@@ -200,8 +200,8 @@ def test_the_report_writes_every_format_and_names_stay_text(tmp_path):
 
 
 def test_latex_rows_cannot_be_read_as_commands():
-    sheet = Sheet("T", "50% of it", ["model", "x"], [["[a] → b", "-0.1 [-0.2, +0.3]"]])
-    text = markup.latex(["a\n\\input{x}"], [("S", [sheet])])
+    table = Table("T", "50% of it", ["model", "x"], [["[a] → b", "-0.1 [-0.2, +0.3]"]])
+    text = markup.latex(["a\n\\input{x}"], [("S", [table])])
     assert r"{[}a] $\rightarrow$ b & $-$0.1 {[}$-$0.2, +0.3] \\" in text
     assert "% a \\input{x}\n" in text
     assert r"50\% of it" in text

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from posemb.report.intervals import Sample, difference, estimate
+from posemb.intervals import Sample, difference, estimate
 
 TRIALS = 400
 EQUAL, BOOKS = np.full(6, 1000.0), np.array([3200.0, 1900, 1300, 1000, 700, 250])

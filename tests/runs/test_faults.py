@@ -12,15 +12,16 @@ import sys
 import pytest
 
 from posemb.cli.main import exit_code, main
-from posemb.evaluation import measuring
+from posemb.evaluation import scorers
 from posemb.evaluation.scoring import Scorer
+from posemb.experiment import train as run
 from posemb.runs import checkpoints
 from posemb.runs.checkpoints import Checkpoints
 from posemb.runs.metrics import Metrics
 from posemb.runs.results import RESULTS, TABLES
 from posemb.sweeps import processes
 from posemb.sweeps.run import do_one
-from posemb.training import parallel, run
+from posemb.training import parallel
 from tests.helpers import TINY, flags, write_corpus
 from tests.runs.faults import watching
 
@@ -136,9 +137,9 @@ def scenario(request, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(checkpoints, "RETRY_SECONDS", (1e-3, 1e-3))
     # Hundreds of launches would spend their time tracing the same few programs.
     stepper, compile_step = parallel.stepper, parallel.OnMesh.compile
-    monkeypatch.setattr(parallel, "stepper", once_for_each(stepper, lambda model, *rest: rest))
+    monkeypatch.setattr(parallel, "stepper", once_for_each(stepper, lambda _, e: str(e.flat)))
     monkeypatch.setattr(parallel.OnMesh, "compile", once_for_each(compile_step, lambda s, _: s))
-    for module in (measuring, run):
+    for module in (scorers, run):
         monkeypatch.setattr(module, "Scorer", once_for_each(Scorer, lambda m, *_: m.stack.masks))
     monkeypatch.setattr(processes, "start", InThisProcess)
     monkeypatch.setattr("posemb.report.pictures.pictures", lambda *arguments: [])

@@ -12,11 +12,11 @@ from posemb.cli.main import main
 from posemb.data.tokenizers.base import ByteTokenizer
 from posemb.data.tokenizers.loading import load_tokenizer
 from posemb.data.tokenizers.subwords import JSON_FILE
+from posemb.experiment.train import checked_job
 from posemb.models.parameters import parameters
 from posemb.runs.loading import open_model, opened
-from posemb.runs.origin import open_origin
 from posemb.runs.results import RESULTS
-from posemb.training.run import checked_job
+from posemb.runs.weights import open_weights
 from tests.helpers import METHOD, OPTION, SMALL, close, flags, snapshot, softmax
 from tests.pretrained.checkpoints import copy_of, edit_weights, expected
 from tests.pretrained.round_trips import SETTINGS, checkpoint
@@ -206,7 +206,7 @@ def test_a_prompt_holds_special_tokens_on_request(chat, monkeypatch, capsys):
         prompts.append(given[0].tolist())
         return iter([[np.array([65])]])
 
-    monkeypatch.setattr("posemb.runs.writing.stream", stream)
+    monkeypatch.setattr("posemb.cli.writing.stream", stream)
     words = ["generate", "--model", str(chat), "--prompt"]
     assert main([*words, "a<|turn|>"]) == 0
     assert "<|turn|> will be read as plain text. Pass --special-tokens" in capsys.readouterr().err
@@ -220,7 +220,7 @@ def test_defaults_that_may_not_suit_a_published_model_are_named(chat, llama, mon
     def notes(folder, **changes):
         said = []
         monkeypatch.setattr("posemb.console.note_once", said.append)
-        return opened(open_origin(folder), changes).asked.settings, " ".join(said)
+        return opened(open_weights(folder), changes).asked.settings, " ".join(said)
 
     assert notes(llama)[1] == ""
     copy_of("llama", chat, max_position_embeddings=32768)

@@ -4,9 +4,9 @@ import pytest
 
 import posemb
 from posemb.config.keys import checked
+from posemb.experiment.train import checked_job
 from posemb.runs.loading import opened
-from posemb.runs.origin import open_origin
-from posemb.training.run import checked_job
+from posemb.runs.weights import open_weights
 from tests.helpers import METHOD, OPTION
 from tests.pretrained.round_trips import checkpoint
 
@@ -16,7 +16,7 @@ LINEAR, FACTOR = "model.seq_len_interpolation_factor", OPTION + "factor"
 @pytest.fixture
 def ask(tmp_path):
     def ask(case, changes):
-        origin = open_origin(checkpoint("chat_json", case, tmp_path))
+        origin = open_weights(checkpoint("chat_json", case, tmp_path))
         return opened(origin, checked(changes))
 
     return ask

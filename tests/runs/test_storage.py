@@ -16,7 +16,7 @@ import posemb
 from posemb import lock, storage
 from posemb.cli.main import main
 from posemb.data.cache import Cache
-from posemb.evaluation.measuring import Evaluation
+from posemb.experiment.recording import Recording
 from posemb.models.parameters import parameters
 from posemb.paths import StrictPath
 from posemb.report.pictures import draw_run
@@ -84,15 +84,15 @@ def test_training_stops_at_a_first_save_that_cannot_be_read_back(tiny, tmp_path,
 
 
 def test_a_stopped_evaluation_goes_on_and_a_finished_one_measures_afresh(run, monkeypatch):
-    lengths, measure, stops_at = [], Evaluation._measure, [24]
+    lengths, measure, stops_at = [], Recording._measure, [24]
 
-    def counted(self, place):
+    def counted(self, measurer, place):
         if place["length"] in stops_at:
             signal.raise_signal(signal.SIGTERM)
         lengths.append(place["length"])
-        return measure(self, place)
+        return measure(self, measurer, place)
 
-    monkeypatch.setattr(Evaluation, "_measure", counted)
+    monkeypatch.setattr(Recording, "_measure", counted)
     monkeypatch.setattr(recorder, "WORK_PER_SAVE", 1e9)  # the stop itself must save
     words = ["eval", "--workdir", str(run), "--config.eval.lengths=8,16,24,32"]
     assert main(words) == 128 + signal.SIGTERM

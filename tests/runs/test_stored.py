@@ -7,12 +7,13 @@ import pytest
 
 import posemb
 from posemb.cli.main import main
-from posemb.config import keys, settings
+from posemb.config import keys
+from posemb.config import schema as settings
 from posemb.config.files import FORMAT_VERSION, read_config
+from posemb.experiment.request import request
 from posemb.methods.kerple import KERPLE
 from posemb.runs.folder import RunFolder, _label
 from posemb.runs.results import RESULTS, TABLES
-from posemb.training.request import request
 from tests.helpers import FIXTURES, OPTION, write_corpus
 
 

@@ -89,7 +89,9 @@ def test_a_stored_run_opens_on_any_device_whatever_backend_trained_it(run):
 
 @pytest.mark.parametrize("architecture", ["encoder", "encoder_decoder"])
 def test_flops_are_those_of_the_programs_products(architecture):
-    model = resolve(SMALL | {"model.architecture": architecture, "model.kv_heads": 1}).outline()
+    model = resolve(
+        SMALL | {"model.architecture": architecture, "model.kv_heads": 1}
+    ).abstract_model()
     source = 5 if architecture == "encoder_decoder" else 0
     program = jax.make_jaxpr(lambda m: m(tokens(1, 7), tokens(1, source) if source else None))(
         model
@@ -208,8 +210,7 @@ def test_fsdp_fetches_each_matrix_in_bfloat16_for_each_pass_and_sums_in_float32(
     config = SMALL | {"model.dtype": "bfloat16", "model.layers": 2, "train.fsdp": True} | change
     experiment, ids = resolve(config), tokens(16, 8)
     with mesh.targeting(targets.unspecified("gpu", 2)):
-        settings, model = experiment.settings, experiment.outline()
-        stepper = parallel.stepper(model, settings.train, 0, experiment.objective.widths)
+        stepper = parallel.stepper(experiment.abstract_model(), experiment)
         program = jax.make_jaxpr(stepper.step)(stepper.like, Batch(ids, ids, ids > 0))
 
     def moved(name, dtype):

@@ -6,9 +6,9 @@ import pytest
 import posemb
 from posemb.config.experiment import resolve
 from posemb.config.files import read_config
+from posemb.experiment.request import request
 from posemb.models.parameters import parameters
 from posemb.runs.folder import RunFolder
-from posemb.training.request import request
 from tests.helpers import METHOD, OPTION, close, snapshot, write_corpus
 
 

@@ -48,7 +48,7 @@ def test_a_signal_between_logged_steps_saves_and_changes_nothing(
 
     with monkeypatch.context() as patch:
         patch.setattr(parallel.OnMesh, "__call__", signalled)
-        patch.setattr("posemb.training.feed.Feed.ahead", one_step_at_a_time)
+        patch.setattr("posemb.training.prefetch.Prefetcher.ahead", one_step_at_a_time)
         assert main(words) == 128 + number
     assert "Step 5 is saved" in capsys.readouterr().err
     assert Checkpoints(workdir).steps() == [4, 5]

@@ -8,8 +8,9 @@ import pytest
 from posemb.config.experiment import resolve
 from posemb.data.examples import Batch
 from posemb.models.parameters import named, parameters, rebuilder
-from posemb.training.schedule import schedule
-from posemb.training.step import decayed, initial_state, make_step, summed
+from posemb.optimizers import OPTIMIZERS
+from posemb.training.optimizer import Optimizer, decayed, schedule
+from posemb.training.step import State, make_step, summed
 from tests.helpers import METHOD, OPTION, SMALL, close, small_model, tokens
 
 TRAIN = resolve(SMALL | {"train.steps": 20, "train.warmup_steps": 2}).settings.train
@@ -17,9 +18,19 @@ IDS = tokens(2, 9)
 BATCH = Batch(IDS[:, :-1], IDS[:, 1:], np.ones((2, 8), bool))
 
 
+def adamw(values, train=TRAIN):
+    return Optimizer(OPTIMIZERS.load("adamw"), train, values)
+
+
+def initial_state(values):
+    return State(np.int32(0), values, adamw(values).init(values))
+
+
 def step_of(model, train):
     rebuild = rebuilder(model)
-    return jax.jit(make_step(rebuild, train, 0, functools.partial(summed, rebuild)))
+    return jax.jit(
+        make_step(rebuild, adamw(parameters(model), train), 0, functools.partial(summed, rebuild))
+    )
 
 
 def test_warmup_stable_decay_holds_its_peak_then_falls_in_a_line():

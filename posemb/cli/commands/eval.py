@@ -22,13 +22,14 @@ TAKES_OVERRIDES = True
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--workdir", help="the run's folder; with --model, by default runs/NAME")
     parser.add_argument("--model", help=MODEL_HELP)
+    parser.add_argument("--step", help="a checkpoint's step, or all; by default the newest")
     add_config(parser)
     add_stored_method(parser)
     add_hosts(parser)
 
 
 def run(arguments: Namespace, overrides: Overrides) -> None:
-    from posemb.evaluation.run import evaluate
+    from posemb.experiment.evaluate import evaluate
 
     join_hosts(arguments)
     keep_compiled_programs()
@@ -36,4 +37,7 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
     model, stored = arguments.model, arguments.use_stored_method
     require(arguments.workdir or model, "Give a run as --workdir, or a published model as --model.")
     workdir = arguments.workdir or Path("runs", Path(model.removeprefix("hf:")).resolve().name)
-    show(evaluate(workdir, changes, model=model, use_stored_method=stored), workdir)
+    show(
+        evaluate(workdir, changes, model=model, use_stored_method=stored, step=arguments.step),
+        workdir,
+    )

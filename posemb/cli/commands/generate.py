@@ -26,11 +26,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace, overrides: Overrides) -> None:
+    from posemb.cli.writing import write
     from posemb.config.limits import LONGEST, require_at_most
     from posemb.errors import require
     from posemb.models.sampling import Sampling
     from posemb.runs.loading import open_model
-    from posemb.runs.writing import write
     from posemb.training.memory import check_cache
 
     keep_compiled_programs()

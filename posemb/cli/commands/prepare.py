@@ -12,14 +12,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace, overrides: Overrides) -> None:
-    from posemb.config.objective import objective_of
     from posemb.data.batches import TrainingBatches
     from posemb.data.cache import Cache
     from posemb.data.documents import Pairs
     from posemb.errors import require
-    from posemb.evaluation.plan import other_data, plan_evaluation, plan_validation
+    from posemb.experiment.plan import other_data, plan_evaluation, plan_validation
+    from posemb.experiment.request import request
     from posemb.report.tables import print_table
-    from posemb.training.request import request
 
     asked = request(config_of(arguments), overrides, None)
     settings = asked.experiment.settings
@@ -45,8 +44,8 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
         rows,
     )
     # Whatever would stop training on this data is found now.
-    objective = objective_of(settings, corpus.tokenizer)
-    batches = TrainingBatches(corpus, objective, train.batch_size, settings.seed)
-    plan_evaluation(settings, corpus, corpus.trained_digests)
-    plan_validation(settings, corpus)
+    experiment = asked.experiment.with_tokenizer(corpus.tokenizer)
+    batches = TrainingBatches(corpus, experiment.objective, train.batch_size, settings.seed)
+    plan_evaluation(experiment, corpus, corpus.trained_digests)
+    plan_validation(experiment, corpus)
     print(f"\nTraining: {batches.describe(train.steps)}\nCache:    {Cache.at(data.cache_dir).root}")

@@ -44,9 +44,9 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
     require(arguments.dry_run or workdir is not None, "Name the run's folder with --workdir.")
     check_target(arguments)
     from posemb import mesh
+    from posemb.experiment.dry_run import dry_run
+    from posemb.experiment.train import checked_job, train
     from posemb.training import targets
-    from posemb.training.dry_run import dry_run
-    from posemb.training.run import checked_job, train
 
     join_hosts(arguments)
     keep_compiled_programs()

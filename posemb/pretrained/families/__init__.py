@@ -7,7 +7,7 @@ from typing import Any, Protocol, cast
 
 from posemb.config.keys import Flat
 from posemb.errors import require
-from posemb.models.shape import Shape
+from posemb.models.config import ModelConfig
 from posemb.pretrained.fields import Fields
 from posemb.pretrained.layout import Sources
 
@@ -22,7 +22,7 @@ class Family(Protocol):
     def settings(self, fields: Fields) -> Flat:
         """The `model.*` keys without that prefix, and `length`, the training length."""
 
-    def sources(self, shape: Shape) -> Sources:
+    def sources(self, shape: ModelConfig) -> Sources:
         """The checkpoint's module for each of ours."""
 
 

@@ -1,7 +1,7 @@
 """The block that Llama, Mistral, Mixtral, Phi-3 and Qwen2 share. Their defaults differ."""
 
 from posemb.config.keys import Flat
-from posemb.models.shape import Shape
+from posemb.models.config import ModelConfig
 from posemb.pretrained.families._shared import GATED, embeddings
 from posemb.pretrained.fields import Fields
 from posemb.pretrained.layout import Source, Sources, blocks
@@ -50,7 +50,7 @@ def refuse_biases(fields: Fields) -> None:
     fields.only("mlp_bias", False)
 
 
-def stack_sources(shape: Shape, block: Sources) -> Sources:
+def stack_sources(shape: ModelConfig, block: Sources) -> Sources:
     return {
         **embeddings(shape, Source("embed_tokens"), Source("lm_head")),
         **blocks(shape.layers, "layers", {**NORMS, **block}),

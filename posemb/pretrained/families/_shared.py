@@ -1,7 +1,7 @@
 """Names and rules that several families have in common."""
 
 from posemb.config.keys import Flat
-from posemb.models.shape import Shape
+from posemb.models.config import ModelConfig
 from posemb.pretrained.fields import Fields
 from posemb.pretrained.layout import QKV, Source, Sources, fused
 
@@ -52,7 +52,7 @@ def megatron_block(attention: str, heads: int) -> Sources:
     }
 
 
-def embeddings(shape: Shape, tokens: Source, head: Source) -> dict[str, Source]:
+def embeddings(shape: ModelConfig, tokens: Source, head: Source) -> dict[str, Source]:
     if shape.tie_embeddings:
         return {"tokens": Source(tokens.name, copies=(*tokens.copies, head.name, *head.copies))}
     return {"tokens": tokens, "head": head}

@@ -1,7 +1,7 @@
 """BLOOM: ALiBi, and a norm after the embeddings."""
 
 from posemb.config.keys import Flat
-from posemb.models.shape import Shape
+from posemb.models.config import ModelConfig
 from posemb.pretrained.families._shared import embeddings, megatron_block
 from posemb.pretrained.fields import Fields
 from posemb.pretrained.layout import Source, Sources, blocks
@@ -37,7 +37,7 @@ def settings(fields: Fields) -> Flat:
     }
 
 
-def sources(shape: Shape) -> Sources:
+def sources(shape: ModelConfig) -> Sources:
     block = megatron_block("self_attention", shape.heads)
     return {
         **embeddings(shape, Source("word_embeddings"), Source("lm_head")),

@@ -1,7 +1,7 @@
 """GPT-2 and DistilGPT2."""
 
 from posemb.config.keys import Flat
-from posemb.models.shape import Shape
+from posemb.models.config import ModelConfig
 from posemb.pretrained.families._shared import PLAIN, embeddings, learned_positions
 from posemb.pretrained.fields import Fields
 from posemb.pretrained.layout import QKV, Source, Sources, blocks, fused
@@ -38,7 +38,7 @@ def settings(fields: Fields) -> Flat:
     }
 
 
-def sources(shape: Shape) -> Sources:
+def sources(shape: ModelConfig) -> Sources:
     return {
         **embeddings(shape, Source("wte"), Source("lm_head")),
         "decoder.position": "wpe",

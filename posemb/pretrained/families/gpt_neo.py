@@ -1,7 +1,7 @@
 """GPT-Neo: unscaled attention, with a window in every other layer."""
 
 from posemb.config.keys import Flat
-from posemb.models.shape import Shape
+from posemb.models.config import ModelConfig
 from posemb.pretrained.families._shared import (
     PLAIN,
     embeddings,
@@ -52,7 +52,7 @@ def _window(fields: Fields, layers: int) -> Flat:
     return windows(fields, name, fields.size("window_size", 256), windowed)
 
 
-def sources(shape: Shape) -> Sources:
+def sources(shape: ModelConfig) -> Sources:
     return {
         **embeddings(shape, Source("wte"), Source("lm_head")),
         "decoder.position": "wpe",

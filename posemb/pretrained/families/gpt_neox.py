@@ -1,7 +1,7 @@
 """GPT-NeoX and Pythia: parallel residuals, and RoPE on part of each head."""
 
 from posemb.config.keys import Flat
-from posemb.models.shape import Shape
+from posemb.models.config import ModelConfig
 from posemb.pretrained import rope
 from posemb.pretrained.families._shared import PLAIN, embeddings, megatron_block
 from posemb.pretrained.fields import Fields
@@ -28,7 +28,7 @@ def settings(fields: Fields) -> Flat:
     }
 
 
-def sources(shape: Shape) -> Sources:
+def sources(shape: ModelConfig) -> Sources:
     block = megatron_block("attention", shape.heads)
     return {
         **embeddings(shape, Source("embed_in"), Source("embed_out", copies=("lm_head",))),

@@ -1,7 +1,7 @@
 """Mistral: Llama with a sliding window."""
 
 from posemb.config.keys import Flat
-from posemb.models.shape import Shape
+from posemb.models.config import ModelConfig
 from posemb.pretrained import rope
 from posemb.pretrained.families import _llama
 from posemb.pretrained.fields import Fields
@@ -19,5 +19,5 @@ def settings(fields: Fields) -> Flat:
     }
 
 
-def sources(shape: Shape) -> Sources:
+def sources(shape: ModelConfig) -> Sources:
     return _llama.stack_sources(shape, _llama.ATTENTION | _llama.FEED_FORWARD)

@@ -1,7 +1,7 @@
 """Phi-3: Mistral with fused matrices, and often LongRoPE."""
 
 from posemb.config.keys import Flat
-from posemb.models.shape import Shape
+from posemb.models.config import ModelConfig
 from posemb.pretrained import rope
 from posemb.pretrained.families import _llama
 from posemb.pretrained.fields import Fields
@@ -28,7 +28,7 @@ def settings(fields: Fields) -> Flat:
     }
 
 
-def sources(shape: Shape) -> Sources:
+def sources(shape: ModelConfig) -> Sources:
     shares = (shape.heads, shape.kv_heads, shape.kv_heads)
     block: Sources = {
         **fused(QKV, Source("self_attn.qkv_proj"), shares),

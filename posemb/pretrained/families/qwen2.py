@@ -1,7 +1,7 @@
 """Qwen2 and Qwen2.5: Llama with biases on queries, keys and values."""
 
 from posemb.config.keys import Flat
-from posemb.models.shape import Shape
+from posemb.models.config import ModelConfig
 from posemb.pretrained import rope
 from posemb.pretrained.families import _llama
 from posemb.pretrained.families._shared import layer_kinds, windows
@@ -36,5 +36,5 @@ def _window(fields: Fields, layers: int) -> Flat:
     return windows(fields, name, window, windowed)
 
 
-def sources(shape: Shape) -> Sources:
+def sources(shape: ModelConfig) -> Sources:
     return _llama.stack_sources(shape, _llama.ATTENTION | _llama.FEED_FORWARD)

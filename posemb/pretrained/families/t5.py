@@ -1,7 +1,7 @@
 """T5, and with a gated feed-forward layer and a head of its own, T5 1.1 and Flan-T5."""
 
 from posemb.config.keys import Flat
-from posemb.models.shape import Shape
+from posemb.models.config import ModelConfig
 from posemb.pretrained.families._shared import GATED, PLAIN, embeddings
 from posemb.pretrained.fields import Fields
 from posemb.pretrained.layout import Source, Sources, blocks
@@ -50,7 +50,7 @@ def _activation(fields: Fields) -> str:
     return fields.choice("feed_forward_proj", "relu", with_gate if gated else PLAIN)
 
 
-def sources(shape: Shape) -> Sources:
+def sources(shape: ModelConfig) -> Sources:
     found: dict[str, Source | str] = {**embeddings(shape, TOKENS, Source("lm_head"))}
     for stack in ("encoder", "decoder"):
         block = _attention("attention", "layer.0", "SelfAttention")

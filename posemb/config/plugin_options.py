@@ -1,0 +1,154 @@
+"""The task, optimiser and evaluators that a config names: loaded, with their options checked."""
+
+import inspect
+from collections.abc import Collection
+
+from posemb.config import keys, lookup
+from posemb.config.keys import OPTIMIZER_OPTIONS, PROTOCOL_OPTIONS, TASK_OPTIONS, Flat
+from posemb.config.schema import Train
+from posemb.config.values import fit
+from posemb.data import tasks
+from posemb.data.sampler import Sampler
+from posemb.errors import require, suggest
+from posemb.evaluation.evaluator import EVALUATORS
+from posemb.optimizers import SHARED_KEYS, SUPPLIED
+from posemb.plugins import Plugin, name_of
+
+# The optional `eval.*` keys that only some evaluators read.
+EVALUATOR_KEYS = ("controls", "stride", "targets_per_window", "examples")
+
+
+def specs(flat: Flat) -> dict[str, str]:
+    """By role."""
+    found = {lookup.OPTIMIZER: flat["train.optimizer"]}
+    if flat["data.source"].startswith(tasks.PREFIX):
+        found[lookup.TASK] = flat["data.source"].removeprefix(tasks.PREFIX)
+    return found | {lookup.EVALUATOR + name_of(spec): spec for spec in flat["eval.protocols"] or ()}
+
+
+def settled(flat: Flat, find: lookup.Find) -> tuple[Flat, dict[str, Plugin], Sampler | None]:
+    """The config with these options checked, the plug-ins by role, and the task's sampler."""
+    plugins = {role: found for role, spec in specs(flat).items() if (found := find(role, spec))}
+    if optimizer := plugins.get(lookup.OPTIMIZER):
+        flat = _with_optimizer(flat, optimizer)
+    flat = _with_evaluators(flat, plugins)
+    if lookup.TASK in plugins:
+        flat, sampler = _with_task(flat, plugins[lookup.TASK])
+        return flat, plugins, sampler
+    require(not keys.under(flat, TASK_OPTIONS), "data.task_options need a task as data.source.")
+    return flat, plugins, None
+
+
+def _parameters(plugin: Plugin) -> dict[str, inspect.Parameter]:
+    is_class = inspect.isclass(plugin.factory)
+    found = lookup.keywords(plugin.factory.__init__ if is_class else plugin.factory)[is_class:]
+    return {p.name: p for p in found if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+
+
+def _with_options(flat: Flat, prefix: str, plugin: Plugin, supplied: Collection[str] = ()) -> Flat:
+    """An option at its default is left out, so that naming it changes no label."""
+    known = {name: p for name, p in _parameters(plugin).items() if name not in supplied}
+    given, flat = keys.under(flat, prefix), dict(flat)
+    for name, parameter in known.items():
+        needed = parameter.default is parameter.empty
+        require(name in given or not needed, f"{plugin.where} needs {prefix}{name}. Set it.")
+    for name in given:
+        hint = "A config key of its own gives that." if name in supplied else suggest(name, known)
+        require(name in known, f"{plugin.where} takes no option {name!r}. {hint}")
+        if flat[prefix + name] is not None or known[name].default is not None:
+            flat[prefix + name] = fit(prefix + name, given[name], known[name].annotation)
+        if flat[prefix + name] == known[name].default:
+            del flat[prefix + name]
+    return flat
+
+
+def _with_optimizer(flat: Flat, plugin: Plugin) -> Flat:
+    takes = _parameters(plugin)
+    require(
+        "learning_rate" in takes,
+        f"{plugin.where} must take learning_rate, which is the schedule. Add that argument.",
+    )
+    for name in SHARED_KEYS:
+        require(
+            name in takes or flat[f"train.{name}"] == getattr(Train, name),
+            f"{plugin.where} has no argument {name}, so train.{name} would do nothing. Unset it.",
+        )
+    return _with_options(flat, OPTIMIZER_OPTIONS, plugin, SUPPLIED)
+
+
+def optimizer_arguments(plugin: Plugin, train: Train, **supplied: object) -> Flat:
+    offered = supplied | {name: getattr(train, name) for name in SHARED_KEYS}
+    takes = _parameters(plugin)
+    return {name: v for name, v in offered.items() if name in takes} | train.optimizer_options
+
+
+def _with_task(flat: Flat, plugin: Plugin) -> tuple[Flat, Sampler]:
+    flat = _with_options(flat, TASK_OPTIONS, plugin, ["symbols"])
+    options, symbols = keys.under(flat, TASK_OPTIONS), _parameters(plugin).get("symbols")
+    require(
+        symbols or flat["data.symbols"] is None,
+        f"data.symbols does nothing for {flat['data.source']}. Unset it.",
+    )
+    if symbols:
+        count = options["symbols"] = flat["data.symbols"] = flat["data.symbols"] or symbols.default
+        require(isinstance(count, int), f"{plugin.where} needs data.symbols. Set it.")
+        require(plugin.code or count <= 26, f"data.symbols must be from 2 to 26, not {count}.")
+    sampler, architecture = Sampler(plugin, options), flat["model.architecture"]
+    require(
+        sampler.classes or architecture != "encoder",
+        f"An encoder can only classify, and the answer to {plugin.name} is a sequence. "
+        "Choose another architecture.",
+    )
+    lengths = [
+        flat["train.length"],
+        *flat["eval.lengths"],
+        *(flat["train.validation_lengths"] or ()),
+    ]
+    require(
+        min(lengths) >= sampler.shortest,
+        f"{plugin.name} needs train.length and eval.lengths of at least {sampler.shortest}.",
+    )
+    require(
+        sampler.answer_length(flat["train.length"]) or architecture == "decoder",
+        f"{plugin.name} scores the tokens of one sequence, which needs model.architecture=decoder.",
+    )
+    return flat, sampler
+
+
+def _with_evaluators(flat: Flat, plugins: dict[str, Plugin]) -> Flat:
+    listed = {p.name: p for role, p in plugins.items() if role.startswith(lookup.EVALUATOR)}
+    if not listed:
+        return flat
+    objective = flat["data.objective"]
+    require(len(listed) == len(flat["eval.protocols"]), "Two of eval.protocols have one name.")
+    for key in keys.under(flat, PROTOCOL_OPTIONS):
+        name, dot, _ = key.partition(".")
+        require(
+            dot and name in listed,
+            f"{PROTOCOL_OPTIONS}{key} must name one of eval.protocols, then its option. "
+            + suggest(name, listed),
+        )
+
+    def allows(cls: type) -> bool:
+        has_source = flat["model.architecture"] == "encoder_decoder"
+        return objective in cls.objectives and (has_source or not cls.control_for)  # type: ignore[attr-defined]
+
+    built_in = {name: EVALUATORS.built_in(name) for name in EVALUATORS.names}
+    allowed = ", ".join(name for name, cls in built_in.items() if allows(cls))
+    for name, plugin in listed.items():
+        cls = plugin.factory
+        require(not plugin.code or name not in built_in, f"{name} is a built-in's name. Rename it.")
+        require(allows(cls), f"eval.protocols for {objective} can hold {allowed}, not {name}.")
+        require(
+            cls.control_for in (None, *listed),
+            f"{name} is a control for {cls.control_for}. List both in eval.protocols.",
+        )
+        flat = _with_options(flat, f"{PROTOCOL_OPTIONS}{name}.", plugin)
+    for key in EVALUATOR_KEYS:
+        readers = [n for n, cls in built_in.items() if key in cls.reads_keys and allows(cls)]
+        require(
+            not flat[f"eval.{key}"] or any(key in p.factory.reads_keys for p in listed.values()),
+            f"eval.{key} does nothing for {', '.join(listed)}. Unset it"
+            + (f": it needs the {' or '.join(readers)} protocol." if readers else "."),
+        )
+    return flat

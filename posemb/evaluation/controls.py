@@ -1,0 +1,87 @@
+"""Controls that tell a model which uses distant text from one that only survives it."""
+
+import dataclasses
+import functools
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from posemb.data.documents import Offsets
+from posemb.data.examples import Batch, Widths
+from posemb.data.tokenizers.base import Tokenizer
+from posemb.evaluation.windows import Windows
+
+# Two or three words either way.
+NGRAM_OF_SUBWORDS, NGRAM_OF_CHARACTERS = 3, 12
+MIXER = np.uint64(0x9E3779B97F4A7C15)
+
+
+@dataclasses.dataclass(frozen=True)
+class Swapped:
+    """Windows whose older half comes from another document. It is empty if that cannot be."""
+
+    windows: Windows
+    train_length: int
+
+    @property
+    def size(self) -> int:
+        """Every target keeps at least half a window, and a training length, of its own text."""
+        kept = max(self.windows.length // 2, self.train_length) + self.windows.last - 1
+        return self.windows.length - kept
+
+    @functools.cached_property
+    def donors(self) -> Offsets:
+        """The next document's windows, or in a lone document the furthest ones."""
+        _, firsts, own, counts = np.unique(
+            self.documents, return_index=True, return_inverse=True, return_counts=True
+        )
+        numbers = np.arange(len(own))
+        if len(counts) == 1:
+            return np.roll(numbers, len(numbers) // 2)
+        other = (own + 1) % len(counts)
+        return firsts[other] + (numbers - firsts[own]) % counts[other]
+
+    @property
+    def widths(self) -> Widths:
+        return self.windows.widths
+
+    @property
+    def documents(self) -> Offsets:
+        return self.windows.documents
+
+    def __len__(self) -> int:
+        starts = self.windows.starts
+        apart = np.abs(starts - starts[self.donors]).min() > self.windows.length
+        return len(starts) if apart and self.size > 0 else 0
+
+    def batch(self, first: int, rows: int) -> Batch:
+        batch, windows = self.windows.batch(first, rows), self.windows
+        starts = windows.starts[self.donors[np.arange(first, first + rows) % len(windows)]]
+        tokens = np.array(batch.tokens)
+        tokens[:, : self.size] = windows.text.stream[starts[:, None] + np.arange(self.size)]
+        return batch._replace(tokens=tokens)
+
+
+def ngram_size(tokenizer: Tokenizer) -> int:
+    return NGRAM_OF_CHARACTERS if tokenizer.cuts_anywhere else NGRAM_OF_SUBWORDS
+
+
+def far_repeats(longest: Windows, size: int, train_length: int) -> Bool[np.ndarray, "windows last"]:
+    """The targets that end an n-gram which their window last held over `train_length` back."""
+    marks = np.zeros((len(longest), longest.last), bool)
+    for marked, start in zip(marks, longest.starts, strict=True):
+        gaps = _gaps(longest.text.stream[start : start + longest.length + 1], size)
+        marked[:] = gaps[-longest.last :] > train_length
+    return marks
+
+
+def _gaps(ids: Int[np.ndarray, " length"], size: int) -> Int[np.ndarray, " length"]:
+    """How far back the n-gram that ends at each token was last seen, or 0."""
+    gaps, count = np.zeros(len(ids), np.int64), max(len(ids) - size + 1, 0)
+    hashes = np.zeros(count, np.uint64)
+    for offset in range(size):
+        hashes = (hashes + ids[offset : offset + count].astype(np.uint64)) * MIXER
+    order = np.argsort(hashes, kind="stable")
+    again = hashes[order[1:]] == hashes[order[:-1]]
+    gaps[order[1:][again] + size - 1] = np.diff(order)[again]
+    return gaps

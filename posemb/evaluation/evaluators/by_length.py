@@ -1,0 +1,31 @@
+"""A task's own problems at each length, with the answers written by the model."""
+
+import functools
+
+from posemb.evaluation import on_answers
+from posemb.evaluation.evaluator import Evaluator, Metrics, Model, Scores
+from posemb.evaluation.examples import Examples, LazyExamples, Series
+from posemb.evaluation.greedy import greedy_exact_match
+from posemb.models.transformer import Transformer
+
+
+class ByLength(Evaluator):
+    objectives = default_for = ("task",)
+    reads_keys = ("examples",)
+
+    @functools.cached_property
+    def series(self) -> Series:
+        setup, count = self.setup, self.setup.examples or 0
+        on_answers.require_room(count, setup.lengths, "eval.examples or eval.lengths")
+        return on_answers.task_series(setup.objective, setup.split, count, setup.lengths)
+
+    def metrics(self, model: Model, examples: Examples, scores: Scores) -> Metrics:
+        """Where the model cannot be run free, the full pass tells what greedy decoding writes."""
+        task = self.setup.objective.task
+        assert task is not None
+        assert isinstance(examples, LazyExamples)
+        has_answers = task.answer_length(self.setup.objective.length)
+        if isinstance(model, Transformer) and model.decoder and has_answers:
+            exact = greedy_exact_match(model, examples, self.setup.memory_mib)
+            return {} if exact is None else {"exact_match": (exact, 1)}
+        return {}

@@ -1,0 +1,22 @@
+"""A longer and longer source, for the encoder's method."""
+
+import functools
+
+from posemb.data.documents import Pairs
+from posemb.evaluation import on_answers
+from posemb.evaluation.evaluator import Evaluator
+from posemb.evaluation.examples import Series
+
+
+class SourceLength(Evaluator):
+    objectives = default_for = ("continuation", "span_corruption", "pairs")
+    reads_keys = ("targets_per_window",)
+
+    @functools.cached_property
+    def series(self) -> Series:
+        setup = self.setup
+        if isinstance(setup.data, Pairs):
+            return on_answers.pair_series(setup.objective, setup.data, "source", setup.lengths)
+        if setup.objective.name == "span_corruption":
+            return setup.text.corrupted()
+        return setup.text.growing_source()

@@ -1,0 +1,20 @@
+"""A longer and longer target, for the decoder's method."""
+
+import functools
+
+from posemb.data.documents import Pairs
+from posemb.evaluation import on_answers
+from posemb.evaluation.evaluator import Evaluator
+from posemb.evaluation.examples import Series
+
+
+class TargetLength(Evaluator):
+    objectives = default_for = ("continuation", "pairs")
+    reads_keys = ("targets_per_window",)
+
+    @functools.cached_property
+    def series(self) -> Series:
+        setup = self.setup
+        if isinstance(setup.data, Pairs):
+            return on_answers.pair_series(setup.objective, setup.data, "target", setup.lengths)
+        return setup.text.growing_target()

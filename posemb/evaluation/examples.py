@@ -1,0 +1,112 @@
+"""What the scorer is given: a set of examples for each length."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from posemb.data.documents import Offsets
+from posemb.data.examples import Batch, Example, Widths, collate
+
+TOKENS_AT_ONCE = 1 << 20
+
+
+class Examples(Protocol):
+    @property
+    def widths(self) -> Widths: ...
+
+    @property
+    def documents(self) -> Offsets | None:
+        """The number of the document or pair that each example comes from. A task has none."""
+
+    def __len__(self) -> int: ...
+
+    def batch(self, first: int, rows: int) -> Batch:
+        """Rows past the last example are not scored."""
+
+
+class Scores(NamedTuple):
+    """For each target of each example. Where `mask` is false, the others are zero."""
+
+    loss: Float[np.ndarray, "examples targets"]  # in nats
+    correct: Bool[np.ndarray, "examples targets"]  # whether the target ranked first
+    mask: Bool[np.ndarray, "examples targets"]
+    targets: Int[np.ndarray, "examples targets"]
+
+
+def batches_of(examples: Examples) -> Iterator[Batch]:
+    """Every example once."""
+    rows = TOKENS_AT_ONCE // sum(examples.widths) + 1 if len(examples) else 1
+    for first in range(0, len(examples), rows):
+        yield examples.batch(first, min(rows, len(examples) - first))
+
+
+@dataclasses.dataclass(frozen=True)
+class LazyExamples:
+    """Examples made one at a time. They are all of one size, unless `padded_to` is given."""
+
+    count: int
+    example: Callable[[int], Example]
+    padded_to: Widths | None = None
+    distances: list[int] | None = None  # how far back each example's answer lies
+    documents: Offsets | None = None
+
+    def __len__(self) -> int:
+        return self.count
+
+    @functools.cached_property
+    def widths(self) -> Widths:
+        return self.padded_to or self.example(0).widths
+
+    def batch(self, first: int, rows: int) -> Batch:
+        numbers = np.arange(first, first + rows)
+        batch = collate([self.example(int(n) % self.count) for n in numbers], self.padded_to)
+        return batch._replace(scored=batch.scored & (numbers < self.count)[:, None])
+
+    def with_shuffled_sources(self) -> "LazyExamples":
+        """Each example reads the source of the one furthest from it. A lone one has no other."""
+
+        def example(number: int) -> Example:
+            other = self.example((number + self.count // 2) % self.count)
+            return dataclasses.replace(self.example(number), source=other.source)
+
+        return dataclasses.replace(self, count=self.count if self.count > 1 else 0, example=example)
+
+
+@dataclasses.dataclass(frozen=True)
+class WithBOS:
+    """The start token takes the place of each window's oldest input, so the targets stay."""
+
+    examples: Examples
+    token: int
+
+    @property
+    def widths(self) -> Widths:
+        return self.examples.widths
+
+    @property
+    def documents(self) -> Offsets | None:
+        return self.examples.documents
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def batch(self, first: int, rows: int) -> Batch:
+        batch = self.examples.batch(first, rows)
+        tokens = np.array(batch.tokens)
+        tokens[:, 0] = self.token
+        return batch._replace(tokens=tokens)
+
+
+@dataclasses.dataclass(frozen=True)
+class Series:
+    """One protocol's curve."""
+
+    fingerprint: str
+    at: Callable[[int], Examples]
+    train_length: int  # along the axis that grows
+    stride: int | None = None
+    text: str = ""  # names the documents, whatever the tokenizer, if they are scored whole

@@ -1,0 +1,1 @@
+"""Joins the computing of training and evaluation to a config and a folder."""

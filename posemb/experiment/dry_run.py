@@ -1,0 +1,76 @@
+"""What a launch would take, from its real programs, with no step taken and no run written."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from posemb import mesh
+from posemb.attention import backends, device
+from posemb.experiment.rehearsal import backends_by_length, longest_program
+from posemb.experiment.train import Job
+from posemb.models.parameters import count, parameters
+from posemb.training.memory import check_sizes, planned_bytes
+
+Line = tuple[str, str]
+
+
+def training_flops(job: Job) -> float:
+    """Of all steps. The backward pass counts as two forward passes, and recomputing as nothing."""
+    train = job.experiment.settings.train
+    return 3 * job.model.flops(*job.experiment.objective.widths) * train.batch_size * train.steps
+
+
+def dry_run(job: Job) -> Iterator[Line]:
+    """Topics and findings, as they become known. It raises whatever the launch would refuse."""
+    check_sizes(job.experiment)
+    train, widths = job.experiment.settings.train, job.experiment.objective.widths
+    tokens, flops = train.batch_size * sum(widths), training_flops(job)
+    yield "devices", mesh.describe()
+    yield "model", f"{job.experiment.method_name}, {count(parameters(job.model)):,} parameters"
+    yield "tokens", f"{tokens * train.steps:,} in {train.steps:,} steps of {tokens:,}"
+    yield "data", job.batches.describe(train.steps)
+    yield "FLOPs", f"{flops:.2e} for training, {flops / train.steps:.2e} a step"
+    job.check_devices()
+    if not mesh.target():
+        job.inheritance()
+    elif job.asked.origin:
+        yield (
+            "note",
+            "The weights of train.init_from are not read, since the target would hold them.",
+        )
+    step, used = job.compiled_step
+    yield "training", backends.in_words(used)
+    if step:
+        yield "", _memory(step)
+    seen = backends.in_words(used)
+    for variant in job.variants:
+        name, experiment = " ".join(filter(None, ["evaluation", variant.name])), variant.experiment
+        for words, lengths in backends_by_length(experiment, job.plan).items():
+            yield name, f"at {', '.join(map(str, lengths))}: {words}"
+            name, seen = "", seen + words
+        if longest := longest_program(experiment, job.plan, _fits):
+            length, rows, program = longest
+            if program:
+                yield "", f"at {length}, {rows} at a time: {_memory(program)}"
+    yield from (("note", note) for note in _limits("cudnn" in seen))
+
+
+def _fits(program: Any) -> bool:
+    return program is None or planned_bytes(program) <= mesh.device_bytes()
+
+
+def _memory(program: Any) -> str:
+    verdict = "fits" if _fits(program) else "does not fit, so its rows would say out_of_memory"
+    peak, room = planned_bytes(program) / 2**30, mesh.device_bytes() / 2**30
+    return f"peak {peak:,.2f} GiB of {room:,.1f} per device: {verdict}"
+
+
+def _limits(cudnn: bool) -> Iterator[str]:
+    target = mesh.target()
+    if target is None:
+        return
+    if not target.compiles:
+        reached = "lowered only" if device.platform() == "tpu" else "traced only"
+        yield f"The programs were {reached}: no compiler has checked their memory or kernels."
+    elif cudnn:
+        yield "cuDNN cannot be compiled without a GPU, so the next backend in line stood in for it."
+    yield "On the device, a kernel must still match dense attention before it is used."

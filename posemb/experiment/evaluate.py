@@ -1,0 +1,143 @@
+"""`posemb.evaluate`: check everything, then measure a model and its variants."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from posemb import console, hosts, lock, mesh
+from posemb.config import keys
+from posemb.data.cache import fingerprint
+from posemb.data.corpus import Corpus
+from posemb.errors import needing_memory, require
+from posemb.evaluation.plan import Plan
+from posemb.experiment.plan import plan_evaluation, reads_data
+from posemb.experiment.recording import Recording, scorer_of
+from posemb.experiment.rehearsal import check_named_backend
+from posemb.models.parameters import Parameters, count
+from posemb.report.pictures import draw_run
+from posemb.runs.corpus import prepare_corpus, trained_corpus
+from posemb.runs.folder import RunFolder
+from posemb.runs.loading import LoadedModel, opened
+from posemb.runs.provenance import read_provenance
+from posemb.runs.recorder import Recorder, forget
+from posemb.runs.results import RESULTS, Row
+from posemb.runs.tracking import Tracker
+from posemb.runs.variants import Variant, text_variant
+from posemb.runs.weights import Published, Stored, open_weights
+
+
+@needing_memory("Evaluation", "Set model.dtype=bfloat16, or use more devices.")
+def evaluate(
+    workdir: str | os.PathLike[str],
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    model: str | os.PathLike[str] | None = None,
+    use_stored_method: bool = False,
+    step: int | Literal["all"] | None = None,
+) -> list[Row]:
+    """Evaluate a saved run, and return the rows that this adds to its results.csv.
+
+    With `model`, which is `hf:NAME` or a checkpoint's folder, `workdir` is for its results.
+    `step` chooses one of the run's checkpoints, or all of them, in place of the newest.
+    After a stop, the same call goes on from the rows that it had measured.
+    """
+    hosts.check()
+    folder = RunFolder(workdir)
+    found, plan = check_evaluation(folder, overrides, model, use_stored_method)
+    origins = [found.origin] if step is None else found.origin.at(step)
+    console.note_once(f"Devices: {mesh.describe()}.")
+    done = [_evaluate(folder, dataclasses.replace(found, origin=one), plan) for one in origins]
+    for _, request in done:
+        forget(folder.path, request)
+    return [row for rows, _ in done for row in rows]
+
+
+def _evaluate(folder: RunFolder, found: LoadedModel, plan: Plan) -> tuple[list[Row], str]:
+    """The rows of one set of weights, and the fingerprint of their request."""
+    values, variants, origin = found.values, found.variants, found.origin
+    if found.unfinished:
+        variants = [Variant(v.experiment, f"{v.name} step={origin.step}".strip()) for v in variants]
+    with lock.held(folder.path):
+        if isinstance(origin, Published):
+            _record_published(folder, origin, values)
+        name = " ".join(filter(None, [variants[0].name, *text_variant(found.asked.settings)]))
+        config = keys.nest(found.asked.flat)
+        request = fingerprint([json.dumps(config, sort_keys=True), origin.identity()["revision"]])
+        with (
+            Recorder(folder.path, request=request) as recorder,
+            Tracker.of_run(folder.path, config=config, variant=name) as tracker,
+        ):
+            rows = measure_all(recorder, variants, values, plan, tracker)
+    return rows, request
+
+
+def check_evaluation(
+    folder: RunFolder,
+    overrides: Mapping[str, Any] | None,
+    model: str | os.PathLike[str] | None = None,
+    use_stored_method: bool = False,
+) -> tuple[LoadedModel, Plan]:
+    """Reads no weights, and writes nothing to the folder."""
+    if model is None:
+        folder.config()  # a checkpoint's own folder is no place for results
+    origin = open_weights(folder.path if model is None else model, use_stored_method)
+    if model is not None:
+        require(isinstance(origin, Published), f"{model} is a run. Give it as the workdir alone.")
+        folder.check_empty_or_run()
+        folder.check_parent(origin.identity())
+        require(
+            not folder.holds_run or not folder.config()["train.steps"],
+            f"{folder.path} holds a fine-tuned run. Choose another workdir.",
+        )
+    changes = keys.checked(overrides or {})
+    found = opened(origin, changes)
+    settings, corpus = found.asked.settings, None
+    if (reads_data(found.asked) and not settings.data.eval_source) or "data.source" in changes:
+        if isinstance(origin, Stored):
+            corpus = trained_corpus(
+                found.asked, folder.path, folder.provenance()["corpus_fingerprint"]
+            )
+        else:
+            corpus = prepare_corpus(settings, tokenizer=origin.tokenizer, task=found.asked.task)
+    trained = origin.trained
+    if corpus and isinstance(origin, Stored):
+        trained = corpus.trained_digests.after(trained.inherited)
+    plan = plan_evaluation(found.asked, corpus, trained)
+    for variant in found.variants:
+        check_named_backend(variant.experiment, plan)
+    return found, plan
+
+
+def _record_published(folder: RunFolder, origin: Published, values: Parameters) -> None:
+    """As a run of no steps, which names its weights and holds none."""
+    folder.check_parent(origin.identity())
+    if not folder.holds_run:
+        plain = origin.experiment({}).with_tokenizer(origin.tokenizer)
+        unknown = Corpus("unknown", tokenizer=origin.tokenizer)
+        folder.begin(plain, unknown, count(values), None, origin.identity())
+
+
+def measure_all(
+    recorder: Recorder,
+    variants: Sequence[Variant],
+    values: Parameters,
+    plan: Plan,
+    tracker: Tracker,
+) -> list[Row]:
+    rows, path = [], recorder.folder
+    label = read_provenance(path)["label"]
+    for variant in variants:
+        if len(variants) > 1:
+            console.note(f"{path.name}: {variant.name or 'unchanged'}")
+        recording = Recording(recorder, variant, plan, label, variant.experiment.method_name)
+        rows += recording.finish(scorer_of(variant.experiment, values), tracker)
+    recorder.save()
+    if {row["targets"] for row in RESULTS.read(path)} - {row["targets"] for row in rows}:
+        console.note(
+            "results.csv also holds rows scored on other targets, which are drawn apart. "
+            "For one curve, list all its lengths in one evaluation."
+        )
+    draw_run(path)
+    return rows

@@ -1,0 +1,127 @@
+"""`posemb.evaluate_model`: our harness for a model that we did not train."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from posemb import hosts, lock, mesh
+from posemb.config import keys
+from posemb.config.experiment import Experiment, resolve
+from posemb.data.cache import fingerprint
+from posemb.data.tokenizers.base import Tokenizer
+from posemb.data.tokenizers.loading import load_tokenizer
+from posemb.errors import needing_memory, require, require_positive
+from posemb.evaluation.evaluator import Model
+from posemb.evaluation.plan import Plan
+from posemb.evaluation.scorers import AnyScorer, FunctionScorer, TransformerScorer
+from posemb.experiment.plan import plan_evaluation, reads_data
+from posemb.experiment.recording import Recording
+from posemb.models.parameters import parameters
+from posemb.models.transformer import Transformer
+from posemb.report.pictures import draw_run
+from posemb.runs.corpus import prepare_corpus
+from posemb.runs.folder import RunFolder
+from posemb.runs.recorder import Recorder
+from posemb.runs.results import Row
+from posemb.runs.tracking import Tracker
+from posemb.runs.variants import Variant
+
+SETTABLE = ("data.", "eval.", "wandb.", "seed", "train.length", "train.source_length")
+NOT_SETTABLE = ("eval.mask", keys.VARIANTS, "data.tokenizer", "data.vocabulary_size")
+
+
+@needing_memory("Evaluation", "Lower eval.lengths.")
+def evaluate_model(
+    function: Model,
+    tokenizer: Tokenizer | str,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    name: str = "model",
+    workdir: str | os.PathLike[str] | None = None,
+    max_length: int | None = None,
+) -> list[Row]:
+    """Evaluate a causal model, which maps `tokens[B, T]` to `logits[B, T, V]`, or one of ours.
+
+    `tokenizer` may be named as in `data.tokenizer`. `overrides` must give `train.length`, the
+    length that the model was trained at. Inputs over `max_length` are `unsupported`. With a
+    `workdir`, reports and wandb take the result like any run's.
+    """
+    hosts.check()
+    require(callable(function), "function must map tokens[B, T] to logits[B, T, V].")
+    require(name.strip(), "name is empty. Give the model a name for its rows.")
+    require_positive(max_length=max_length)
+    tokenizer = load_tokenizer(tokenizer) if isinstance(tokenizer, str) else tokenizer
+    require(
+        isinstance(tokenizer, Tokenizer),
+        "tokenizer must be one from posemb.load, or be named: bytes, hf:NAME or a path.",
+    )
+    experiment = _experiment(function, keys.checked(overrides or {}), workdir, tokenizer)
+    settings, corpus = experiment.settings, None
+    if reads_data(experiment) and not settings.data.eval_source:
+        corpus = prepare_corpus(settings, tokenizer=tokenizer)
+    plan = plan_evaluation(experiment, corpus)
+    scorer = _scorer(function, experiment, plan, max_length)
+    label = f"{name} #{fingerprint([name, tokenizer.digest, settings.train.length])[:8]}"
+    with contextlib.ExitStack() as stack:
+        scratch = workdir is None and stack.enter_context(tempfile.TemporaryDirectory())
+        folder = RunFolder(os.path.join(scratch, "model") if scratch else workdir)  # type: ignore[arg-type]
+        folder.check_outside(label, settings.seed)
+        stack.enter_context(lock.held(folder.path))
+        folder.begin_outside(label, experiment.flat)
+        recorder = stack.enter_context(Recorder(folder.path))
+        tracker = stack.enter_context(Tracker.of_run(folder.path))
+        rows = Recording(recorder, Variant(experiment, ""), plan, label, name).finish(
+            scorer, tracker
+        )
+        recorder.save()
+        if not scratch:
+            draw_run(folder.path)
+    return rows
+
+
+def _experiment(
+    function: Model, changes: keys.Flat, workdir: object, tokenizer: Tokenizer
+) -> Experiment:
+    for key in changes:
+        require(
+            key.startswith(SETTABLE) and not key.startswith(NOT_SETTABLE),
+            f"{key} has no effect on a model that is given as it is. Remove it.",
+        )
+        require(workdir or not key.startswith("wandb."), f"{key} needs a workdir. Give one.")
+    require(
+        "train.length" in changes,
+        "Give train.length, the length that the model was trained at. Verdicts start from it.",
+    )
+    base: keys.Flat = {} if workdir else {"wandb.mode": "disabled"}
+    if isinstance(function, Transformer):
+        stacks = [stack for stack in keys.STACKS if getattr(function, stack)]
+        base["model.architecture"] = "_".join(stacks)
+    return resolve(base, changes).with_tokenizer(tokenizer)
+
+
+def _scorer(function: Model, experiment: Experiment, plan: Plan, longest: int | None) -> AnyScorer:
+    objective = experiment.objective
+    if isinstance(function, Transformer):
+        require(longest is None, "Our models know their longest length. Leave out max_length.")
+        outputs = function.shape.vocabulary
+        require(
+            outputs >= objective.vocabulary,
+            f"The model has {outputs} tokens, and this evaluation uses {objective.vocabulary}. "
+            "Give the tokenizer and data.objective that it was trained with.",
+        )
+        values = mesh.place_weights(parameters(function), split=False)
+        return TransformerScorer(function, values, experiment.settings.eval.memory_mib, False)
+    require(
+        hosts.count() == 1, "A plain function is evaluated by one process. Join no other hosts."
+    )
+    require(objective.name != "prefix_lm", "A plain function is causal. Unset data.objective.")
+    scorer = FunctionScorer(function, objective.vocabulary, longest)
+    length = min(plan.setup.lengths[0], longest or 256, 256)
+    scorer.require_causal(
+        np.random.default_rng(0).integers(objective.text_vocabulary, size=length, dtype=np.int32)
+    )
+    return scorer

@@ -1,0 +1,125 @@
+"""From an experiment and its corpus to the examples of evaluation and validation."""
+
+import numpy as np
+
+from posemb.config import keys
+from posemb.config.experiment import Experiment
+from posemb.config.objective import source_of
+from posemb.config.schema import Settings
+from posemb.data.batches import fitting_pairs
+from posemb.data.cache import Cache
+from posemb.data.corpus import Corpus
+from posemb.data.documents import Documents, Pairs
+from posemb.data.reading import read_source
+from posemb.data.tokenising import tokenised, tokenised_pairs
+from posemb.data.tokenizers.base import Tokenizer
+from posemb.data.trained import Trained
+from posemb.errors import require
+from posemb.evaluation import on_answers
+from posemb.evaluation.evaluator import Setup
+from posemb.evaluation.examples import Examples
+from posemb.evaluation.on_text import OnText
+from posemb.evaluation.plan import Plan, Protocol
+
+
+def reads_data(experiment: Experiment) -> bool:
+    """Tasks and retrieval write their own examples."""
+    options = experiment.settings.eval
+    windows = options.position_windows or options.diagnostic_windows
+    wanted = windows or any(plugin.factory.reads_data for plugin in experiment.evaluators)
+    return bool(wanted) and not experiment.task
+
+
+def plan_evaluation(
+    experiment: Experiment, corpus: Corpus | None, trained: Trained | None = None
+) -> Plan:
+    """An eval_source needs no `corpus`. `trained` is what it must avoid."""
+    settings, tokenizer, options = (
+        experiment.settings,
+        experiment.tokenizer,
+        experiment.settings.eval,
+    )
+    assert tokenizer is not None
+    assert options.lengths is not None
+    require(
+        not options.start_token or tokenizer.specials.start is not None,
+        "This tokenizer has no start token. Unset eval.start_token.",
+    )
+    data, split = None, "evaluation" if settings.data.eval_source else options.split
+    if reads_data(experiment) and settings.data.eval_source:
+        data = other_data(settings, tokenizer, trained or Trained())
+    elif reads_data(experiment):
+        assert corpus is not None
+        data = (corpus.splits | corpus.pairs)[split]
+        require(
+            len(data),
+            f"Nothing falls in the {split} split. Set data.{split}_documents, or data.eval_source.",
+        )
+    sizes = options.targets, options.targets_per_window, options.stride, options.examples
+    setup = Setup(
+        experiment.objective, tokenizer, data, options.lengths, split, *sizes, options.memory_mib
+    )
+    protocols = {
+        plugin.name: Protocol.of(
+            plugin, keys.under(options.protocol_options, f"{plugin.name}."), setup
+        )
+        for plugin in experiment.evaluators
+    }
+    return Plan(setup, protocols).with_windows(options.position_windows, options.diagnostic_windows)
+
+
+def other_data(settings: Settings, tokenizer: Tokenizer, trained: Trained) -> Documents | Pairs:
+    """The tokens of `data.eval_source`, clear of all that was trained on."""
+    source, cache = source_of(settings, "eval"), Cache.at(settings.data.cache_dir)
+    stored = read_source(source, cache)
+    require(
+        stored.of_records or not settings.data.eval_text_key,
+        f"data.eval_text_key does nothing for the plain text of {source.location}. Unset it.",
+    )
+    data = trained.unseen(stored, "eval", cache)
+    if isinstance(data, Pairs):
+        return tokenised_pairs(data, tokenizer, cache)
+    return tokenised(data, tokenizer, cache)
+
+
+def plan_validation(experiment: Experiment, corpus: Corpus) -> dict[str, Examples]:
+    """By their name in metrics.jsonl. Each has about `train.validation_targets` targets."""
+    objective, train = experiment.objective, experiment.settings.train
+    wanted, longer = train.validation_targets, train.validation_lengths or ()
+    found: list[Examples]
+    if task := objective.task:
+        count = -(-wanted // objective.length)  # an answer may be a single token, so count prompts
+        on_answers.require_room(count, (objective.length // 2, *longer), "train.validation_targets")
+        ranges = [(task.shortest, objective.length), *((n, n) for n in longer)]
+        found = [on_answers.of_task(objective, "validation", count, *ends) for ends in ranges]
+    elif objective.name == "pairs":
+        pairs = fitting_pairs(corpus.pairs["validation"], objective, "validation")
+        count = min(-(-len(pairs) * wanted // (pairs.targets.total + len(pairs))), len(pairs))
+        found = [on_answers.of_pairs(objective, pairs, np.arange(count) * len(pairs) // count)]
+    else:
+        trained = (objective.source_length or objective.length,)
+        found = _on_text(experiment, corpus, trained, "train.length")
+        found += _on_text(experiment, corpus, longer, "train.validation_lengths") if longer else []
+    names = ["validation_loss", *(f"validation_loss/{length}" for length in longer)]
+    return dict(zip(names, found, strict=True))
+
+
+def _on_text(
+    experiment: Experiment, corpus: Corpus, lengths: tuple[int, ...], key: str
+) -> list[Examples]:
+    """The same targets at each length."""
+    objective, wanted = experiment.objective, experiment.settings.train.validation_targets
+    require(
+        objective.name != "span_corruption" or lengths[0] >= objective.length,
+        f"span_corruption needs no {key} below train.length. Raise them.",
+    )
+    per_window, series = {
+        "causal_lm": (None, OnText.nonoverlapping),
+        "prefix_lm": (None, OnText.fixed),
+        "masked_lm": (max(int(objective.mask_rate * lengths[0]), 1), OnText.masked),
+        "continuation": (objective.length, OnText.growing_source),
+        "span_corruption": (None, OnText.corrupted),
+    }[objective.name]
+    documents, names = corpus.splits["validation"], (key, "train.validation_targets")
+    text = OnText(objective, documents, "validation", lengths, wanted, per_window, names)
+    return list(map(series(text).at, lengths))

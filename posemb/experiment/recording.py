@@ -1,0 +1,178 @@
+"""Adds one model's measurements to a folder's tables, one length at a time."""
+
+import dataclasses
+import io
+
+import numpy as np
+from etils import epath
+
+from posemb import console, hosts, mesh, storage
+from posemb.config.experiment import Experiment
+from posemb.data.cache import fingerprint
+from posemb.evaluation.evaluator import Scores
+from posemb.evaluation.measuring import Measurement, Measurer
+from posemb.evaluation.plan import Plan
+from posemb.evaluation.scorers import AnyScorer, TransformerScorer
+from posemb.evaluation.totals import summary
+from posemb.models.parameters import Parameters
+from posemb.runs import results as tables
+from posemb.runs.recorder import Recorder
+from posemb.runs.results import DOCUMENTS, PLAIN, POSITIONS, RESULTS, TOKEN_LOSSES, Row
+from posemb.runs.tracking import Tracker
+from posemb.runs.variants import Variant, mask_of, text_variant
+
+
+def scorer_of(experiment: Experiment, values: Parameters) -> TransformerScorer:
+    settings = experiment.settings
+    return TransformerScorer(
+        experiment.abstract_model(), values, settings.eval.memory_mib, settings.train.fsdp
+    )
+
+
+def measurer_of(experiment: Experiment, scorer: AnyScorer, plan: Plan) -> Measurer:
+    options = experiment.settings.eval
+    start = experiment.objective.start if options.start_token else None
+    return Measurer(scorer, plan, start, options.save_token_losses)
+
+
+@dataclasses.dataclass
+class Recording:
+    recorder: Recorder
+    variant: Variant
+    plan: Plan
+    label: str
+    method: str
+    _attention: str = ""  # of the last row, in words
+
+    def __post_init__(self) -> None:
+        self.settings = self.variant.experiment.settings
+        self.common = {
+            "run": self.recorder.folder.name,
+            "label": self.label,
+            "method": self.method,
+            "variant": " ".join(filter(None, [self.variant.name, *text_variant(self.settings)])),
+            "seed": self.settings.seed,
+        }
+
+    def _places(self) -> list[Row]:
+        """The rows to fill in."""
+        start = "every_window" if self.settings.eval.start_token else "none"
+        start *= self.settings.data.objective in ("causal_lm", "prefix_lm")
+        return [
+            dict.fromkeys(RESULTS.columns)
+            | self.common
+            | {"protocol": name, "length": length, "start_token": start}
+            | {"targets": series.fingerprint, "train_length": series.train_length}
+            | {"stride": series.stride, "text": series.text, "mask": mask_of(self.settings)}
+            | {"devices": mesh.describe(), "attention": ""}
+            for name, series in ((n, one.series) for n, one in self.plan.protocols.items())
+            for length in self.plan.setup.lengths
+        ]
+
+    def record_divergence(self) -> None:
+        """Rows with no number, so that a report cannot average the surviving seeds alone."""
+        self.recorder.add(RESULTS, [row | summary("non_finite") for row in self._places()])
+
+    def finish(self, scorer: AnyScorer, tracker: Tracker) -> list[Row]:
+        """Measures all that the recorder lacks, and returns this variant's results."""
+        measurer = measurer_of(self.variant.experiment, scorer, self.plan)
+        recorder, rows, any_new = self.recorder, [], False
+        for place in self._places():
+            found = recorder.measured(RESULTS, place)
+            if not found or self._lacks_token_losses(found[-1]):
+                found, any_new = [self._measure(measurer, place)], True
+            rows.append(found[-1])
+        if any_new:
+            own = [recorder.measured(tables.EVALUATOR_METRICS, row) for row in rows]
+            tracker.log_curves(rows, [unit for units in own for unit in units])
+        if spans := self.plan.by_position:
+            place = self.common | {"targets": spans.fingerprint}
+            if not recorder.measured(POSITIONS, place):
+                found = [place | row for row in measurer.by_position()]
+                recorder.add(POSITIONS, found)
+                recorder.save_if_due()
+                tracker.log_positions(found)
+        if self.settings.eval.controls is not False:
+            for row in rows:
+                if row["status"] == "ok" and row["length"] > row["train_length"]:
+                    self._control(measurer, row)
+        for length in measurer.lengths_to_diagnose():
+            self._diagnose(measurer, length)
+        return rows
+
+    def _measure(self, measurer: Measurer, place: Row) -> Row:
+        found = measurer.measure(place["protocol"], place["length"])
+        row, where = place | found.summary, self._where(place)
+        if row["attention"] not in ("", self._attention):
+            self._attention = row["attention"]
+            console.note(f"Attention from length {row['length']:,}: {self._attention}.")
+        if self.settings.eval.save_token_losses and found.scores:
+            storage.write_bytes(self._token_losses(place), _parquet(found.scores, where))
+        self._add_units(place, PLAIN, found)
+        self.recorder.add(tables.EVALUATOR_METRICS, [where | one for one in found.metrics])
+        where |= {"train_length": place["train_length"]}
+        self.recorder.add(tables.DISTANCES, [where | one for one in found.distances])
+        self.recorder.add(RESULTS, [row])
+        self.recorder.save_if_due()
+        return row
+
+    def _where(self, place: Row) -> Row:
+        return self.common | {name: place[name] for name in ("protocol", "targets", "length")}
+
+    def _add_units(self, place: Row, condition: str, found: Measurement) -> None:
+        units = found.units or [DOCUMENTS.blank() | {"status": found.summary["status"]}]
+        where = self._where(place) | {"condition": condition}
+        self.recorder.add(DOCUMENTS, [unit | where for unit in units])
+
+    def _token_losses(self, place: Row) -> epath.Path:
+        digest = fingerprint([self.label, *RESULTS.identity(place)])[:8]
+        name = f"{place['protocol']}-{place['length']}-{digest}.parquet"
+        return self.recorder.folder / TOKEN_LOSSES / name
+
+    def _lacks_token_losses(self, row: Row) -> bool:
+        wanted = self.settings.eval.save_token_losses and row["status"] == "ok"
+        return wanted and not hosts.on_host_zero(self._token_losses(row).exists)
+
+    def _control(self, measurer: Measurer, row: Row) -> None:
+        name, length = row["protocol"], row["length"]
+        for condition, control in self.plan.protocols[name].evaluator.controls(length).items():
+            if not self.recorder.measured(DOCUMENTS, row | {"condition": condition}):
+                found = measurer.control(name, f"{condition} at {length}", control)
+                self._add_units(row, condition, found)
+                self.recorder.save_if_due()
+
+    def _diagnose(self, measurer: Measurer, length: int) -> None:
+        assert self.plan.diagnosed is not None
+        place = self.common | {"targets": self.plan.diagnosed.fingerprint, "length": length}
+        place |= {"train_length": self.settings.train.length}
+        if self.recorder.measured(tables.RECEPTIVE_FIELD, place):
+            return
+        found = measurer.diagnose(length)
+        if isinstance(found, str):
+            console.note(f"There are no diagnostics at length {length}: {found}.")
+        for number, table in enumerate((tables.ATTENTION, tables.RECEPTIVE_FIELD)):
+            if isinstance(found, str):
+                rows = [table.blank() | place | {"status": found}]
+            else:
+                rows = [row | place | {"status": "ok"} for row in found[number]]
+            self.recorder.add(table, rows)
+        self.recorder.save_if_due()
+
+
+def _parquet(scores: Scores, where: Row) -> bytes:
+    """One row for each scored target. `place` counts back from the example's last one, at 0."""
+    import pyarrow
+    from pyarrow import parquet
+
+    example, column = np.nonzero(scores.mask)
+    columns = {
+        "example": example,
+        "place": column - (scores.mask.shape[1] - 1),
+        "target": scores.targets[scores.mask],
+        "loss": scores.loss[scores.mask].astype(np.float32),
+        "correct": scores.correct[scores.mask],
+    }
+    constant = {name: pyarrow.repeat(tables.storable(v), len(example)) for name, v in where.items()}
+    content = io.BytesIO()
+    parquet.write_table(pyarrow.table(constant | columns), content)
+    return content.getvalue()

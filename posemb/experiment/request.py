@@ -1,0 +1,155 @@
+"""What a config asks to train, once it is put on top of the model that it starts from."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from posemb import storage
+from posemb.config import keys, references
+from posemb.config.experiment import Experiment, resolve
+from posemb.config.keys import Flat
+from posemb.config.schema import Settings
+from posemb.data.cache import Cache
+from posemb.data.corpus import Corpus
+from posemb.data.tokenizers.base import Tokenizer
+from posemb.errors import require
+from posemb.models.parameters import Parameters, parameters
+from posemb.runs.checkpoints import Checkpoints
+from posemb.runs.corpus import prepare_corpus, read_record, stored_tokenizer
+from posemb.runs.folder import RunFolder
+from posemb.runs.variants import varies_the_model
+from posemb.runs.weights import Stored, WeightSource, model_keys, open_weights
+
+INIT_FROM = "train.init_from"
+TOKENIZER_KEYS = ("data.tokenizer", "data.vocabulary_size")
+# Beside the method and the mask, these leave the meaning of the parent's weights as it is.
+RETUNABLE = (
+    "dropout",
+    "attention_dropout",
+    "attention_scale",
+    "balance_weight",
+    "remat",
+    "attention_backend",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    experiment: Experiment
+    folder: RunFolder | None = None
+    origin: WeightSource | None = None  # if the first weights are still to be read from it
+    parent_config: Flat | None = None
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        """The parent's, if there is one."""
+        if self.origin or self.parent_config is None:
+            return self.origin.tokenizer if self.origin else None
+        assert self.folder is not None
+        return stored_tokenizer(self.folder.path)
+
+    def corpus(self) -> Corpus:
+        path = self.folder and self.folder.path
+        return prepare_corpus(self.experiment.settings, path, self.tokenizer, self.experiment.task)
+
+    def inherit(self, experiment: Experiment) -> tuple[Parameters, dict[str, Any]]:
+        """The parent's weights, and what the child records of it."""
+        assert self.origin is not None
+        like, split = parameters(experiment.abstract_model()), experiment.settings.train.fsdp
+        values = self.origin.weights(like, split)
+        return values, self.origin.identity() | {"config": self.parent_config}
+
+    def after_parent(self, corpus: Corpus) -> Corpus:
+        """The corpus, knowing what its ancestors saw, which no held-out text may be."""
+        if self.origin is None:
+            if self.parent_config is None:
+                return corpus
+            assert self.folder is not None
+            inherited = read_record(self.folder.path).trained.inherited
+        else:
+            inherited = self.origin.trained.lineage
+        own, cache = corpus.trained_digests, Cache.at(self.experiment.settings.data.cache_dir)
+        for ancestor in (run.in_full(cache) for run in inherited):
+            if ancestor.fingerprint == own.fingerprint is not None:
+                continue  # the corpus has been checked against its own training split
+            for name, part in corpus.untokenised.items():
+                if name != "train" and len(part):
+                    seen = np.isin(part.digests, ancestor.digests).sum()
+                    require(
+                        not seen,
+                        f"The parent was trained on {seen} of this corpus's {name} documents or "
+                        "pairs. Use the parent's corpus and split, or text that it has not seen.",
+                    )
+                    ancestor.check_passages(part, name, "an earlier run's", cache)
+        return dataclasses.replace(corpus, trained_digests=own.after(inherited))
+
+
+def request(config: Any, overrides: Mapping[str, Any] | None, folder: RunFolder | None) -> Request:
+    base, changes = references.layers(config, overrides)
+    given = base | changes
+    if not given.get(INIT_FROM):
+        return Request(folder.resolve(base, changes) if folder else resolve(base, changes), folder)
+    require(not given.get("model.preset"), "train.init_from sets the model. Unset model.preset.")
+    name = given[INIT_FROM]
+    name = name if name.startswith("hf:") else str(storage.locate(name))
+    origin, parent = None, _resumed_parent(folder, name)
+    wanted = model_keys(given)
+    if parent is None:
+        origin = open_weights(name)
+        require(
+            not (folder and isinstance(origin, Stored) and origin.folder.path == folder.path),
+            "A run cannot start from itself. Choose another workdir.",
+        )
+        trained = origin.experiment({}).flat if not isinstance(origin, Stored) else origin.saved
+        parent = {k: v for k, v in trained.items() if not k.startswith(("eval.", "wandb."))}
+        find = origin.finder(wanted)
+    else:
+        assert folder is not None
+        find = folder.find_for_parent
+    _refuse_other_model(parent, wanted, given)
+    # At the parent's lengths first, so that a new method's original length is the parent's.
+    changed = resolve(
+        parent, {k: v for k, v in wanted.items() if v is not None or varies_the_model(k)}, find
+    ).flat
+    own = {key: value for key, value in given.items() if not key.startswith("model.")}
+    inherited = {key: parent[key] for key in (*TOKENIZER_KEYS, "train.length")}
+    if own.get("data.objective") not in (None, "masked_lm"):
+        changed["model.enhanced_mask_decoder"] = None
+    flat = (
+        model_keys(changed)
+        | inherited
+        | own
+        | {k: parent[k] for k in TOKENIZER_KEYS}
+        | {INIT_FROM: name}
+    )
+    return Request(folder.resolve(flat) if folder else resolve(flat), folder, origin, parent)
+
+
+def _resumed_parent(folder: RunFolder | None, name: str) -> Flat | None:
+    """A run that has a checkpoint of its own no longer needs its parent."""
+    if not (folder and folder.holds_run and Checkpoints(folder.path).steps()):
+        return None
+    parent = folder.provenance()["parent"]
+    if not parent or folder.config()[INIT_FROM] != name:
+        return None
+    return model_keys(keys.flatten(Settings())) | parent["config"]  # it lacks any later key
+
+
+def _refuse_other_model(parent: Flat, wanted: Flat, given: Flat) -> None:
+    fixed = {
+        key: value
+        for key, value in wanted.items()
+        if not varies_the_model(key)
+        and key.removeprefix("model.") not in RETUNABLE
+        and value is not None
+    }
+    fixed |= {key: given[key] for key in TOKENIZER_KEYS if given.get(key) is not None}
+    for key, value in fixed.items():
+        # A hub's name is stored with its revision.
+        same = parent[key] == value or str(parent[key]).partition("@")[0] == value
+        require(
+            same,
+            f"{key} is {parent[key]!r} in train.init_from, and its weights need that. Unset it.",
+        )

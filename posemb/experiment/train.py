@@ -1,0 +1,268 @@
+"""`posemb.train`: check everything, then train or resume, then evaluate."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from posemb import console, hosts, lock, mesh
+from posemb.attention import backends
+from posemb.config.experiment import Experiment
+from posemb.data.batches import TrainingBatches
+from posemb.data.corpus import Corpus
+from posemb.errors import DivergedError, needing_memory, require
+from posemb.evaluation.scoring import Scorer
+from posemb.experiment.evaluate import measure_all
+from posemb.experiment.plan import plan_evaluation, plan_validation
+from posemb.experiment.recording import Recording, measurer_of, scorer_of
+from posemb.experiment.rehearsal import backends_for, check_named_backend
+from posemb.experiment.request import Request, request
+from posemb.models.cache_check import warn_if_undecodable
+from posemb.models.parameters import Parameters, count, parameters
+from posemb.models.transformer import Transformer
+from posemb.report.pictures import IN_A_RUN, drawn_in
+from posemb.runs.checkpoints import Checkpoints, Saver, require_storable
+from posemb.runs.folder import RunFolder, recipe_of
+from posemb.runs.metrics import Metrics
+from posemb.runs.recorder import Recorder
+from posemb.runs.results import Row
+from posemb.runs.scaling import dropped_scaling, require_scaling_kept
+from posemb.runs.tracking import Tracker
+from posemb.runs.variants import variants_of
+from posemb.training import memory, parallel
+from posemb.training.loop import Loop, Unlogged
+from posemb.training.optimizer import decay_start
+from posemb.training.prefetch import Prefetcher
+from posemb.training.step import State
+
+
+def train(
+    config: Any, workdir: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None
+) -> list[Row]:
+    """Train, then evaluate, and return the result rows. Called again, it resumes."""
+    return checked_job(config, workdir, overrides).run()
+
+
+def checked_job(
+    config: Any, workdir: str | os.PathLike[str], overrides: Mapping[str, Any] | None
+) -> "Job":
+    hosts.check()
+    folder = RunFolder(workdir)
+    asked = request(config, overrides, folder)
+    parallel.check_batch(asked.experiment.settings.train)
+    lock.require_free(folder.path)
+    return Job(asked, asked.corpus())
+
+
+class Job:
+    """Making one checks the request and writes nothing."""
+
+    def __init__(self, asked: Request, corpus: Corpus) -> None:
+        experiment, folder = asked.experiment.with_tokenizer(corpus.tokenizer), asked.folder
+        settings, train = experiment.settings, experiment.settings.train
+        assert folder is not None
+        require(train.steps, "train.steps is 0. To score a model as it is, use `posemb eval`.")
+        folder.check(experiment, corpus)
+        require_storable(folder.path)
+        if asked.parent_config is None:
+            folder.check_parent(None)
+        corpus = asked.after_parent(corpus)
+        _require_hosts_alike(experiment, corpus)
+        self.asked, self.variants = asked, variants_of(experiment, experiment.flat)
+        for variant in self.variants:
+            require_scaling_kept(experiment.flat, variant.experiment)
+        if asked.parent_config and (dropped := dropped_scaling(asked.parent_config, experiment)):
+            console.note_once(f"Warning: {dropped} Fine-tuning has to make up for that.")
+        self.experiment, self.folder, self.corpus = experiment, folder, corpus
+        self.checkpoints = Checkpoints(folder.path)
+        self.batches = TrainingBatches(
+            corpus, experiment.objective, train.batch_size, settings.seed
+        )
+        self.plan = plan_evaluation(experiment, corpus, corpus.trained_digests)
+        self.validation = plan_validation(experiment, corpus)
+
+    @functools.cached_property
+    def model(self) -> Transformer:
+        return self.experiment.abstract_model()
+
+    @functools.cached_property
+    def stepper(self) -> parallel.OnMesh:
+        return parallel.stepper(self.model, self.experiment)
+
+    def check_devices(self) -> None:
+        """All that depends on them and needs no compiler."""
+        parallel.check_batch(self.experiment.settings.train)
+        memory.check_weights(self.experiment)
+        require(
+            all(self.model.supports(*examples.widths) for examples in self.validation.values()),
+            f"{self.experiment.method_name} is not defined up to train.validation_lengths. "
+            "Lower them.",
+        )
+        if self.experiment.settings.model.attention_backend != "auto":
+            for batch in (
+                self.batches(0, slice(1)),
+                self.validation["validation_loss"].batch(0, 1),
+            ):
+                backends_for(self.model, batch)
+        for variant in self.variants:
+            check_named_backend(variant.experiment, self.plan)
+
+    def inheritance(self) -> tuple[Parameters | None, dict[str, Any] | None]:
+        """The parent's weights and record, if the run is still to start from them."""
+        if not self.asked.origin:
+            return None, None
+        first, parent = self.asked.inherit(self.experiment)
+        self.folder.check_parent(parent)
+        return first, parent
+
+    @needing_memory("Training", memory.REMEDY)
+    def run(self, evaluate: bool = True) -> list[Row]:
+        settings, folder = self.experiment.settings, self.folder
+        console.note_once(f"Devices: {mesh.describe()}.")
+        # Before the folder exists, so that a faulty method or parent leaves nothing behind.
+        self.check_devices()
+        first, parent = self.inheritance()
+        if (self.checkpoints.latest() or 0) < settings.train.steps:
+            self.compiled_step  # noqa: B018
+            warn_if_undecodable(self.model)
+        with lock.held(folder.path) as verify_lock:
+            folder.check(self.experiment, self.corpus)  # another command may have come first
+            state, unlogged = self._resume_point() or (self._first_state(first), Unlogged())
+            del first
+            done = int(state.step)
+            unfinished = done < settings.train.steps
+            if unfinished and evaluate:
+                self._try_metrics(state.parameters)
+            launch = {"step": done, "attention": self.compiled_step[1]} if unfinished else None
+            folder.begin(self.experiment, self.corpus, count(state.parameters), launch, parent)
+            with (
+                Recorder(folder.path, reuse=not unfinished) as recorder,
+                Tracker.of_run(folder.path, training=unfinished) as tracker,
+            ):
+                try:
+                    if unfinished:
+                        state = self._train(state, unlogged, tracker, verify_lock)
+                except DivergedError:
+                    label = folder.provenance()["label"]
+                    for variant in self.variants:
+                        name = variant.experiment.method_name
+                        Recording(recorder, variant, self.plan, label, name).record_divergence()
+                    recorder.save()
+                    raise
+                values = state.parameters
+                del state  # the moments leave room for long windows
+                if not evaluate:
+                    return []
+                return measure_all(recorder, self.variants, values, self.plan, tracker)
+
+    def _try_metrics(self, values: Parameters) -> None:
+        """A user's, on the first weights, so that a mistake in them does not wait for training."""
+        names = [n for n, one in self.plan.protocols.items() if one.plugin.code and one.has_metrics]
+        for name in names:
+            measurer = measurer_of(self.experiment, scorer_of(self.experiment, values), self.plan)
+            measurer.measure(name, self.plan.setup.lengths[0])
+
+    def _validate(self, scorer: Scorer, values: Parameters) -> dict[str, float | None]:
+        losses = {
+            name: scorer(values, some).by_example.loss for name, some in self.validation.items()
+        }
+        return {name: loss if math.isfinite(loss) else None for name, loss in losses.items()}
+
+    def _first_state(self, inherited: Parameters | None) -> State:
+        split = self.experiment.settings.train.fsdp
+        fresh = inherited or mesh.place_weights(parameters(_on_host(self.experiment.build)), split)
+        return self.stepper.start(fresh)
+
+    @property
+    def feed(self) -> Prefetcher:
+        rows, stepper = hosts.share(self.experiment.settings.train.batch_size), self.stepper
+        return Prefetcher(
+            lambda step: self.batches(step, rows), stepper.steps_per_call, stepper.place
+        )
+
+    @functools.cached_property
+    def compiled_step(self) -> tuple[Any, dict[str, str]]:
+        """The program, and the backend of each kind of layer in it."""
+        with backends.recording() as used:
+            compiled = self.stepper.compile(self.feed.stacked(range(1))[1])
+        if compiled:
+            memory.check_step(compiled)
+        return compiled, used
+
+    def _resume_point(self) -> tuple[State, Unlogged] | None:
+        """The checkpoint to go on from. If train.steps was raised, this records the extension."""
+        train, like = self.experiment.settings.train, self.stepper.like
+        steps_before = self.folder.config()["train.steps"] if self.folder.holds_run else train.steps
+        extended = steps_before < train.steps
+        alike_until = decay_start(dataclasses.replace(train, steps=steps_before))
+        rewinds = extended and train.schedule == "wsd" and alike_until in self.checkpoints.steps()
+        saved = self.checkpoints.resume(
+            {"parameters": like.parameters, "moments": like.moments},
+            until=alike_until if rewinds else None,
+        )
+        done = saved.step if saved else 0
+        if extended:
+            figures = hosts.on_host_zero(
+                lambda: [p.name for p in drawn_in(self.folder.path, IN_A_RUN)]
+            )
+            self.folder.extend(self.experiment, self.corpus, done, done <= alike_until, figures)
+        if saved is None:
+            return None
+        console.note(f"{self.folder.path.name}: {done} of {train.steps} steps are done.")
+        step = mesh.place_weights(np.int32(done), split=False)
+        return State(step, **saved.items), Unlogged(**saved.notes["unlogged"])
+
+    def _train(
+        self, state: State, unlogged: Unlogged, tracker: Tracker, verify_lock: Callable[[], None]
+    ) -> State:
+        settings, path = self.experiment.settings, self.folder.path
+        train, feed = settings.train, self.feed
+        console.note(
+            f"{path.name}: {self.experiment.method_name}, {count(state.parameters):,} "
+            f"parameters, {self.batches.describe(train.steps)}."
+        )
+        console.note(f"Attention in training: {backends.in_words(self.compiled_step[1])}.")
+        scorer = Scorer(self.model, settings.eval.memory_mib, train.fsdp)
+        # A longer run can go on from where this one's decay begins.
+        milestones = tuple(filter(None, [train.schedule == "wsd" and decay_start(train)]))
+        with Saver(path, train.keep_checkpoints, milestones) as saver:
+            loop = Loop(
+                title=path.name,
+                train=train,
+                tokens_per_step=train.batch_size * sum(self.experiment.objective.widths),
+                stepper=self.stepper,
+                feed=feed,
+                validate=functools.partial(self._validate, scorer),
+                verify_lock=verify_lock,
+                checkpoints=self.checkpoints,
+                saver=saver,
+                milestones=milestones,
+                metrics=Metrics(path),
+                tracker=tracker,
+            )
+            return loop.run(state, unlogged)
+
+
+def _require_hosts_alike(experiment: Experiment, corpus: Corpus) -> None:
+    """A tokenizer's training is not deterministic, so hosts with caches of their own may differ."""
+    own = recipe_of(experiment), corpus.fingerprint
+    require(
+        not hosts.largest(own != hosts.on_host_zero(lambda: own)),
+        "The hosts differ in their config, text or tokenizer. Give all the same command, and for "
+        "a trained tokenizer either one data.cache_dir or the path of its tokenizer.json.",
+    )
+
+
+def _on_host(build: Callable[[], Transformer]) -> Transformer:
+    """The first weights are then alike on all hardware, and need not fit on one accelerator."""
+    host = None
+    with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS may leave the CPU out
+        host = jax.local_devices(backend="cpu")[0]
+    with jax.default_device(host):
+        return build()

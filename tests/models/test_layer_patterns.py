@@ -1,0 +1,56 @@
+import pytest
+
+import posemb
+from posemb.config.experiment import resolve
+from posemb.data.corpus import Corpus
+from posemb.models.parameters import named, parameters
+from posemb.runs.folder import _label
+from tests.helpers import METHOD, OPTION, SMALL, close, make, normal
+
+GEMMA_3 = SMALL | {
+    "model.layers": 12,
+    "model.window": 4,
+    "model.window_layers": "LLLLLG",
+    METHOD: "interleave",
+    "model.position_options": {"every": 6, "other": "rope", "other_options.base": "1e6"},
+}
+
+
+def test_gemma_3_s_layers_differ_in_window_and_base():
+    experiment = resolve(GEMMA_3)
+    stack, (q, k, v) = experiment.abstract_model().decoder, normal(3, 1, 9, 2, 8)
+    assert [mask.window for mask in stack.masks] == [4, 4, 4, 4, 4, None] * 2
+    for layer, base in ((4, 1e4), (5, 1e6), (6, 1e4), (11, 1e6)):
+        expected = posemb.attend(make("rope", 2, base=base), q, k, v)
+        close(posemb.attend(stack.position, q, k, v, layer=layer), expected)
+    assert resolve(experiment.flat).flat == experiment.flat
+    assert "other=rope other_options.base=1000000.0 #" in _label(experiment, Corpus(""), None)
+
+
+def test_the_other_method_has_its_own_parameters_and_range():
+    method = make("interleave", layers=2, inner="kerple", other="kerple")
+    alone = list(named(parameters(make("kerple", layers=2))))
+    assert set(named(parameters(method))) == {*alone, *(f"other.{name}" for name in alone)}
+    getattr(method.other, alone[0])[...] -= 9
+    method.constrain()
+    assert getattr(method.other, alone[0])[...].min() > 0
+
+
+@pytest.mark.slow
+def test_two_methods_pass_the_checks_together():
+    posemb.testing.check("interleave", inner="alibi", other="fox")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model.window_layers": "LX"}, "such as LLLG"),
+        ({"model.window_layers": "G"}, "leaves none of these 12"),
+        ({OPTION + "other": "nope"}, "need the option other"),
+        ({OPTION + "other_options.bass": 1}, "Did you mean 'base'"),
+        ({OPTION + "other": "sinusoidal"}, "acts once for all layers"),
+    ],
+)
+def test_a_pattern_that_cannot_work_is_refused(change, message):
+    with pytest.raises(posemb.UsageError, match=message):
+        resolve(GEMMA_3, change)
