@@ -77,6 +77,12 @@ def test_a_task_an_evaluator_and_an_optimiser_each_from_one_file(tmp_path, monke
     (score, _) = [r for r in table(tmp_path / "report/scores.csv") if r["metric"] == "worst_loss"]
     assert float(score["score_low"]) < np.mean(worst[:32]) < float(score["score_high"])
 
+    assert posemb.evaluate(run, config) == rows
+    assert posemb.evaluate(run, {"eval.protocols": "by_length"}) == rows[:2]
+    for key in ("data.task_options.depth", "train.optimizer_options.b2"):
+        with pytest.raises(posemb.UsageError, match="was fixed"):
+            posemb.evaluate(run, {key: 3})
+
     roles = {"task": "dyck.py", "optimizer": "lion.py", "evaluator.Worst": "worst.py"}
     assert json.loads((run / "provenance.json").read_text())["method_sha256"].keys() == roles.keys()
     for role, name in roles.items():

@@ -1,13 +1,21 @@
 """A plug-in's mistake is named, with its file, before any training."""
 
+import dataclasses
+import json
+
 import pytest
 
 import posemb
+from posemb.cli.main import main
 from posemb.config.experiment import resolve
 from posemb.data.corpus import Corpus
+from posemb.evaluation.plan import Protocol
 from posemb.experiment.train import checked_job
 from posemb.runs.folder import _label
-from tests.helpers import ROOT
+from posemb.storage import locate
+from posemb.sweeps import spec
+from posemb.sweeps.tasks import Board
+from tests.helpers import ROOT, flags, snapshot
 
 HEAD = "import random, numpy as np, optax, posemb\n"
 TASK = "class Mine(posemb.Task):\n    def sample(self, rng, length):\n        "
@@ -42,6 +50,7 @@ def config_with(tiny, folder, kind, code):
         ("evaluator", METRICS + "return scores.los", "line 4: AttributeError"),
         ("evaluator", METRICS + "return {'a': (scores.loss, 1)}", "one sum for each of the 32"),
         ("evaluator", METRICS + "return {'loss': (scores.loss.sum(1), 1)}", "the name 'loss'"),
+        ("evaluator", METRICS + "return {'exact_match': (scores.mask.sum(1), 4)}", "as 0 or 1"),
         ("optimizer", "def Mine(): pass", "must take learning_rate"),
         ("optimizer", "def Mine(learning_rate, size): pass", "optimizer_options.size"),
         ("optimizer", "def Mine(learning_rate): pass", "must return an optax"),
@@ -98,4 +107,54 @@ def test_a_task_may_score_the_marked_tokens_of_one_sequence(tiny, tmp_path):
     assert job.model.shape.vocabulary > 300
     assert (batch.scored == [False] * 6 + [True, False]).all()
     assert (batch.targets[:, -2] == batch.tokens[:, -1]).all()
+    assert job.experiment.objective.continues
     assert job.plan.protocols["by_length"].series.at(32).widths.tokens == 31
+
+
+def test_a_mistaken_evaluator_leaves_a_run_as_it_was_and_fails_a_dry_run(run, tiny, tmp_path):
+    config = config_with(tiny, tmp_path, "evaluator", METRICS + "return 1") | {"train.steps": 20}
+    before = snapshot(run)
+    for words in ([], ["--dry-run"]):
+        assert main(["train", "--workdir", str(run), *words, *flags(config)]) == 2
+    assert snapshot(run) == before
+
+
+def test_the_order_of_an_evaluator_s_options_does_not_matter(tiny, tmp_path):
+    code = "class Mine(posemb.Evaluator):\n    def __init__(self, a=0, b=0): pass"
+    config = config_with(tiny, tmp_path, "evaluator", code)
+
+    def targets(**options):
+        changes = {"eval.protocol_options.Mine": options}
+        return (
+            checked_job(config, tmp_path / "run", changes).plan.protocols["Mine"].series.fingerprint
+        )
+
+    assert targets(a=1, b=2) == targets(b=2, a=1) != targets(a=2, b=1)
+
+
+def test_a_start_token_never_overwrites_a_prompt(tiny, tmp_path):
+    code = EXAMPLES + "return [posemb.Problem('a', 'b')]"
+    job = checked_job(config_with(tiny, tmp_path, "evaluator", code), tmp_path / "run", None)
+    setup = dataclasses.replace(job.plan.setup, start_token=True)
+    with pytest.raises(posemb.UsageError, match="lose their first token"):
+        Protocol.of(job.plan.protocols["Mine"].plugin, {}, setup)
+
+
+def test_a_sweep_measures_again_once_an_evaluator_is_edited(tiny, tmp_path):
+    def board(code):
+        config = config_with(tiny, tmp_path, "evaluator", METRICS + code)
+        return Board(spec.parse(spec.merged(config, {"sweep.seeds": "0,1"})), locate(tmp_path))
+
+    first = board("return {}")
+    first.record(first.tasks[0], "failed")
+    assert board("return {}").state(first.tasks[0])[0] == "failed"
+    assert board("return dict()").state(first.tasks[0])[0] == "waiting"
+
+
+def test_a_stored_variant_runs_no_file_of_the_run_s_folder(run):
+    (run / "m.py").write_text("raise SystemExit")
+    config = json.loads((run / "config.json").read_text())
+    config["eval"]["variants"] = {"x": {"model": {"position_embedding_type": f"{run}/m.py:M"}}}
+    (run / "config.json").write_text(json.dumps(config))
+    with pytest.raises(posemb.UsageError, match="inside the workdir"):
+        posemb.evaluate(run)

@@ -12,7 +12,7 @@ from posemb.data.tokenizers.base import Ids, Tokenizer
 from posemb.errors import require
 from posemb.models.generation import stream
 from posemb.models.sampling import Sampling
-from posemb.runs.loading import CONTINUING, LoadedModel
+from posemb.runs.loading import LoadedModel
 
 UNFINISHED = "\ufffd"  # what half of a character decodes as
 
@@ -31,7 +31,7 @@ def write(
         objective.architecture != "encoder", "An encoder cannot generate. Choose another model."
     )
     ids, sources, stops = _encoded(tokenizer, prompt, special_tokens), None, set(found.end_tokens)
-    continues = objective.name in CONTINUING
+    continues = objective.continues
     before = ids if continues else ids[:0]  # a token's spacing may depend on what it follows
     if objective.architecture == "encoder_decoder":
         ids, sources = joined(objective.start), [joined(ids, objective.end)]

@@ -144,7 +144,7 @@ def _with_evaluators(flat: Flat, plugins: dict[str, Plugin]) -> Flat:
             f"{name} is a control for {cls.control_for}. List both in eval.protocols.",
         )
         flat = _with_options(flat, f"{PROTOCOL_OPTIONS}{name}.", plugin)
-    for key in EVALUATOR_KEYS:
+    for key in (key for key in EVALUATOR_KEYS if (key, objective) != ("examples", "task")):
         readers = [n for n, cls in built_in.items() if key in cls.reads_keys and allows(cls)]
         require(
             not flat[f"eval.{key}"] or any(key in p.factory.reads_keys for p in listed.values()),

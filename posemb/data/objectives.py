@@ -83,6 +83,12 @@ class Objective:
         return self._spare if max(used) < self._spare else max(self._spare + 2, *used) + 1
 
     @property
+    def continues(self) -> bool:
+        """Whether the model goes on with its input, with no answer to begin and end."""
+        of_sequences = self.task and not self.task.answer_length(self.length)
+        return self.name in ("causal_lm", "prefix_lm") or bool(of_sequences)
+
+    @property
     def classes(self) -> int | None:
         """How many answers a classification head chooses between, if the model has one."""
         return len(self.task.classes) if self.task and self.architecture == "encoder" else None

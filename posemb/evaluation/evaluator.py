@@ -33,6 +33,7 @@ class Setup:
     stride: int | None = None
     examples: int | None = None
     memory_mib: int | None = None
+    start_token: bool | None = None
 
     @property
     def text(self) -> OnText:
@@ -60,7 +61,7 @@ class Evaluator:
     higher_is_better: tuple[str, ...] = ()  # of its metrics; for the others, lower is
     has_answers: bool = False  # whether accuracy and exact match mean something, also on text
     reads_data: bool = True  # if not, it writes its own examples and needs no corpus
-    reads_keys: tuple[str, ...] = ("targets_per_window", "examples")  # of the optional `eval.*`
+    reads_keys: tuple[str, ...] = ("targets_per_window",)  # of the optional `eval.*`
     default_for: tuple[str, ...] = ()  # the objectives for which a built-in runs unasked
     control_for: str | None = None  # an encoder-decoder's protocol, whose gain it measures
 

@@ -87,13 +87,14 @@ class Measurer:
             return Measurement(summary("out_of_memory"))
         totals, data = sums.by_example, self.setup.data
         if exact := metrics.pop("exact_match", None):
-            totals = dataclasses.replace(totals, greedy_exact_match=exact.nats == exact.counts)
+            totals = dataclasses.replace(totals, greedy_exact_match=exact.nats == 1)
         if plain:
             is_text = objective in COMPRESSING and examples.documents is not None
             text = data if is_text and isinstance(data, Documents) else None
             spelling = byte_counts(examples, self.setup.tokenizer, text)
             totals = dataclasses.replace(totals, bytes=spelling.bytes)
-            row = summary(totals, evaluator.has_answers or objective in ("pairs", "task"))
+            has_answers = evaluator.has_answers or exact is not None
+            row = summary(totals, has_answers or objective in ("pairs", "task"))
             row |= {"perplexity": math.exp(row["loss"]), "unknown_rate": spelling.unknown_rate}
             row |= {"attention": sums.attention}
         units = unit_rows(totals, examples.documents, data, metrics.pop("repeats", None))
@@ -174,6 +175,11 @@ def _metrics(
             )
         counts = np.broadcast_to(sides[1], count)
         require((counts >= 0).all(), f"{where} give {name!r} a count that is not 0 or more.")
+        require(
+            name != "exact_match" or ((counts == 1).all() and np.isin(sides[0], (0, 1)).all()),
+            f"{where} must give exact_match as 0 or 1 for each example, with a count of 1. "
+            "Give any other figure another name.",
+        )
         found[name] = Totals(sides[0], counts, np.zeros(count))
     unknown = set(protocol.evaluator.higher_is_better) - set(found)
     require(

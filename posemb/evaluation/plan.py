@@ -32,7 +32,11 @@ class Protocol:
             has_own = plugin.factory.examples is not Evaluator.examples
             series = _own_series(plugin, evaluator) if has_own else evaluator.series
         if plugin.code or options:  # rows of other code are never pooled with these
-            details = [series.fingerprint, plugin.code and plugin.code.digest, *options.items()]
+            details = [
+                series.fingerprint,
+                plugin.code and plugin.code.digest,
+                *sorted(options.items()),
+            ]
             series = dataclasses.replace(series, fingerprint=fingerprint(details)[:12], text="")
         return cls(plugin, evaluator, series)
 
@@ -77,6 +81,11 @@ def _own_series(plugin: Plugin, evaluator: Evaluator) -> Series:
         require(
             objective.name in ("causal_lm", "pairs", "task") and not objective.classes,
             f"{where} are problems, which a model of {objective.name} cannot be asked.",
+        )
+        require(
+            not setup.start_token,
+            f"{where} would lose their first token to eval.start_token. Unset it, and begin each "
+            "prompt with the token's id.",
         )
         problems = [encoded(one, objective.text_vocabulary, where, encode) for one in found]
         longest = max((len(one.prompt) for one in problems), default=0)

@@ -31,7 +31,7 @@ def dry_run(job: Job) -> Iterator[Line]:
     yield "FLOPs", f"{flops:.2e} for training, {flops / train.steps:.2e} a step"
     job.check_devices()
     if not mesh.target():
-        job.inheritance()
+        job.try_metrics(job.inheritance()[0])
     elif job.asked.origin:
         yield (
             "note",

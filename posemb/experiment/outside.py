@@ -61,8 +61,8 @@ def evaluate_model(
     )
     experiment = _experiment(function, keys.checked(overrides or {}), workdir, tokenizer)
     settings, corpus = experiment.settings, None
-    if reads_data(experiment) and not settings.data.eval_source:
-        corpus = prepare_corpus(settings, tokenizer=tokenizer)
+    if experiment.task or (reads_data(experiment) and not settings.data.eval_source):
+        corpus = prepare_corpus(settings, tokenizer=tokenizer, task=experiment.task)
     plan = plan_evaluation(experiment, corpus)
     scorer = _scorer(function, experiment, plan, max_length)
     label = f"{name} #{fingerprint([name, tokenizer.digest, settings.train.length])[:8]}"

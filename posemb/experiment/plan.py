@@ -57,7 +57,14 @@ def plan_evaluation(
         )
     sizes = options.targets, options.targets_per_window, options.stride, options.examples
     setup = Setup(
-        experiment.objective, tokenizer, data, options.lengths, split, *sizes, options.memory_mib
+        experiment.objective,
+        tokenizer,
+        data,
+        options.lengths,
+        split,
+        *sizes,
+        options.memory_mib,
+        options.start_token,
     )
     protocols = {
         plugin.name: Protocol.of(

@@ -131,14 +131,13 @@ class Job:
         if (self.checkpoints.latest() or 0) < settings.train.steps:
             self.compiled_step  # noqa: B018
             warn_if_undecodable(self.model)
+            self.try_metrics(first)
         with lock.held(folder.path) as verify_lock:
             folder.check(self.experiment, self.corpus)  # another command may have come first
             state, unlogged = self._resume_point() or (self._first_state(first), Unlogged())
             del first
             done = int(state.step)
             unfinished = done < settings.train.steps
-            if unfinished and evaluate:
-                self._try_metrics(state.parameters)
             launch = {"step": done, "attention": self.compiled_step[1]} if unfinished else None
             folder.begin(self.experiment, self.corpus, count(state.parameters), launch, parent)
             with (
@@ -161,12 +160,14 @@ class Job:
                     return []
                 return measure_all(recorder, self.variants, values, self.plan, tracker)
 
-    def _try_metrics(self, values: Parameters) -> None:
+    def try_metrics(self, inherited: Parameters | None) -> None:
         """A user's, on the first weights, so that a mistake in them does not wait for training."""
         names = [n for n, one in self.plan.protocols.items() if one.plugin.code and one.has_metrics]
-        for name in names:
-            measurer = measurer_of(self.experiment, scorer_of(self.experiment, values), self.plan)
-            measurer.measure(name, self.plan.setup.lengths[0])
+        if names:
+            scorer = scorer_of(self.experiment, inherited or self._fresh_weights())
+            for name in names:
+                measurer = measurer_of(self.experiment, scorer, self.plan)
+                measurer.measure(name, self.plan.setup.lengths[0])
 
     def _validate(self, scorer: Scorer, values: Parameters) -> dict[str, float | None]:
         losses = {
@@ -174,10 +175,12 @@ class Job:
         }
         return {name: loss if math.isfinite(loss) else None for name, loss in losses.items()}
 
-    def _first_state(self, inherited: Parameters | None) -> State:
+    def _fresh_weights(self) -> Parameters:
         split = self.experiment.settings.train.fsdp
-        fresh = inherited or mesh.place_weights(parameters(_on_host(self.experiment.build)), split)
-        return self.stepper.start(fresh)
+        return mesh.place_weights(parameters(_on_host(self.experiment.build)), split)
+
+    def _first_state(self, inherited: Parameters | None) -> State:
+        return self.stepper.start(inherited or self._fresh_weights())
 
     @property
     def feed(self) -> Prefetcher:

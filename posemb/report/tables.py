@@ -12,7 +12,7 @@ from rich.text import Text
 from posemb.intervals import Estimate
 from posemb.report.curves import Curve, grouped, panels
 from posemb.report.findings import Findings
-from posemb.report.keys import keyed
+from posemb.report.keys import keyed, parse
 from posemb.report.metrics import with_own_metrics
 from posemb.report.sheets import Number, score, signed
 from posemb.runs.results import Row
@@ -95,7 +95,8 @@ def _print_gains(rows: list[Row]) -> None:
 def _print_costs(rows: list[Row]) -> None:
     """What each variant adds to the loss of the same weights, where they needed no help."""
     within = [r for r in rows if r["length"] <= r["train_length"] and r["status"] == "ok"]
-    for group in grouped(within, "run", "label", "seed", "protocol", "targets"):
+    within = [row | {"step": parse(row["label"], row["variant"]).step} for row in within]
+    for group in grouped(within, "run", "label", "step", "seed", "protocol", "targets"):
         plain, *others = sorted(grouped(group, "variant"), key=lambda some: len(some[0]["variant"]))
         base = {row["length"]: row["loss"] for row in plain}
         table = []

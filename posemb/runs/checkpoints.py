@@ -26,6 +26,7 @@ from posemb.paths import is_remote
 
 Result = TypeVar("Result")
 NOTES = "notes"  # an item of plain JSON, beside the arrays
+SILENT = dict.fromkeys(("absl", "asyncio"), logging.CRITICAL)  # Orbax's loggers
 RETRY_SECONDS = (1, 5)  # before each further attempt to read, while the storage fails
 
 
@@ -222,12 +223,15 @@ class Saver:
             self._manager = ocp.CheckpointManager(self.path, options=options)
 
     def __enter__(self) -> "Saver":
+        self._levels = _set_log_levels(SILENT)  # a save in the background may fail at any time
         return self
 
     def __exit__(self, kind: type | None, *details: object) -> None:
         # A save in flight may fail for the same reason as the work did: the first error counts.
         with contextlib.suppress(RunError) if kind else contextlib.nullcontext(), self._reporting():
             self._manager.close()
+        if kind is not RunError:  # the threads of a failed save go on logging its error
+            _set_log_levels(self._levels)
 
     def save(self, checkpoint: Checkpoint) -> None:
         """Returns once the arrays are off the device, so that the next step may overwrite them."""
@@ -266,17 +270,21 @@ class Saver:
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
     """Orbax logs tracebacks for the errors that are reported here in one line."""
-    loggers = [logging.getLogger(name) for name in ("absl", "asyncio")]
-    levels = [logger.level for logger in loggers]
-    for logger in loggers:
-        logger.setLevel(logging.CRITICAL)
+    levels = _set_log_levels(SILENT)
     hook, sys.unraisablehook = sys.unraisablehook, lambda unraisable: None
     try:
         yield
     finally:
         sys.unraisablehook = hook
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)
+        _set_log_levels(levels)
+
+
+def _set_log_levels(levels: dict[str, int]) -> dict[str, int]:
+    """Returns those that they had."""
+    before = {name: logging.getLogger(name).level for name in levels}
+    for name, level in levels.items():
+        logging.getLogger(name).setLevel(level)
+    return before
 
 
 def _brief(error: Exception) -> str:

@@ -76,14 +76,18 @@ class RunFolder:
                 base[WARMUP] = recipe[WARMUP]
         return resolve(base, overrides, self.find)
 
-    def find(self, role: str, spec: str) -> Plugin:
-        """Load a plug-in to train here. Files in a run's folder may come from anyone."""
+    def code_outside(self, spec: str) -> UserCode | None:
+        """Files in a run's folder may come from anyone."""
         code = read_user_code(spec)
         require(
             not (code and code.path.resolve().is_relative_to(self.path)),
             f"The file in {spec} is inside the workdir. Move one of them.",
         )
-        return lookup.find(role, spec, code)
+        return code
+
+    def find(self, role: str, spec: str) -> Plugin:
+        """Load a plug-in to train here."""
+        return lookup.find(role, spec, self.code_outside(spec))
 
     def find_for_parent(self, role: str, spec: str) -> Plugin | None:
         return None if role == lookup.OPTIMIZER else self.find(role, spec)

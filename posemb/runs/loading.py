@@ -19,6 +19,7 @@ from posemb.data.tokenizers.base import Tokenizer
 from posemb.errors import require
 from posemb.models.parameters import Parameters, parameters, rebuilder
 from posemb.models.transformer import Transformer
+from posemb.plugins import name_of
 from posemb.runs.corpus import require_same_tokenizer
 from posemb.runs.scaling import require_scaling_kept
 from posemb.runs.variants import Variant, variants_of, varies_the_model
@@ -32,7 +33,6 @@ CHANGEABLE = (
     "model.attention_backend",
 )
 OF_PROTOCOLS = ("eval.variants.", "eval.protocol", *(f"eval.{key}" for key in EVALUATOR_KEYS))
-CONTINUING = ("causal_lm", "prefix_lm")  # the objectives with no answer to begin and end
 LONG = 16384  # tokens in a window that a user may not expect to wait for
 
 
@@ -71,7 +71,7 @@ class LoadedModel:
     def start_token(self) -> int | None:
         """What a text begins with, or for a model of answers, what follows the prompt."""
         objective, tokenizer = self.asked.objective, self.origin.tokenizer
-        if objective.name not in CONTINUING:
+        if not objective.continues:
             return objective.start
         return tokenizer.metadata.generation.get("bos_token_id", tokenizer.specials.start)
 
@@ -81,7 +81,7 @@ class LoadedModel:
         objective, tokenizer = self.asked.objective, self.origin.tokenizer
         metadata = tokenizer.metadata
         ends = metadata.end_tokens if metadata.generation else (tokenizer.specials.end,)
-        own = None if objective.name in CONTINUING else objective.end
+        own = None if objective.continues else objective.end
         return tuple(dict.fromkeys(token for token in (*ends, own) if token is not None))
 
     def warn_of_missing_start(self) -> None:
@@ -117,22 +117,43 @@ def opened(origin: WeightSource, changes: Flat) -> LoadedModel:
     return found
 
 
+def _usable(origin: WeightSource, changes: Flat) -> Flat:
+    """The saved config, less the options of protocols that are not asked for now."""
+    for key, spec in origin.saved.items():
+        is_variant = key.startswith(keys.VARIANTS) and key.endswith("_type") and key not in changes
+        if is_variant and spec and isinstance(origin, Stored):
+            origin.folder.code_outside(spec)
+    listed = (origin.saved | changes).get("eval.protocols") or ()
+    kept = tuple(f"{keys.PROTOCOL_OPTIONS}{name_of(spec)}." for spec in listed)
+    return {
+        key: value
+        for key, value in origin.saved.items()
+        if key.startswith(kept) or not key.startswith(keys.PROTOCOL_OPTIONS)
+    }
+
+
 def _checked(origin: WeightSource, changes: Flat) -> LoadedModel:
     trained = origin.experiment({}).flat if isinstance(origin, Published) else origin.saved
+    origin.saved = _usable(origin, changes)
     wanted = completed(keys.flatten(Settings()) | origin.saved | changes)
-    for key in changes:
-        # No data of a published model's is known, so any may be chosen.
-        is_data = isinstance(origin, Published) and key.startswith("data.")
-        is_free = is_data or key.startswith(CHANGEABLE) or varies_the_model(key)
-        require(
-            is_free or wanted[key] == trained[key],
-            f"{key} was fixed when this model was trained. Unset it, or train a new run.",
-        )
+
+    def require_as_trained(now: Flat, of_options: bool) -> None:
+        for key in (key for key in changes if key.startswith(keys.OPEN_PREFIXES) == of_options):
+            # No data of a published model's is known, so any may be chosen.
+            is_data = isinstance(origin, Published) and key.startswith("data.")
+            is_free = is_data or key.startswith(CHANGEABLE) or varies_the_model(key)
+            require(
+                is_free or now.get(key) == trained.get(key),
+                f"{key} was fixed when this model was trained. Unset it, or train a new run.",
+            )
+
+    require_as_trained(wanted, of_options=False)
     if wanted["data.tokenizer"] != trained["data.tokenizer"]:
         require(isinstance(origin, Stored), "A published model has its own tokenizer. Unset yours.")
         assert isinstance(origin, Stored)
         require_same_tokenizer(origin.folder.path, origin.tokenizer, wanted["data.tokenizer"])
     asked = origin.experiment(changes).with_tokenizer(origin.tokenizer)
+    require_as_trained(asked.flat, of_options=True)  # only their plug-in knows their defaults
     variants = variants_of(asked, trained, origin.code_digests)
     for variant in variants:
         require_scaling_kept(trained, variant.experiment)

@@ -189,8 +189,8 @@ class Stored(WeightSource):
         )
 
         def find(role: str, spec: str) -> Plugin | None:
-            if role == lookup.OPTIMIZER:  # trained weights need none
-                return None
+            if role == lookup.OPTIMIZER and not keys.under(changes, keys.OPTIMIZER_OPTIONS):
+                return None  # trained weights need none
             own = ":" in spec and not is_named(role)
             return lookup.find(role, spec, self._trained_code(role, spec) if own else None)
 

@@ -11,6 +11,7 @@ from etils import epath
 from posemb import lock, storage
 from posemb.config.keys import Flat
 from posemb.errors import require
+from posemb.plugins import read_user_code
 from posemb.report.merge import TUNING, find_runs
 from posemb.runs.metrics import Metrics
 from posemb.runs.results import RESULTS
@@ -80,6 +81,7 @@ class Board:
         for trial in self.of_kind("trial"):
             self._trials[name_of(trial.point)].append(trial)
         self._awaited = {name: list(trials) for name, trials in self._trials.items()}
+        self._codes: dict[str, str | None] = {}
         self._picks: dict[str, Pick | None] = {}
 
     def narrowed(self, task: Task) -> "Board":
@@ -142,9 +144,21 @@ class Board:
 
     def _digest(self, task: Task) -> str:
         asked = self.sweep.points if task.kind == "evaluation" else self.overrides(task)
+        configs = [self.sweep.base, *(self.sweep.points if task.kind == "evaluation" else [asked])]
+        listed = {
+            spec for config in configs if config for spec in config.get("eval.protocols") or ()
+        }
+        codes = [self._code_digest(spec) for spec in sorted(listed) if ":" in spec]
         return hashlib.sha256(
-            json.dumps([self.sweep.base, asked], sort_keys=True).encode()
+            json.dumps([self.sweep.base, asked, *codes], sort_keys=True).encode()
         ).hexdigest()
+
+    def _code_digest(self, spec: str) -> str | None:
+        """Of a user's evaluator, which no run's label covers."""
+        if spec not in self._codes:
+            code = read_user_code(spec)
+            self._codes[spec] = code.digest if code else None
+        return self._codes[spec]
 
     def _state_path(self, task: Task) -> epath.Path:
         return self.root / STATES / f"{task.name}.json"
