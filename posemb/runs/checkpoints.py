@@ -26,7 +26,6 @@ from posemb.paths import is_remote
 
 Result = TypeVar("Result")
 NOTES = "notes"  # an item of plain JSON, beside the arrays
-SILENT = dict.fromkeys(("absl", "asyncio"), logging.CRITICAL)  # Orbax's loggers
 RETRY_SECONDS = (1, 5)  # before each further attempt to read, while the storage fails
 
 
@@ -223,7 +222,7 @@ class Saver:
             self._manager = ocp.CheckpointManager(self.path, options=options)
 
     def __enter__(self) -> "Saver":
-        self._levels = _set_log_levels(SILENT)  # a save in the background may fail at any time
+        self._quiet = _quiet()  # a save in the background may fail at any time
         return self
 
     def __exit__(self, kind: type | None, *details: object) -> None:
@@ -231,7 +230,7 @@ class Saver:
         with contextlib.suppress(RunError) if kind else contextlib.nullcontext(), self._reporting():
             self._manager.close()
         if kind is not RunError:  # the threads of a failed save go on logging its error
-            _set_log_levels(self._levels)
+            self._quiet.close()
 
     def save(self, checkpoint: Checkpoint) -> None:
         """Returns once the arrays are off the device, so that the next step may overwrite them."""
@@ -267,24 +266,15 @@ class Saver:
             ) from error
 
 
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """Orbax logs tracebacks for the errors that are reported here in one line."""
-    levels = _set_log_levels(SILENT)
-    hook, sys.unraisablehook = sys.unraisablehook, lambda unraisable: None
-    try:
-        yield
-    finally:
-        sys.unraisablehook = hook
-        _set_log_levels(levels)
-
-
-def _set_log_levels(levels: dict[str, int]) -> dict[str, int]:
-    """Returns those that they had."""
-    before = {name: logging.getLogger(name).level for name in levels}
-    for name, level in levels.items():
-        logging.getLogger(name).setLevel(level)
-    return before
+def _quiet() -> contextlib.ExitStack:
+    """Until this is closed: Orbax logs tracebacks for errors that are reported here in a line."""
+    restoring = contextlib.ExitStack()
+    for logger in map(logging.getLogger, ("absl", "asyncio")):
+        restoring.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.CRITICAL)
+    restoring.callback(setattr, sys, "unraisablehook", sys.unraisablehook)
+    sys.unraisablehook = lambda unraisable: None
+    return restoring
 
 
 def _brief(error: Exception) -> str:
