@@ -1,7 +1,6 @@
 """All that a report says, worked out from the runs' files."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Sequence
 
@@ -30,7 +29,7 @@ class Findings:
     def rows(self) -> list[Row]:
         return self.tables[RESULTS.name]
 
-    @functools.cached_property
+    @property  # not cached: findings travel between hosts, and a table's formats cannot
     def sections(self) -> list[tuple[str, list[Table]]]:
         """One for each comparison, then the models."""
         found = [

@@ -31,7 +31,7 @@ OTHER_VALUES = {
     "pose": WRAPPER | {"target_length": (500, {})},
     "logn": WRAPPER | {"original_length": (4, {})},
     "scalable_softmax": WRAPPER | {"initial_scale": (0.2, {})},
-    "interleave": WRAPPER | {"every": (1, {})},
+    "interleave": WRAPPER | {"other": ("alibi", {}), "every": (1, {})},
     "dape": WRAPPER | {"mlp_width": (4, {})},
     "fire": {"threshold": (12, {}), "mlp_width": (4, {})},
     "cope": {"max_positions": (4, {})},

@@ -67,7 +67,7 @@ def built(name, **config):
     ],
 )
 def test_generation_refuses_with_the_remedy(name, config, problem):
-    with pytest.raises(posemb.UsageError, match=f"{name} .*{problem}.*mix tokens in `score`"):
+    with pytest.raises(posemb.UsageError, match=f"{name} .*{problem}.*in `mix_tokens`"):
         stream(built(name, **config), [[1, 2]], 3)
 
 
