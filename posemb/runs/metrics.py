@@ -23,12 +23,12 @@ class Metrics:
 
     def read(self) -> list[dict[str, Any]]:
         """A process killed while writing leaves a last line that is cut short, and has no step."""
-        lines = self.path.read_bytes().split(b"\n") if self.path.exists() else []
+        lines = self.path.read_bytes().splitlines(keepends=True) if self.path.exists() else []
         records = []
         for number, line in enumerate(lines, 1):
             if record := _record(line):
                 records.append(record)
-            elif line.strip() and number < len(lines):
+            elif line.strip() and line.endswith((b"\n", b"\r")):
                 raise UsageError(
                     f"{self.path}, line {number}, is not a step's record as UTF-8 JSON: "
                     f"{line[:80]!r}. Restore the file, or remove that line."

@@ -78,6 +78,7 @@ class Table:
 
     def _parse(self, cells: dict[str, str]) -> Row:
         row: Row = {}
+        require(cells["status"].isidentifier(), "it has no status, so it is not one of the rows")
         for name, cell in cells.items():
             kind = self.columns.get(name, str)
             optional = name in FIGURES or name not in self._required

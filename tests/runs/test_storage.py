@@ -143,7 +143,7 @@ def test_a_table_is_read_back_as_it_was_written(tmp_path_factory, cells):
 
 
 def test_a_name_that_is_not_text_is_escaped_and_still_replaces_its_rows(tmp_path):
-    row = DOCUMENTS.blank() | {"variant": "eval_source=caf\udce9\r.txt"}
+    row = DOCUMENTS.blank() | {"status": "ok", "variant": "eval_source=caf\udce9\r.txt"}
     for _ in range(2):
         with Recorder(tmp_path) as tables:
             tables.add(DOCUMENTS, [row])
@@ -158,10 +158,18 @@ def test_a_table_with_another_separator_says_so(run, separator):
         RESULTS.read(run)
 
 
+def test_a_spreadsheet_s_row_of_totals_is_no_result(run):
+    rows = RESULTS.read(run)
+    RESULTS.write(run, [*rows, rows[0] | {"run": "Total", "status": ""}])
+    with pytest.raises(posemb.UsageError, match="line 4: it has no status"):
+        RESULTS.read(run)
+
+
 def test_metrics_as_an_editor_or_a_crash_leaves_them(run):
     metrics = Metrics(run)
     content, records = metrics.path.read_bytes(), metrics.read()
-    for saved in (b"\xef\xbb\xbf" + content.rstrip(), content + b'{"step": 1\0\0\xff'):
+    torn = content + b'{"step": 1\0\0\xff'
+    for saved in (b"\xef\xbb\xbf" + content.rstrip(), content.replace(b"\n", b"\r"), torn):
         metrics.path.write_bytes(saved)
         assert metrics.read() == records
     for line in (b"caf\xe9\n", b"[]\n"):
