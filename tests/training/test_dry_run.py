@@ -210,7 +210,8 @@ def test_fsdp_fetches_each_matrix_in_bfloat16_for_each_pass_and_sums_in_float32(
     config = SMALL | {"model.dtype": "bfloat16", "model.layers": 2, "train.fsdp": True} | change
     experiment, ids = resolve(config), tokens(16, 8)
     with mesh.targeting(targets.unspecified("gpu", 2)):
-        stepper = parallel.stepper(experiment.abstract_model(), experiment)
+        model = experiment.abstract_model()
+        stepper = parallel.stepper(model, experiment)
         program = jax.make_jaxpr(stepper.step)(stepper.like, Batch(ids, ids, ids > 0))
 
     def moved(name, dtype):
