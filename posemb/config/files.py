@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from etils import epath
 from ml_collections import ConfigDict
 
 from posemb.config.keys import Flat, flatten
 from posemb.config.values import DEEPEST
 from posemb.errors import UsageError, require
+from posemb.paths import StrictPath
 from posemb.plugins import describe_failure
 from posemb.text import read_text
 
@@ -27,7 +27,7 @@ def read_config(spec: str | Path) -> Flat:
     name, marker, argument = str(spec).partition(".py:")
     if os.path.isfile(os.path.expanduser(spec)):
         name, marker = str(spec), ""
-    path = epath.Path(os.path.expanduser(name + ".py" if marker else name))
+    path = StrictPath(os.path.expanduser(name + ".py" if marker else name))
     is_file = path.exists() and not path.is_dir()
     require(is_file, f"There is no config file at {path}. Check the path.")
     require(path.stat().length <= LARGEST_FILE, f"{path} is over 1 MiB, so it is not a config.")

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 import posemb
 from posemb import lock, storage
 from posemb.cli.main import main
+from posemb.config.files import read_config
 from posemb.data.cache import Cache
 from posemb.experiment.recording import Recording
 from posemb.models.parameters import parameters
@@ -54,6 +55,12 @@ def test_a_lasting_error_inside_orbax_is_not_taken_for_damage(run):
     failing = watching(run, lambda met: met.path.endswith("parameters/checkpoint") and errno.EIO)
     with failing, pytest.raises(posemb.RunError, match="The storage fails"):
         posemb.load(run)
+
+
+def test_a_config_that_cannot_be_looked_at_is_not_called_missing(run):
+    failing = watching(run, lambda met: met.name == "stat" and errno.EIO)
+    with failing, pytest.raises(OSError, match=os.strerror(errno.EIO)):
+        read_config(run / "config.json")
 
 
 def test_a_damaged_checkpoint_is_kept_aside(run, tiny):
