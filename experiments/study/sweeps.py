@@ -184,8 +184,10 @@ def hard_alibi():
 
 
 def flip_flop():
-    methods = ("path", "stick_breaking", "fox", "rope")
-    return _paper("path_flip_flop") | {f"sweep.grid.{METHOD}": methods}
+    """The paper's rows, and one that also sees the token before, as only PaTH does there."""
+    points = [{METHOD: name} for name in ("path", "stick_breaking", "fox", "rope")]
+    points.insert(2, {METHOD: "fox", "model.kv_shift": "keys"})
+    return _paper("path_flip_flop") | {"sweep.points": points}
 
 
 def get_config(name):
