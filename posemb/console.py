@@ -16,7 +16,7 @@ _recordings: list[tuple[Collection[str], list[str]]] = []
 
 
 def _print(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    print(f"{message}\n", end="", file=sys.stderr, flush=True)  # one write, as threads share it
 
 
 def note(message: str) -> None:

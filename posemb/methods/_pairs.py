@@ -11,6 +11,7 @@ from posemb.errors import require_positive
 from posemb.position import Scores, Strip
 
 MOST_HIDDEN_VALUES = 1 << 21  # 8 MiB at a time
+BLOCK = 32
 
 
 def sum_after(strip: Strip, terms: Float[Array, "batch heads #queries keys"]) -> Scores:
@@ -19,9 +20,17 @@ def sum_after(strip: Strip, terms: Float[Array, "batch heads #queries keys"]) ->
     Each row is summed from its query backwards. A difference of two sums from the document's
     start would lose the nearest keys' small totals to rounding in a long document.
     """
-    visible = jnp.where(strip.mask, terms, 0)
-    later = jnp.pad(visible[..., 1:], [(0, 0)] * 3 + [(0, 1)])
-    return jax.lax.cumsum(later, axis=3, reverse=True)
+    return _later_sums(jnp.where(strip.mask, terms, 0))
+
+
+def _later_sums(terms: Float[Array, "*rows n"]) -> Float[Array, "*rows n"]:
+    """Sums in blocks, by products with a triangle. On a CPU, `cumsum` is several times slower."""
+    *rows, n = terms.shape
+    if n <= BLOCK:
+        return jnp.matmul(terms, jnp.tri(n, k=-1, dtype=terms.dtype), precision="highest")
+    blocks = jnp.pad(terms, [(0, 0)] * len(rows) + [(0, -n % BLOCK)]).reshape(*rows, -1, BLOCK)
+    sums = _later_sums(blocks) + _later_sums(blocks.sum(-1))[..., None]
+    return sums.reshape(*rows, -1)[..., :n]
 
 
 class PairNetwork(nnx.Module):

@@ -36,5 +36,6 @@ class StickBreaking(Position):
         if not self.attend_current:
             earlier = strip.k_at.index[:, None, :] < strip.q_at.index[:, :, None]
             strip = dataclasses.replace(strip, mask=strip.mask & earlier[:, None])
-        left = sum_after(strip, jax.nn.log_sigmoid(-scores))
-        return jnp.where(strip.mask, jnp.exp(jax.nn.log_sigmoid(scores) + left), 0)
+        passed_on = jax.nn.log_sigmoid(-scores)
+        taken = scores + passed_on  # ln sigmoid(z), without a second logarithm
+        return jnp.where(strip.mask, jnp.exp(taken + sum_after(strip, passed_on)), 0)

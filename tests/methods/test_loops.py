@@ -216,6 +216,13 @@ def test_stick_breaking_is_exact_after_100_000_tokens_and_with_huge_logits():
     close(last_query(make("stick_breaking", 2, 2), q, k, v), expected)
 
 
+@pytest.mark.parametrize("keys", [1, 32, 33, 1500])
+def test_the_sum_over_later_keys_is_exact_across_blocks(keys):
+    terms = np.random.default_rng(0).integers(-9, 9, (2, 3, keys))
+    expected = np.stack([terms[..., j + 1 :].sum(-1) for j in range(keys)], -1)
+    np.testing.assert_array_equal(_pairs._later_sums(jnp.float32(terms)), expected)
+
+
 def test_fox_asks_for_the_layers_input():
     x = jnp.zeros((1, 4, 4, 8))
     with pytest.raises(posemb.UsageError, match="Pass it as `x`"):
