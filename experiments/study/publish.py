@@ -31,6 +31,7 @@ PARTS = {
     "code": ("code",),
     "decoder": ("main", "rescaled"),
     "exploratory": ("exploratory",),
+    "causes": ("causes",),
     "axial": ("axial",),
     "encoder_decoder": ("encoder_decoder",),
     "tasks": ("copy", "reverse", "passkey"),

@@ -131,6 +131,26 @@ def exploratory():
     return config
 
 
+def causes():
+    """Four methods that are not flat, each with and without the suspected cause."""
+    config = _decoder()
+    config.train.learning_rate = RATES[1]
+    config.eval.lengths, config.eval.targets = (LENGTH, 4 * LENGTH, 16 * LENGTH), 2048
+    config.eval.diagnostic_windows = config.eval.position_windows = 0
+    remedies = {
+        "fire": {"threshold": 16 * LENGTH},
+        "cope": {"max_positions": LENGTH // 4},
+        "sandwich": {"width": 128, "first_frequency": 0},
+        "relative": {"max_distance": LENGTH // 2},
+    }
+    config.sweep.points = [
+        {METHOD: name} | {OPTION + key: value for key, value in options.items()}
+        for name, remedy in remedies.items()
+        for options in ({}, remedy)
+    ]
+    return config
+
+
 def axial():
     config = _set(_on_books(), _sized(length=1024))
     config.train.learning_rate = RATES[1]
@@ -193,6 +213,6 @@ def flip_flop():
 def get_config(name):
     if name in TASKS:
         return task(name)
-    sweeps = (pilot, code, main, rescaled, exploratory, axial, encoder_decoder)
+    sweeps = (pilot, code, main, rescaled, exploratory, causes, axial, encoder_decoder)
     sweeps += (hard_alibi, flip_flop)
     return {sweep.__name__: sweep for sweep in sweeps}[name]()
