@@ -116,11 +116,12 @@ def changes_of(arguments: Namespace, overrides: Overrides) -> dict[str, Any]:
 
 
 def show(rows: list[dict[str, Any]], folder: str | Path) -> None:
-    from posemb.report.terminal import print_results
-    from posemb.runs.results import EVALUATOR_METRICS
+    from posemb.report.terminal import print_results, with_unchanged
+    from posemb.runs.results import EVALUATOR_METRICS, RESULTS
     from posemb.storage import locate
 
-    print_results(rows, EVALUATOR_METRICS.read(locate(folder)))
+    path = locate(folder)
+    print_results(with_unchanged(rows, RESULTS.read(path)), EVALUATOR_METRICS.read(path))
     figure, table = (os.path.join(folder, name) for name in ("curves.png", "results.csv"))
     print(f"\nFigure: {figure}\nTable:  {table}")
 

@@ -19,7 +19,7 @@ from posemb.report.keys import keyed, parse
 from posemb.report.metrics import with_own_metrics
 from posemb.report.tables import Number, score, signed
 from posemb.report.verdicts import Reach
-from posemb.runs.results import Row
+from posemb.runs.results import RESULTS, Row
 from posemb.text import printable
 
 UNLIMITED, WIDTH, NAME_WIDTH, WORDS_WIDTH = 10_000, 100, 32, 13
@@ -97,6 +97,16 @@ def _reach(reach: Reach | str, curve: Curve) -> str:
 def _score(curve: Curve, length: int) -> str:
     value = curve.points.get(length, "")
     return value if isinstance(value, str) else str(score(curve.metric, value))
+
+
+def with_unchanged(rows: list[Row], stored: Sequence[Row]) -> list[Row]:
+    """Adds the unchanged model's stored scores on the same targets, to compare a variant with."""
+    lacking = set()
+    for row in rows:
+        variant = row["variant"].removeprefix(parse(row["label"], row["variant"]).changes)
+        lacking.add(RESULTS.identity(row | {"variant": variant.lstrip()}))
+    lacking -= set(map(RESULTS.identity, rows))
+    return [row for row in stored if RESULTS.identity(row) in lacking] + rows
 
 
 def print_results(rows: list[Row], evaluator_metrics: Sequence[Row] = ()) -> None:

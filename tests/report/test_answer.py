@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from posemb.cli.main import main
+from posemb.cli.shared import show
 from posemb.report import convergence, records
 from posemb.report.findings import findings_of
 from posemb.report.plots import canvas, figures
@@ -153,6 +154,21 @@ def test_the_terminal_stays_within_100_columns(tmp_path, monkeypatch, capsys):
     alone = capsys.readouterr().out
     assert all(str(length) in alone for length in simulated.LENGTHS)
     assert max(map(len, (report + alone).splitlines())) <= 100
+
+
+@pytest.mark.parametrize("suffix", ["", " step=5", " start_token eval_source=a b"])
+def test_a_new_variant_is_printed_beside_the_unchanged_model(tmp_path, capsys, suffix):
+    def rows(variant, loss, targets="abc"):
+        return [row | {"variant": variant, "loss": loss, "targets": targets} for row in first]
+
+    first = RESULTS.read(run := write_run(tmp_path, "rope", 0))
+    new = rows(f"yarn{suffix}", np.log(30))
+    others = rows("ntk", 1.0) + rows("step=9", 1.0) + rows(suffix.strip(), 1.0, "other")
+    RESULTS.write(run, rows(suffix.strip(), np.log(20)) + others + new)
+    show(new, run)
+    printed = capsys.readouterr().out
+    assert [printed.count(number) for number in ("20.00", "30.00", "2.72")] == [3, 3, 0]
+    assert "+0.405" in printed  # its cost, ln(30 / 20)
 
 
 def test_the_report_says_what_was_run(tiny, tmp_path):
