@@ -8,7 +8,7 @@
 
 These are the three tests, at the sizes that the task's authors give them (Liu et al. 2023, arXiv
 2306.00946). Set model.position_embedding_type for the other rows. The paper's percentages of wrong
-reads, which we report as error_percent:
+reads, which we report as error_rate:
 
                       in distribution   sparse    dense
     rope                    6.9          40.3      0.01

@@ -102,7 +102,7 @@ class Evaluator:
     higher_is_better: tuple[str, ...] = ()
     """The metrics for which higher is better. For the others, lower is."""
     rates: tuple[str, ...] = ()
-    """The metrics that are shares of successes.
+    """The metrics that are shares, such as an accuracy or an error rate.
 
     They are shown in percent, and a score of 0% or 100% still gets an interval of some width.
     """

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 from matplotlib.ticker import EngFormatter
 
 from posemb.intervals import NO_INTERVAL, Estimate
@@ -58,6 +59,8 @@ class Table:
 
 def score(metric: Metric, found: float | Estimate) -> Number:
     def text(value: float) -> str:
+        if metric.is_rate and metric.better == "lower":  # only a perfect score reads 0
+            return f"{np.format_float_positional(100 * value, 3, fractional=False, trim='-')}%"
         if metric.is_rate:
             return f"{math.floor(1000 * value + 1e-9) / 10}%"  # only a perfect score reads 100
         if metric.is_own:

@@ -35,7 +35,10 @@ def test_other_problems_are_scored_and_named_beside_the_first(tmp_path):
         units = [u for u in EVALUATOR_METRICS.read(workdir) if u["variant"] == row["variant"]]
         total, count = np.sum([(u["total"], u["count"]) for u in units], 0)
         assert 0 < row["accuracy"] < 1
-        assert (total / count, count) == pytest.approx((100 - 100 * row["accuracy"], row["tokens"]))
+        assert (total / count, count) == pytest.approx((1 - row["accuracy"], row["tokens"]))
+        assert {(u["metric"], u["kind"], u["better"]) for u in units} == {
+            ("error_rate", "rate", "lower")
+        }
 
 
 def test_only_options_that_differ_from_training_count_and_validation_ignores_them(tmp_path):

@@ -11,6 +11,7 @@ from posemb.report import convergence, records
 from posemb.report.findings import findings_of
 from posemb.report.plots import canvas, figures
 from posemb.report.plots.training import learning
+from posemb.report.tables import score
 from posemb.report.terminal import print_findings, print_results
 from posemb.runs.results import EVALUATOR_METRICS, RESULTS
 from tests.helpers import flags
@@ -169,6 +170,17 @@ def test_a_new_variant_is_printed_beside_the_unchanged_model(tmp_path, capsys, s
     printed = capsys.readouterr().out
     assert [printed.count(number) for number in ("20.00", "30.00", "2.72")] == [3, 3, 0]
     assert "+0.405" in printed  # its cost, ln(30 / 20)
+
+
+@pytest.mark.parametrize(("errors", "text"), [(0, "0% [0%, 3.69%]"), (1, "0.0001% [0%, 3.69%]")])
+def test_a_rare_error_shows_and_none_at_all_is_still_uncertain(tmp_path, errors, text):
+    def sums(length):
+        return [errors] + [0] * 99, 10_000
+
+    run = simulated.add_metric(write_task_run(tmp_path, "rope", 0, {8: 99}), "wrong", "lower", sums)
+    EVALUATOR_METRICS.write(run, [row | {"kind": "rate"} for row in EVALUATOR_METRICS.read(run)])
+    (own,) = (c for c in findings_of([run]).comparisons if c.panel.metric.is_own)
+    assert str(score(own.panel.metric, own.entries[0].scores[8])) == text  # -ln(0.025) / 100
 
 
 def test_the_report_says_what_was_run(tiny, tmp_path):

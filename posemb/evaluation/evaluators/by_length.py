@@ -31,15 +31,18 @@ class ByLength(Evaluator):
         digest = fingerprint([name, setup.split, str(count), objective.architecture, *task.details])
         return Series(digest[:12], made.__getitem__, objective.length)
 
+    @functools.cached_property
+    def rates(self) -> tuple[str, ...]:  # type: ignore[override]
+        """A task with no answer part has an error rate, as accuracy would hide rare errors."""
+        objective = self.setup.objective
+        assert objective.task is not None
+        return () if objective.task.answer_length(objective.length) else ("error_rate",)
+
     def metrics(self, model: Model, examples: Examples, scores: Scores) -> Metrics:
         """Exact match from greedy decoding, or the error rate for a task with no answer part."""
-        task = self.setup.objective.task
-        assert task is not None
         assert isinstance(examples, LazyExamples)
-        if not task.answer_length(self.setup.objective.length):
-            # Rare errors are the finding, and an accuracy of 99.9% would hide them.
-            errors = (scores.mask & ~scores.correct).sum(1)
-            return {"error_percent": (100 * errors, scores.mask.sum(1))}
+        if self.rates:
+            return {"error_rate": ((scores.mask & ~scores.correct).sum(1), scores.mask.sum(1))}
         if isinstance(model, Transformer) and model.decoder:
             exact = greedy_exact_match(model, examples, self.setup.memory_mib)
             return {} if exact is None else {"exact_match": (exact, 1)}
