@@ -1,5 +1,6 @@
 """The published claims, tested as RULES.md says."""
 
+from flip_flop import errors
 from sweeps import SEEDS
 
 from posemb.intervals import difference
@@ -8,6 +9,7 @@ from posemb.report.tables import Table, gap, score
 from posemb.runs.results import DOCUMENTS
 
 MARGIN, POINTS, LEARNED = 0.01, 0.05, 0.8
+SOLVED = 0.01  # the share of wrong reads under which flip-flop counts as solved
 PASSES, FAILS, OPEN = "passes", "fails", "open"
 
 
@@ -115,6 +117,17 @@ def _of_axial(axial):
     )
 
 
+def _of_flip_flop(findings):
+    found, tests = errors(findings), []
+    for name, solves in (("path", True), *((n, False) for n in ("rope", "stick_breaking", "fox"))):
+        rate, result = found.get((name, "sparse")), OPEN
+        if rate and rate.value.excludes(SOLVED):
+            result = PASSES if (rate.value.high < SOLVED) == solves else FAILS
+        side = "below" if solves else "above"
+        tests.append((result, f"{name}, sparse: {rate or 'no number'}, to be {side} {SOLVED:.0%}"))
+    yield "With one layer, PaTH solves flip-flop and the others do not", tests
+
+
 def outcome(tests):
     results = {result for result, _ in tests}
     return "not held" if FAILS in results else "held" if results == {PASSES} else "undecided"
@@ -131,6 +144,8 @@ def claims(findings):
         found += _of_tasks({name: evidence[name] for name in ("copy", "reverse")})
     if "axial" in evidence:
         found += _of_axial(evidence["axial"])
+    if "flip_flop" in findings:
+        found += _of_flip_flop(findings["flip_flop"])
     rows = [
         [*([claim, outcome(tests)] if number == 0 else ["", ""]), words, result]
         for claim, tests in found

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from claims import claims, latest
 from drawings import both_axes, exact_matches, headline
+from flip_flop import beside_the_paper
 
 from posemb import storage
 from posemb.report import markup, records
@@ -146,7 +147,8 @@ def publish(workdir, out):
             if figure is not None:
                 (out / f"{name}.png").write_bytes(canvas.content(figure, "png"))
     for name, one in pages.items():
-        write_tables(out / f"{name}.md", one.cautions, one.sections)
+        first = [("Beside the paper", [beside_the_paper(one)])] if name == "flip_flop" else []
+        write_tables(out / f"{name}.md", one.cautions, [*first, *one.sections])
         write_rows(out / f"{name}.csv", records.scores(one.comparisons))
         write_rows(out / f"{name}_seeds.csv", one.rows)
     for part, some in PARTS.items():

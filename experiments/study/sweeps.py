@@ -17,7 +17,7 @@ BIDIRECTIONAL = ("learned_absolute", "sinusoidal", "rope", "alibi", "kerple", "r
 TASKS = ("copy", "reverse", "passkey")
 # The sparse and the dense test, which follow the sweep's own.
 FLIP_FLOP_TESTS = (
-    {"eval.task_options.ignore": 0.98, "eval.examples": 100_000},
+    {"eval.task_options.ignore": 0.98, "eval.examples": 20_000},
     {"eval.task_options.ignore": 0.1, "eval.examples": 3000},
 )
 SEEDS, RATES = (0, 1, 2), (2e-3, 4e-3, 8e-3)
