@@ -155,4 +155,4 @@ def measure_all(
 def _subject(row: Row) -> tuple[object, ...]:
     """Rows with the same protocol and data are expected to lie on one plot."""
     key = parse(row["label"], row["variant"])
-    return row["protocol"], key.text, key.on_validation, key.on_other_problems
+    return row["protocol"], key.text, key.on_validation, key.task_options

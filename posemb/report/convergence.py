@@ -32,7 +32,7 @@ def unlearned(results: Sequence[Mapping[str, Any]]) -> bool:
         for row in sorted(results, key=lambda row: row["run_key"].step or math.inf)
         if (row["protocol"], row["status"], row["length"])
         == ("by_length", "ok", row["train_length"])
-        and not (row["run_key"].changes or row["run_key"].on_other_problems)
+        and not (row["run_key"].changes or row["run_key"].task_options)
     ]
     return bool(scores) and scores[-1] < LEARNED
 

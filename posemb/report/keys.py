@@ -33,7 +33,7 @@ class RunKey:
     step: int | None  # set for an earlier checkpoint or an unfinished run
     text: str  # the words that name data.eval_source
     on_validation: bool
-    on_other_problems: bool  # whether the task's options differ from those in training
+    task_options: str  # the words that name those which differ from training
     without_text: str  # the variant without data.eval_source
     without_step: str  # the variant without the step
 
@@ -61,7 +61,7 @@ def parse(label: str, variant: str = "") -> RunKey:
         step=int(words["step"]) if words["step"] else None,
         text=(words["text"] or "")[1:],
         on_validation="split=validation" in words["split"],
-        on_other_problems=" task." in words["split"],
+        task_options=words["split"].partition(" task.")[2],
         without_text=words["own"][1:],
         without_step=(words["changes"] + words["split"] + (words["text"] or ""))[1:],
     )

@@ -23,7 +23,7 @@ FLIP_FLOP = SMALL | {
 }
 
 
-def test_other_problems_are_scored_and_named_beside_the_first(tmp_path):
+def test_other_problems_are_scored_and_named_beside_the_first(tmp_path, capsys):
     workdir = tmp_path / "run"
     (dense,), (sparse,) = posemb.train(FLIP_FLOP, workdir), posemb.evaluate(workdir, {IGNORE: 1})
     assert [row["variant"] for row in RESULTS.read(workdir)] == ["", "task.ignore=1.0"]
@@ -39,6 +39,8 @@ def test_other_problems_are_scored_and_named_beside_the_first(tmp_path):
         assert {(u["metric"], u["kind"], u["better"]) for u in units} == {
             ("error_rate", "rate", "lower")
         }
+    posemb.evaluate(workdir, {IGNORE: 0.5})
+    assert "other targets" not in capsys.readouterr().err  # no curve was meant to join them
 
 
 def test_only_options_that_differ_from_training_count_and_validation_ignores_them(tmp_path):
