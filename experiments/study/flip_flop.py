@@ -11,10 +11,14 @@ PUBLISHED = {
 }
 
 
+def _name(entry):
+    return entry.curve.method + ", shifted keys" * ("kv_shift" in entry.runs[0].setup["Model"])
+
+
 def errors(findings):
     """The share of wrong reads, by model and test."""
     return {
-        (entry.curve.key.name, TESTS[entry.curve.key.variant]): score(one.panel.metric, found)
+        (_name(entry), TESTS[entry.curve.key.variant]): score(one.panel.metric, found)
         for one in findings.comparisons
         if one.panel.metric.name == "error_rate"
         for entry in one.entries

@@ -147,8 +147,10 @@ def publish(workdir, out):
             if figure is not None:
                 (out / f"{name}.png").write_bytes(canvas.content(figure, "png"))
     for name, one in pages.items():
-        first = [("Beside the paper", [beside_the_paper(one)])] if name == "flip_flop" else []
-        write_tables(out / f"{name}.md", one.cautions, [*first, *one.sections])
+        sections = one.sections
+        if name == "flip_flop":  # one table says what the report's nine comparisons do
+            sections[: len(one.comparisons)] = [("Flip-flop", [beside_the_paper(one)])]
+        write_tables(out / f"{name}.md", one.cautions, sections)
         write_rows(out / f"{name}.csv", records.scores(one.comparisons))
         write_rows(out / f"{name}_seeds.csv", one.rows)
     for part, some in PARTS.items():

@@ -40,7 +40,10 @@ def _incomparable(comparisons: Sequence[Comparison]) -> Iterator[str]:
         alike[frozenset(places[key])].append(entry)
     for ours in list(alike):
         some = alike.pop(ours)
-        if apart := [e for theirs, others in alike.items() if not ours & theirs for e in others]:
+        apart = [e for theirs, others in alike.items() if not ours & theirs for e in others]
+        # Other task options are another test on purpose, and the titles say so.
+        options = some[0].curve.key.task_options
+        if apart := [entry for entry in apart if entry.curve.key.task_options == options]:
             yield (
                 f"Not ranked against each other: ({named(some)}) and ({named(apart)}). "
                 "They were scored on different tokens. Evaluate them with the same text, protocol, "

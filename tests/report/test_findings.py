@@ -217,3 +217,11 @@ def test_twenty_methods_are_shared_out_by_rank(tmp_path):
     names = [[text.get_text() for text in axes.get_legend().texts[:-1]] for axes in plots]
     assert max(map(len, names)) <= 8
     assert [name for some in names for name in some] == [f"m{n}" for n in reversed(range(20))]
+
+
+def test_other_task_options_are_another_test_and_draw_no_caution(tmp_path):
+    sparse = {"variant": "task.ignore=0.98", "targets": "sparse"}
+    runs = [write_run(tmp_path, "rope", 0), write_run(tmp_path, "rope", 0, **sparse)]
+    assert not any("Not ranked" in caution for caution in findings_of(runs).cautions)
+    runs.append(write_run(tmp_path, "alibi", 0, **sparse | {"targets": "fewer"}))
+    assert sum("Not ranked" in caution for caution in findings_of(runs).cautions) == 1

@@ -1,12 +1,14 @@
 """The study's claims, on simulated runs whose answer is known."""
 
 import importlib
+import json
 import math
 
 import pytest
 
 from posemb.report.findings import findings_of
 from posemb.report.plots import canvas
+from posemb.runs.results import EVALUATOR_METRICS
 from tests.helpers import ROOT
 from tests.report import simulated
 
@@ -55,3 +57,30 @@ def test_nopes_claim_needs_both_sides_to_have_learned_the_task(
     ]
     tasks = dict.fromkeys(("copy", "reverse"), findings_of(runs))
     assert importlib.import_module("claims").claims(tasks).rows[0][1] == outcome
+
+
+@pytest.mark.parametrize(
+    ("path", "fox", "outcome"), [(0, 30, "held"), (0, 0, "not held"), (30, 30, "not held")]
+)
+def test_flip_flop_is_judged_on_the_sparse_test_without_the_shifted_row(
+    tmp_path, monkeypatch, path, fox, outcome
+):
+    monkeypatch.syspath_prepend(ROOT / "experiments" / "study")
+    monkeypatch.setattr(simulated, "LENGTHS", (8,))
+
+    def run(method, wrong, shift="none", steps=10):
+        folder = simulated.write_run(tmp_path, method, 0, variant="task.ignore=0.98", steps=steps)
+        simulated.add_metric(folder, "error_rate", "lower", lambda _: ([wrong] * 1000, 100))
+        rows = EVALUATOR_METRICS.read(folder)
+        EVALUATOR_METRICS.write(folder, [row | {"kind": "rate"} for row in rows])
+        model = {"width": 8, "layers": 1, "kv_shift": shift}
+        (folder / "config.json").write_text(json.dumps({"model": model}))
+        return folder
+
+    wrong = {"path": path, "fox": fox, "rope": 40, "stick_breaking": 40}
+    runs = [*map(run, wrong, wrong.values()), run("fox", 9, "keys", 11)]
+    findings = findings_of(runs)
+    assert importlib.import_module("claims").claims({"flip_flop": findings}).rows[0][1] == outcome
+    table = importlib.import_module("flip_flop").beside_the_paper(findings).texts()
+    ours = {row[0]: row[3].split()[0] for row in table if row[1] == "ours"}
+    assert ours == {name: f"{n}%" for name, n in (wrong | {"fox, shifted keys": 9}).items()}
