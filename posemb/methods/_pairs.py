@@ -24,13 +24,14 @@ def sum_after(strip: Strip, terms: Float[Array, "batch heads #queries keys"]) ->
 
 
 def _later_sums(terms: Float[Array, "*rows n"]) -> Float[Array, "*rows n"]:
-    """Sums in blocks, by products with a triangle. On a CPU, `cumsum` is several times slower."""
+    """Sums within blocks by a product, since on a CPU `cumsum` alone is several times slower."""
     *rows, n = terms.shape
-    if n <= BLOCK:
-        return jnp.matmul(terms, jnp.tri(n, k=-1, dtype=terms.dtype), precision="highest")
-    blocks = jnp.pad(terms, [(0, 0)] * len(rows) + [(0, -n % BLOCK)]).reshape(*rows, -1, BLOCK)
-    sums = _later_sums(blocks) + _later_sums(blocks.sum(-1))[..., None]
-    return sums.reshape(*rows, -1)[..., :n]
+    unpadded = [(0, 0)] * len(rows)
+    blocks = jnp.pad(terms, [*unpadded, (0, -n % BLOCK)]).reshape(*rows, -1, BLOCK)
+    within = jnp.matmul(blocks, jnp.tri(BLOCK, k=-1, dtype=terms.dtype), precision="highest")
+    next_totals = jnp.pad(blocks.sum(-1)[..., 1:], [*unpadded, (0, 1)])
+    beyond = jax.lax.cumsum(next_totals, axis=len(rows), reverse=True)
+    return (within + beyond[..., None]).reshape(*rows, -1)[..., :n]
 
 
 class PairNetwork(nnx.Module):
