@@ -16,8 +16,8 @@ reads, which we report as error_rate:
     fox                     8.3          36.3      0
     path                    0             0.0001   0
 
-A step takes 0.16 CPU seconds with rope and 0.28 with path, so training takes about 27 or 46 CPU
-minutes. The sparse test has about 350,000 reads, so one wrong read is 0.0003%.
+Our own table is in experiments/study/README.md. Training takes from about 30 CPU minutes with rope
+to 60 with stick_breaking. The sparse test has about 350,000 reads, so one wrong read is 0.0003%.
 
 Where this departs from the paper:
 - It gives only the model's depth, heads and width. The block is our default, and the optimiser,

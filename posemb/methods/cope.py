@@ -9,7 +9,8 @@ fractional position, which looks up a learned vector:
     bias = q_i . e[p_ij]
 
 The bias is interpolated linearly between whole positions, and is not scaled. Each layer has its own
-table e, with `max_positions` rows, which its heads share. The table is initialised to 0.
+table e, with `max_positions` rows, which its heads share. The table is initialised to 0. Keep
+`max_positions` well below the training length, or distant keys read rows that were not trained.
 
 Checked against: x-transformers; NoPE while e is 0
 """
