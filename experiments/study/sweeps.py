@@ -100,11 +100,15 @@ def code():
     config = _quiet()
     config.data.tokenizer, config.data.vocabulary_size = "bpe", 1024
     config.model.qk_norm, config.model.kv_shift = True, "keys"
-    config.train.optimizer, config.train.learning_rate, config.train.steps = "muon", 6e-3, 1500
+    config.train.optimizer, config.train.steps = "muon", 1500
+    config.train.validation_targets = 65_536
     config.eval.lengths = (64, 128, 256, 1024)
     config.eval.targets = 4096
     config.eval.position_windows = 0
-    config.sweep.grid = {METHOD: ("fox", "alibi", "rope")}
+    methods = (*MAIN, "fire", "stick_breaking", "path", "nape")
+    options = {"relative": {OPTION + "max_distance": LENGTH // 2, OPTION + "gain": 5.66}}
+    config.sweep.points = [{METHOD: name} | options.get(name, {}) for name in methods]
+    config.sweep.tune = {"train.learning_rate": (3e-3, 6e-3, 1.2e-2)}
     config.sweep.seeds = SEEDS
     return config
 
