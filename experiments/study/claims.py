@@ -3,13 +3,14 @@
 from flip_flop import errors
 from sweeps import SEEDS
 
-from posemb.intervals import difference
+from posemb.intervals import difference, estimate
 from posemb.report.samples import Samples
 from posemb.report.tables import Table, gap, score
 from posemb.runs.results import DOCUMENTS
 
 MARGIN, POINTS, LEARNED = 0.01, 0.05, 0.8
 SOLVED = 0.01  # the share of wrong reads under which flip-flop counts as solved
+COPIES = 0.9  # the exact match over which a length counts as copied
 PASSES, FAILS, OPEN = "passes", "fails", "open"
 
 
@@ -20,12 +21,21 @@ def latest(findings):
     return [c for c in findings.comparisons if (c.panel.protocol, c.panel.metric) == kind][-1]
 
 
+def _judged(words, found, sign, bound, bound_text):
+    """A test's result and words: whether the whole interval lies on that side of the bound."""
+    result = OPEN
+    if found is not None and found.excludes(bound):
+        result = PASSES if sign * (found.value - bound) > 0 else FAILS
+    return result, f"{words}, to be {'above' if sign > 0 else 'below'} {bound_text}"
+
+
 class Evidence:
     """One sweep's curves, as trained or under the blockwise mask, if they have every seed."""
 
     def __init__(self, findings):
         self.samples, comparison = Samples(findings.tables[DOCUMENTS.name]), latest(findings)
         self.panel, self.entries = comparison.panel, {}
+        self.longest = self.panel.axis[-1] // comparison.baseline.curve.train_length  # a multiple
         for entry in comparison.entries:
             curve = entry.curve
             prefixes = {"": "", f"block: mask_block={curve.train_length // 2}": "masked "}
@@ -46,25 +56,21 @@ class Evidence:
         if a is None or b is None:
             return OPEN, f"{words}: no number for some seed"
         found, bound = difference(a, b), share * b.value + offset
-        outcome = OPEN
-        if found.excludes(bound):
-            outcome = PASSES if sign * (found.value - bound) > 0 else FAILS
         metric = self.panel.metric
-        side = "above" if sign > 0 else "below"
-        return outcome, f"{words}: {gap(metric, found)}, to be {side} {gap(metric, bound)}"
+        return _judged(f"{words}: {gap(metric, found)}", found, sign, bound, gap(metric, bound))
 
     def between(self, a, b, multiple, sign, where="", **bound):
         pair = self.sample(a, multiple), self.sample(b, multiple)
         return self.test(f"{where}{a} - {b} at {multiple}x", *pair, sign, **bound)
 
     def rise(self, name, sign):
-        pair = self.sample(name, 32), self.sample(name, 1)
-        return self.test(f"{name}, 32x - 1x", *pair, sign, share=MARGIN)
+        pair = self.sample(name, self.longest), self.sample(name, 1)
+        return self.test(f"{name}, {self.longest}x - 1x", *pair, sign, share=MARGIN)
 
 
 def _between_the_groups(evidence):
     sides = {"alibi": 1, "kerple": 1, "sinusoidal": -1, "rope": -1}
-    return [evidence.between("relative", other, 32, sign) for other, sign in sides.items()]
+    return [evidence.between("relative", name, evidence.longest, s) for name, s in sides.items()]
 
 
 def _of_decoders(main):
@@ -74,7 +80,7 @@ def _of_decoders(main):
     )
     yield (
         "KERPLE-log is at least as good as ALiBi",
-        [main.between("kerple", "alibi", 32, -1, share=MARGIN)],
+        [main.between("kerple", "alibi", main.longest, -1, share=MARGIN)],
     )
     yield "T5's bias lies between the two groups", _between_the_groups(main)
     for words, own, others in (
@@ -119,13 +125,21 @@ def _of_axial(axial):
 
 def _of_flip_flop(findings):
     found, tests = errors(findings), []
-    for name, solves in (("path", True), *((n, False) for n in ("rope", "stick_breaking", "fox"))):
-        rate, result = found.get((name, "sparse")), OPEN
-        if rate and rate.value.excludes(SOLVED):
-            result = PASSES if (rate.value.high < SOLVED) == solves else FAILS
-        side = "below" if solves else "above"
-        tests.append((result, f"{name}, sparse: {rate or 'no number'}, to be {side} {SOLVED:.0%}"))
+    for name, sign in {"path": -1, "rope": 1, "stick_breaking": 1, "fox": 1}.items():
+        rate = found.get((name, "sparse"))
+        words = f"{name}, sparse: {rate or 'no number'}"
+        tests.append(_judged(words, rate and rate.value, sign, SOLVED, f"{SOLVED:.0%}"))
     yield "With one layer, PaTH solves flip-flop and the others do not", tests
+
+
+def _of_hard_alibi(evidence):
+    tests = []
+    for multiple in (2, 4):
+        sample = evidence.sample("hard_alibi", multiple)
+        found = sample and estimate(sample)
+        words = f"at {multiple}x: {score(evidence.panel.metric, found) if found else 'no number'}"
+        tests.append(_judged(words, found, 1, COPIES, f"{COPIES:.0%}"))
+    yield "Hard-ALiBi copies strings longer than it was trained on", tests
 
 
 def outcome(tests):
@@ -136,7 +150,9 @@ def outcome(tests):
 def claims(findings):
     """From the findings of whichever sweeps have run, by name."""
     evidence = {name: Evidence(found) for name, found in findings.items()}
-    found = [*_of_decoders(evidence["main"])] if "main" in evidence else []
+    found = []
+    for name in ("main", "code_no_shift", "books_no_shift"):
+        found += _of_decoders(evidence[name]) if name in evidence else []
     if "rescaled" in evidence:
         claim = "T5's bias, rescaled afterwards, lies between the two groups"
         found.append((claim, _between_the_groups(evidence["rescaled"])))
@@ -144,6 +160,8 @@ def claims(findings):
         found += _of_tasks({name: evidence[name] for name in ("copy", "reverse")})
     if "axial" in evidence:
         found += _of_axial(evidence["axial"])
+    if "hard_alibi" in evidence:
+        found += _of_hard_alibi(evidence["hard_alibi"])
     if "flip_flop" in findings:
         found += _of_flip_flop(findings["flip_flop"])
     rows = [

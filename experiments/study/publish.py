@@ -9,6 +9,7 @@ from pathlib import Path
 from claims import claims, latest
 from drawings import both_axes, exact_matches, headline
 from flip_flop import beside_the_paper
+from sweeps import RANKINGS
 
 from posemb import storage
 from posemb.report import markup, records
@@ -18,7 +19,7 @@ from posemb.report.keys import stored
 from posemb.report.plots import canvas, charts, diagnostics, figures
 from posemb.report.tables import Number, Table, signed
 from posemb.report.verdicts import LEAST_GAIN
-from posemb.report.write import find_runs
+from posemb.report.write import TUNING, find_runs
 from posemb.runs import results
 from posemb.runs.metrics import Metrics
 from posemb.runs.results import ATTENTION, DISTANCES, RESULTS
@@ -28,8 +29,8 @@ from posemb.sweeps.tasks import Board
 
 HERE = Path(__file__).parent
 PARTS = {
+    **{name: (name,) for name in RANKINGS},
     "pilot": ("pilot",),
-    "code": ("code",),
     "decoder": ("main", "rescaled"),
     "exploratory": ("exploratory",),
     "causes": ("causes",),
@@ -39,7 +40,8 @@ PARTS = {
     "hard_alibi": ("hard_alibi",),
     "flip_flop": ("flip_flop",),
 }
-BASELINES = dict.fromkeys(("code", "main", "exploratory"), "alibi") | {"axial": "learned_absolute"}
+BASELINES = dict.fromkeys((*RANKINGS, "main", "exploratory"), "alibi")
+BASELINES["axial"] = "learned_absolute"
 
 
 def runs_of(folder):
@@ -85,7 +87,7 @@ def pilot_table(runs):
 
 def tuning_table(folder):
     losses = {}
-    for run in find_runs([folder / "tuning"]):
+    for run in find_runs([folder]):
         config, last = storage.read_json(run / "config.json"), [{}, *Metrics(run).read()][-1]
         loss = f"{last['validation_loss']:.4f}" if "validation_loss" in last else "none"
         method = config["model"]["position_embedding_type"]
@@ -125,14 +127,13 @@ def publish(workdir, out):
         )
     drawn = {}
     with canvas.styled():
-        if "code" in found:
-            drawn["code"] = headline(found["code"])
+        for name in found.keys() & RANKINGS:
+            drawn[name] = headline(found[name])
         if "main" in found:
             plain = [row for row in found["main"].tables[ATTENTION.name] if not row["variant"]]
             drawn["decoder"] = headline(pages["decoder"])
             drawn["attention"] = diagnostics.mass([row | {"unequal": ""} for row in plain])
             drawn["differences"] = charts.differences(latest(pages["decoder"]))
-            write_tables(out / "tuning.md", [], [("Tuning", [tuning_table(workdir / "main")])])
         if "exploratory" in pages:
             drawn["exploratory"] = figures.figure([latest(pages["exploratory"]).panel])
         if "encoder_decoder" in found:
@@ -146,6 +147,10 @@ def publish(workdir, out):
         for name, figure in drawn.items():
             if figure is not None:
                 (out / f"{name}.png").write_bytes(canvas.content(figure, "png"))
+    for name in names:
+        if (workdir / name / TUNING).is_dir():
+            table = tuning_table(workdir / name / TUNING)
+            write_tables(out / f"{name}_tuning.md", [], [(table.title, [table])])
     for name, one in pages.items():
         sections = one.sections
         if name == "flip_flop":  # one table says what the report's nine comparisons do
