@@ -23,6 +23,7 @@ RUNS: dict[str, Flat] = {
 }
 RECIPE: Flat = {
     "model.qk_norm": True,
+    "model.feed_forward_width": 128,  # a quarter of the usual, which saves time and keeps the gain
     "train.length": 64,
     "train.steps": 1500,  # with 1,000, fox gains from context on only two seeds of three
     "train.optimizer": "muon",
