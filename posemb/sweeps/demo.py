@@ -23,9 +23,10 @@ RUNS: dict[str, Flat] = {
 }
 RECIPE: Flat = {
     "model.qk_norm": True,
-    "model.feed_forward_width": 128,  # a quarter of the usual, which saves time and keeps the gain
+    "model.width": 96,
+    "model.feed_forward_width": 96,  # a quarter of the usual, which saves time and keeps the gain
     "train.length": 64,
-    "train.steps": 1500,  # with 1,000, fox gains from context on only two seeds of three
+    "train.steps": 1500,  # with 1,000, a wider fox gained from context on only two seeds of three
     "train.optimizer": "muon",
     "train.learning_rate": 6e-3,
     "train.validate_every": 300,
@@ -55,7 +56,7 @@ def demo(root: epath.Path, overrides: Mapping[str, Any]) -> Findings:
     hosts.check()
     check_destination(root)
     length = (RECIPE | changes)["train.length"]
-    recipe = RECIPE | {"eval.lengths": (length, 4 * length, 16 * length)}
+    recipe = RECIPE | {"eval.lengths": (length, 4 * length, 8 * length)}
     recipe |= {} if "data.tokenizer" in changes else TOKENIZER
     asked = [request(recipe | own, changes, RunFolder(root / name)) for name, own in RUNS.items()]
     corpus = asked[0].corpus()
