@@ -27,7 +27,6 @@ OTHERS = (
 )
 BLOCK_MASKED = ("rope", "xpos", "alibi")  # the relative methods of the xPos paper's table
 BLOCK_MASK = {"eval.variants.block.eval.mask": "block"}
-BIDIRECTIONAL = ("learned_absolute", "sinusoidal", "rope", "alibi", "kerple", "relative")
 TASKS = ("copy", "reverse", "passkey")
 # The sparse and the dense test, which follow the sweep's own.
 FLIP_FLOP_TESTS = (
@@ -46,6 +45,9 @@ BOOK_SPLITS = {"data.test_documents": 6, "data.validation_documents": 2}
 
 def point(method, **options):
     return {METHOD: method} | {OPTION + name: value for name, value in options.items()}
+
+
+SHORT_RELATIVE = point("relative", num_buckets=16, max_distance=12, gain=5.66)  # for rows of 16
 
 
 # The rankings, with the recipe of configs/long_context.py.
@@ -72,7 +74,9 @@ GPU = {
     "eval.targets": 65_536,
 }
 RATES, GPU_RATES = (3e-3, 6e-3, 1.2e-2), (1e-3, 2e-3, 4e-3)
-TUNED = dict.fromkeys(MAIN, 6e-3)  # the winners in results/code_tuning.md
+# The winners in results/code_tuning.md.
+TUNED = dict.fromkeys(MAIN, 6e-3) | {"nope": 3e-3}
+TUNED |= dict.fromkeys(("rope", "xpos", "fox", "stick_breaking"), 1.2e-2)
 
 
 def fitted(method, length):
@@ -199,7 +203,8 @@ def axial():
 
 
 def encoder_decoder():
-    options = {"relative": {"num_buckets": 16, "max_distance": 12}}
+    across = {"model.cross_position": "after_source"}
+    points = [one | across for one in (*map(point, ("rope", "alibi", "kerple")), SHORT_RELATIVE)]
     return PLAIN | {
         "model.architecture": "encoder_decoder",
         "model.width": 96,
@@ -209,7 +214,7 @@ def encoder_decoder():
         "train.validation_targets": 4096,
         "eval.lengths": (16, 32, 128, 512),
         "eval.targets": 4096,
-        "sweep.points": [point(name, **options.get(name, {})) for name in BIDIRECTIONAL],
+        "sweep.points": [*points, point("alibi"), point("sinusoidal")],
         "sweep.seeds": SEEDS,
     }
 

@@ -117,6 +117,16 @@ def test_the_shift_is_all_that_differs_in_training_between_a_pair_of_rankings(st
     assert not any("model.kv_shift" in one for one in trainings(corpus + "_no_shift"))
 
 
+def test_the_rates_that_later_rankings_keep_are_the_published_winners(study):
+    page = (study("publish").HERE / "results" / "code_tuning.md").read_text(encoding="utf-8")
+    header, _, *rows = (line.split("|")[1:-1] for line in page.splitlines() if "|" in line)
+    best = {
+        method.strip(): min(zip(map(float, losses), map(float, header[1:]), strict=True))[1]
+        for method, *losses in rows
+    }
+    assert best == study("sweeps").TUNED
+
+
 def test_one_command_runs_every_ranking_at_gpu_size_and_spares_the_published_results(study):
     run = study("run")
     arguments = run.parse(["rankings", "my books", "--code", "my code", "--gpu"])
