@@ -13,25 +13,24 @@ def headline(decoders):
     """The main methods as trained, under their own names."""
     comparison = latest(decoders)
     verdicts = [one for one in comparison.verdicts if not one.curve.key.variant]
-    names = [
-        v.curve.method + ", rescaled" * ("max_distance" in v.curve.key.options) for v in verdicts
-    ]
-    curves = [dataclasses.replace(v.curve, title=n) for v, n in zip(verdicts, names, strict=True)]
-    figure = Figure(figsize=(13, 4.4), layout="constrained")
-    whole, close, bars = figure.subplots(1, 3, width_ratios=(1, 1, 1.1))
-    panel = dataclasses.replace(comparison.panel, curves=curves)
-    looks = figures.looks_of([panel])
-    for curve in curves:
-        looks[curve.name]["linestyle"] = "-" if curve.title == curve.method else "--"
-    best = min(panel.metric.shown(min(v)) for curve in curves for v in curve.by_seed.values())
+    panel = dataclasses.replace(comparison.panel, curves=[one.curve for one in verdicts])
+    names, looks = [curve.method for curve in panel.curves], figures.looks_of([panel])
+    figure = Figure(figsize=(13, 5.4), layout="constrained")
+    whole, close, bars = figure.subplots(1, 3)
+    best = min(panel.metric.shown(min(v)) for c in panel.curves for v in c.by_seed.values())
     figures.draw_panel(whole, panel, looks)
-    figures.draw_panel(close, panel, looks, ceiling=1.25 * best)
+    figures.draw_panel(close, panel, looks, ceiling=1.3 * best)
     whole.set_title("The same targets, under growing context", fontsize=10)
     close.set_title("Enlarged", fontsize=10)
-    shown = [line for line in whole.lines if line.get_linestyle() in ("-", "--")]
-    whole.legend(shown, names, frameon=False, fontsize=9)
+    keys = [Line2D([], [], **looks[curve.name]) for curve in panel.curves]
+    figure.legend(keys, names, loc="outside lower center", ncols=6, frameon=False, handlelength=3)
     charts.draw_verdicts(bars, verdicts, names)
     return figure
+
+
+def in_groups(findings):
+    """Too many curves for one plot, split by rank."""
+    return figures.figure([latest(findings).panel])
 
 
 def both_axes(findings):
