@@ -151,11 +151,8 @@ def claims(findings):
     """From the findings of whichever sweeps have run, by name."""
     evidence = {name: Evidence(found) for name, found in findings.items()}
     found = []
-    for name in ("main", "code_no_shift", "books_no_shift"):
+    for name in ("code_no_shift", "books_no_shift"):
         found += _of_decoders(evidence[name]) if name in evidence else []
-    if "rescaled" in evidence:
-        claim = "T5's bias, rescaled afterwards, lies between the two groups"
-        found.append((claim, _between_the_groups(evidence["rescaled"])))
     if {"copy", "reverse"} <= set(evidence):
         found += _of_tasks({name: evidence[name] for name in ("copy", "reverse")})
     if "axial" in evidence:

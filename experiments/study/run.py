@@ -11,7 +11,7 @@ from sweeps import FLIP_FLOP_TESTS, RANKINGS
 
 import posemb
 
-ON_CODE = ("code", "code_no_shift", "others")
+ON_CODE = ("code", "code_no_shift", "others", "replication")
 ON_TASKS = ("tasks", "hard_alibi", "flip_flop")
 
 
@@ -43,10 +43,9 @@ def parse(words=None):
 
 def sweep_arguments(part, arguments):
     """Yields the arguments of `posemb sweep` for each of the part's sweeps."""
-    baseline = ("main",) * (part == "exploratory")  # which is compared with its `alibi`
     sweeps = os.path.relpath(HERE / "sweeps.py")  # the tables show the command
     source = arguments.code if part in ON_CODE else arguments.books
-    for name in (*baseline, *PARTS[part]):
+    for name in PARTS[part]:
         words = ["--config", f"{sweeps}:{name}" + ",gpu" * arguments.gpu]
         words += ["--workdir", str(arguments.workdir / name)]
         words += [f"--config.data.source={source}"] * bool(source)
@@ -65,7 +64,7 @@ def main():
             for run in runs_of(arguments.workdir / "flip_flop")[0]:
                 for test in FLIP_FLOP_TESTS:
                     posemb.evaluate(run, test)
-        publish(arguments.workdir, arguments.out)
+        publish(part, arguments.workdir, arguments.out)
 
 
 if __name__ == "__main__":

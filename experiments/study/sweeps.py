@@ -15,13 +15,9 @@ METHOD, OPTION, RATE = (
 SEEDS = (0, 1, 2)
 FIRST_EIGHT = ("nope", "sinusoidal", "rope", "xpos", "alibi", "kerple", "relative", "fox")
 MAIN = (*FIRST_EIGHT, "fire", "stick_breaking", "path", "nape")
-EXPLORATORY = (
-    *("learned_absolute", "axial", "sandwich", "shaw", "transformer_xl", "deberta", "fire"),
-    *("cope", "dape", "stick_breaking", "p_rope", "pope", "randomized", "pose", "logn"),
-    *("scalable_softmax", "interleave"),
-)
 OTHERS = (
-    *(name for name in EXPLORATORY if name not in MAIN),
+    *("learned_absolute", "axial", "sandwich", "shaw", "transformer_xl", "deberta", "cope", "dape"),
+    *("p_rope", "pope", "randomized", "pose", "logn", "scalable_softmax", "interleave"),
     *("hard_alibi", "scale_invariant", "asentmax", "tra", "selective_rope", "fope"),
     "length_temperature",
 )
@@ -110,93 +106,52 @@ def ranking(name, gpu=False):
     return config | {"sweep.points": list(points.values()), "sweep.seeds": SEEDS}
 
 
-# The plain recipe on books.
-
-PLAIN_RATES = (2e-3, 4e-3, 8e-3)
-PLAIN = QUIET | BOOK_SPLITS | {"train.steps": 800, "train.validation_targets": 65_536}
-LENGTH = 64  # by the pilot's rule, like the other defaults of `sized`
-
-
-def sized(width=128, tokenizer="bpe", length=LENGTH):
-    return {
-        "model.width": width,
-        "model.layers": 2,
-        "data.tokenizer": tokenizer,
-        "data.vocabulary_size": 2048 if tokenizer == "bpe" else None,
-        "train.length": length,
-        "train.batch_size": 2048 // length,
+def replication():
+    """The methods that use context at 16x in `others`, on new seeds and other files."""
+    return ranking("others") | {
+        "eval.split": "validation",
+        "sweep.points": [fitted(method, 64) for method in ("dape", "tra", "sandwich")],
+        "sweep.seeds": (1, 2, 3),
     }
 
 
-DECODER = {
-    **PLAIN,
-    **sized(),
-    "eval.lengths": tuple(LENGTH * 2**n for n in range(6)),
-    "eval.targets": 6144,
-    "eval.diagnostic_windows": 12,
-    "eval.position_windows": 24,
+# The plain recipe on books.
+
+PLAIN = QUIET | BOOK_SPLITS
+PLAIN_DECODER = PLAIN | {
+    "data.tokenizer": "bpe",
+    "data.vocabulary_size": 2048,
+    "train.steps": 800,
+    "train.validation_targets": 65_536,
+    RATE: 4e-3,
+    "eval.position_windows": 0,
 }
-UNTUNED = {RATE: PLAIN_RATES[1]}
-
-
-def pilot():
-    points = [
-        sized(width, tokenizer, length)
-        | {METHOD: "alibi", "eval.lengths": (length, 4 * length), "eval.targets": 128 * length}
-        for width in (64, 128)
-        for tokenizer in ("bytes", "bpe")
-        for length in (32, 64)
-    ]
-    scoring = {"eval.split": "validation", "eval.position_windows": 0}
-    return PLAIN | UNTUNED | scoring | {"sweep.points": points}
-
-
-def main():
-    points = [point(name) | (BLOCK_MASK if name in BLOCK_MASKED else {}) for name in FIRST_EIGHT]
-    tuning = {f"sweep.tune.{RATE}": PLAIN_RATES}
-    return DECODER | tuning | {"sweep.points": points, "sweep.seeds": SEEDS}
-
-
-def rescaled():
-    """T5's bias with no bucket that training never reaches, and the gain of KERPLE's baseline."""
-    return DECODER | UNTUNED | {"sweep.points": [fitted("relative", LENGTH)], "sweep.seeds": SEEDS}
-
-
-def exploratory():
-    longest = 32 * LENGTH
-    options = {"randomized": {"max_position": longest}, "pose": {"target_length": longest}}
-    points = [point(name, **options.get(name, {})) for name in EXPLORATORY]
-    return DECODER | UNTUNED | {"sweep.points": points}
 
 
 def causes():
     """Four methods that are not flat, each with and without the suspected cause."""
     remedies = {
-        "fire": point("fire", threshold=16 * LENGTH),
-        "cope": fitted("cope", LENGTH),
-        "sandwich": fitted("sandwich", LENGTH),
-        "relative": point("relative", max_distance=LENGTH // 2),
+        "fire": point("fire", threshold=1024),
+        "cope": fitted("cope", 64),
+        "sandwich": fitted("sandwich", 64),
+        "relative": point("relative", max_distance=32),
     }
-    return {
-        **DECODER,
-        **UNTUNED,
-        "eval.lengths": (LENGTH, 4 * LENGTH, 16 * LENGTH),
+    return PLAIN_DECODER | {
+        "train.length": 64,
+        "train.batch_size": 32,
+        "eval.lengths": (64, 256, 1024),
         "eval.targets": 2048,
-        "eval.diagnostic_windows": 0,
-        "eval.position_windows": 0,
         "sweep.points": [one for name, remedy in remedies.items() for one in (point(name), remedy)],
     }
 
 
 def axial():
-    return {
-        **PLAIN,
-        **UNTUNED,
-        **sized(length=1024),
+    return PLAIN_DECODER | {
+        "train.length": 1024,
+        "train.batch_size": 2,
         "eval.lengths": (1024,),
         "eval.protocols": ("nonoverlapping",),
         "eval.targets": 262_144,
-        "eval.position_windows": 0,
         "sweep.points": [point("learned_absolute"), point("axial", shape=(32, 32)), point("rope")],
         "sweep.seeds": SEEDS,
     }
@@ -259,5 +214,5 @@ def get_config(name):
         return ranking(name.removesuffix(",gpu"), gpu=name.endswith(",gpu"))
     if name in TASKS:
         return task(name)
-    sweeps = (pilot, main, rescaled, exploratory, causes, axial, encoder_decoder)
-    return {sweep.__name__: sweep for sweep in (*sweeps, hard_alibi, flip_flop)}[name]()
+    sweeps = (replication, causes, axial, encoder_decoder, hard_alibi, flip_flop)
+    return {sweep.__name__: sweep for sweep in sweeps}[name]()

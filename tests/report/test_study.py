@@ -36,7 +36,9 @@ def test_claims_are_held_refuted_or_left_open_by_their_rules(tmp_path, monkeypat
     runs += simulated.write_seeds(tmp_path, "xpos", lambda *_: -0.1, **mask)
 
     def outcomes(some):
-        return [row[1] for row in publish.claims({"main": findings_of(some)}).rows if row[0]]
+        return [
+            row[1] for row in publish.claims({"books_no_shift": findings_of(some)}).rows if row[0]
+        ]
 
     # Flat ALiBi, KERPLE, T5 between; then xPos masked alone, with rivals not run, and unmasked.
     assert outcomes(runs) == ["held", "not held", "held", "held", "undecided", "not held"]
