@@ -47,9 +47,10 @@ def both_axes(findings):
     for number, entry in enumerate(entries):
         curve, look = entry.curve, looks[entry.curve.name]
         aside = 2 ** (0.1 * (number - (len(entries) - 1) / 2))  # so that no method hides another
+        name = curve.method + ", not in\ncross-attention" * ("cross_position" not in curve.title)
         means = {aside * length: gain.value for length, gain in entry.source_gains.items()}
-        saved.plot(list(means), list(means.values()), label=curve.method, **look)
-        rows = [r for r in findings.rows if r["method"] == curve.method and r["gain"] is not None]
+        saved.plot(list(means), list(means.values()), label=name, **look)
+        rows = [r for r in findings.rows if r["label"] == curve.key.label and r["gain"] is not None]
         seeds = [aside * row["length"] for row in rows], [row["gain"] for row in rows]
         saved.scatter(*seeds, s=9, color=look["color"])
     axis = by_protocol["source_length"].panel.axis
