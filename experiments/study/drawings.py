@@ -10,9 +10,9 @@ from posemb.report.plots import charts, figures
 
 
 def headline(decoders):
-    """The main methods as trained, under their own names."""
+    """The methods with no mask, under their own names."""
     comparison = latest(decoders)
-    verdicts = [one for one in comparison.verdicts if not one.curve.key.variant]
+    verdicts = [one for one in comparison.verdicts if not one.curve.rows[0]["mask"]]
     panel = dataclasses.replace(comparison.panel, curves=[one.curve for one in verdicts])
     names, looks = [curve.method for curve in panel.curves], figures.looks_of([panel])
     figure = Figure(figsize=(13, 5.4), layout="constrained")
@@ -28,8 +28,8 @@ def headline(decoders):
     return figure
 
 
-def in_groups(findings):
-    """Too many curves for one plot, split by rank."""
+def curves_alone(findings):
+    """Split by rank if they are too many for one plot."""
     return figures.figure([latest(findings).panel])
 
 

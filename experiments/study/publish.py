@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from claims import claims
-from drawings import both_axes, exact_matches, headline, in_groups
+from drawings import both_axes, curves_alone, exact_matches, headline
 from flip_flop import beside_the_paper
 from sweeps import RANKINGS, TASKS
 
@@ -71,9 +71,9 @@ def tuning_table(folder):
 
 def pictures(part, found):
     """Yields each figure's name and the figure, from the findings of the part's sweeps."""
-    if part == "others":
-        yield part, in_groups(found[part])
-    elif part in (*RANKINGS, "replication"):
+    if part in ("others", "replication"):
+        yield part, curves_alone(found[part])
+    elif part in RANKINGS:
         yield part, headline(found[part])
     elif part == "encoder_decoder":
         yield part, both_axes(found[part])

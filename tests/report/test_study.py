@@ -46,6 +46,14 @@ def test_claims_are_held_refuted_or_left_open_by_their_rules(tmp_path, monkeypat
     assert canvas.content(publish.headline(findings_of(runs)), "png").startswith(b"\x89PNG")
 
 
+def test_the_headline_keeps_another_split_and_leaves_out_masked_models(tmp_path, study):
+    runs = simulated.write_seeds(tmp_path, "dape", lambda *_: 0, variant="split=validation")
+    mask = {"variant": "block: mask_block=4", "mask": "mask_block=4"}
+    runs += simulated.write_seeds(tmp_path, "xpos", lambda *_: 0, **mask)
+    (legend,) = study("drawings").headline(findings_of(runs)).legends
+    assert [text.get_text() for text in legend.texts] == ["dape"]
+
+
 @pytest.mark.parametrize(
     ("nope", "relative", "outcome"),
     [
