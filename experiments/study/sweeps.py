@@ -160,6 +160,7 @@ def axial():
 def encoder_decoder():
     across = {"model.cross_position": "after_source"}
     points = [one | across for one in (*map(point, ("rope", "alibi", "kerple")), SHORT_RELATIVE)]
+    shifted = [point(name) | across | {"model.kv_shift": "keys"} for name in ("alibi", "kerple")]
     return PLAIN | {
         "model.architecture": "encoder_decoder",
         "model.width": 96,
@@ -169,7 +170,7 @@ def encoder_decoder():
         "train.validation_targets": 4096,
         "eval.lengths": (16, 32, 128, 512),
         "eval.targets": 4096,
-        "sweep.points": [*points, point("alibi"), point("sinusoidal")],
+        "sweep.points": [*points, point("alibi"), point("sinusoidal"), *shifted],
         "sweep.seeds": SEEDS,
     }
 
@@ -179,16 +180,24 @@ def encoder_decoder():
 
 def task(name):
     passkey = name == "passkey"
+    points = [SHORT_RELATIVE if method == "relative" else point(method) for method in FIRST_EIGHT]
     return QUIET | {
         "data.source": f"task:{name}",
+        "data.start_token": True,
         "model.layers": 3,
         "model.width": 64,
+        "model.qk_norm": True,
         "train.batch_size": 32,
         "train.validation_targets": 2048,
         "train.length": 16 if passkey else 8,
         "train.steps": 2000 if passkey else 3000,
-        "eval.lengths": (16, 32, 128) if passkey else (8, 10, 16),
-        f"sweep.grid.{METHOD}": FIRST_EIGHT,
+        RATE: 2e-3,
+        "train.beta2": 0.99,
+        "train.schedule": "wsd",
+        "train.decay_fraction": 1.0,
+        "train.final_rate_fraction": 0.0,
+        "eval.lengths": (16, 32, 128) if passkey else (8, 10, 16, 32),
+        "sweep.points": points,
         "sweep.seeds": SEEDS,
     }
 
