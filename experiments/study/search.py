@@ -4,6 +4,8 @@
     posemb sweep --config experiments/study/search.py:books --workdir runs/search/books \\
         --config.data.source=FOLDER_OF_BOOKS
     python experiments/study/search.py runs/search
+
+Some of the models on books start from the study's `code` and `others` parts, so run those first.
 """
 
 import sys
@@ -16,13 +18,14 @@ from posemb.report.tables import Number, Table, score, signed
 from posemb.report.write import find_runs
 
 METHOD, OPTION = "model.position_embedding_type", "model.position_options."
+RATE = "train.learning_rate"
 BASE = {
     "data.tokenizer": "bpe",
     "data.vocabulary_size": 1024,
     "model.qk_norm": True,
     "model.kv_shift": "keys",
     "train.optimizer": "muon",
-    "train.learning_rate": 6e-3,
+    RATE: 6e-3,
     "train.steps": 2500,
     "train.log_every": 250,
     "train.validate_every": 2500,
@@ -35,6 +38,13 @@ BASE = {
 SLOW_GATES = {METHOD: "fox", OPTION + "initial_offset": 4, "model.tie_embeddings": True}
 SHORT = {"train.length": 32, "train.batch_size": 32, "eval.lengths": (32, 128, 512)}
 LONG = {"train.length": 128, "eval.lengths": (128, 512), "eval.targets": 16384}
+BRIEF = {"train.steps": 1500, "eval.lengths": (64, 128, 256), "eval.targets": 8192}
+TRAINED_ON_CODE = {"fox": "code/fox,learning_rate=0.012,seed=0", "dape": "others/dape,seed=0"}
+AFTER_CODE = [
+    {METHOD: method, "train.init_from": f"runs/study/{parent}", RATE: rate} | BRIEF
+    for method, parent in TRAINED_ON_CODE.items()
+    for rate in (6e-3, 1.5e-3)
+]
 POINTS = {
     "code": [
         {METHOD: "fox"},
@@ -44,7 +54,7 @@ POINTS = {
         {METHOD: "nape"},
         {METHOD: "scalable_softmax", OPTION + "inner": "nape"},
     ],
-    "books": [SLOW_GATES, {METHOD: "kerple"} | LONG],
+    "books": [SLOW_GATES, {METHOD: "kerple"} | LONG, {METHOD: "dape"} | BRIEF, *AFTER_CODE],
 }
 SHOWN = ("model.tie_embeddings", "data.start_token")
 
@@ -62,6 +72,8 @@ def rows_of(run):
     corpus = "code" if config["data"]["source"] == "builtin" else "books"
     pairs = [key.split(".") for key in SHOWN]
     name = ", ".join([curve.title, *(name for section, name in pairs if config[section][name])])
+    if config["train"]["init_from"]:
+        name += f" from code, at a rate of {config['train']['learning_rate']}"
     for length, gains in verdict.gains.items():
         yield [
             corpus,
