@@ -48,6 +48,7 @@ def both_axes(findings):
         curve, look = entry.curve, looks[entry.curve.name]
         aside = 2 ** (0.1 * (number - (len(entries) - 1) / 2))  # so that no method hides another
         name = curve.method + ", not in\ncross-attention" * ("cross_position" not in curve.title)
+        name += ", shifted keys" * ("kv_shift" in curve.title)
         means = {aside * length: gain.value for length, gain in entry.source_gains.items()}
         saved.plot(list(means), list(means.values()), label=name, **look)
         rows = [r for r in findings.rows if r["label"] == curve.key.label and r["gain"] is not None]
