@@ -65,6 +65,7 @@ GPU = {
     "model.dtype": "bfloat16",
     "train.length": 256,
     "train.batch_size": 128,
+    "train.micro_batches": 2,  # or `path` outgrows 24 GiB
     "train.steps": 10_000,
     "train.checkpoint_every": 1000,
     "eval.targets": 65_536,
