@@ -22,11 +22,12 @@ from posemb.report.wandb_run import log_results
 from posemb.runs import wandb_client
 from posemb.runs.folder import RunFolder
 from posemb.runs.loading import LoadedModel, open_for_evaluation
+from posemb.runs.published import Published
 from posemb.runs.recorder import Recorder, forget
 from posemb.runs.results import RESULTS, Row
+from posemb.runs.stored import Stored, open_weights
 from posemb.runs.tracking import Tracker
 from posemb.runs.variants import Variant, text_variant
-from posemb.runs.weights import Published, Stored, open_weights
 
 
 @needing_memory("Evaluation", "Set model.dtype=bfloat16, or use more devices.")

@@ -24,7 +24,7 @@ from posemb.evaluation.on_text import OnText
 from posemb.evaluation.plan import Plan, Protocol
 from posemb.experiment.recording import scorer_of
 from posemb.runs.loading import open_model
-from posemb.runs.weights import Stored
+from posemb.runs.stored import Stored
 
 
 def reads_data(experiment: Experiment) -> bool:

@@ -20,8 +20,9 @@ from posemb.runs import wandb_client
 from posemb.runs.checkpoints import Checkpoints
 from posemb.runs.corpus import prepare_corpus, read_trained, stored_tokenizer
 from posemb.runs.folder import RunFolder
+from posemb.runs.stored import Stored, open_weights
 from posemb.runs.variants import varies_the_model
-from posemb.runs.weights import Stored, WeightSource, model_keys, open_weights
+from posemb.runs.weights import WeightSource, model_keys
 
 INIT_FROM = "train.init_from"
 TOKENIZER_KEYS = ("data.tokenizer", "data.vocabulary_size")

@@ -24,7 +24,7 @@ from posemb.experiment.recording import scorer_of
 from posemb.models.generation import NonFiniteError
 from posemb.models.sampling import Sampling
 from posemb.runs.loading import open_model
-from posemb.runs.weights import Published
+from posemb.runs.published import Published
 
 START = "eval.start_token"
 NEUTRAL_OPTIONS = {

@@ -21,9 +21,11 @@ from posemb.models.parameters import Parameters, parameters, rebuilder
 from posemb.models.transformer import Transformer
 from posemb.plugins import name_of
 from posemb.runs.corpus import require_same_tokenizer
+from posemb.runs.published import Published
 from posemb.runs.scaling import require_scaling_kept
+from posemb.runs.stored import Stored, open_weights
 from posemb.runs.variants import Variant, variants_of, varies_the_model
-from posemb.runs.weights import Published, Stored, WeightSource, open_weights
+from posemb.runs.weights import WeightSource
 
 CHANGEABLE = (
     *FREE_DATA_KEYS,

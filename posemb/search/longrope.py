@@ -32,8 +32,8 @@ from posemb.methods.ntk import NTK
 from posemb.methods.yarn import YaRN
 from posemb.position import At, Dims
 from posemb.runs.loading import LoadedModel, open_model
+from posemb.runs.stored import Stored
 from posemb.runs.variants import varies_the_model
-from posemb.runs.weights import Stored
 from posemb.search.evolution import ONE, Candidate, Evolution, budget
 from posemb.search.fitness import NAME, Fitness
 

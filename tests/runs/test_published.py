@@ -16,7 +16,7 @@ from posemb.experiment.train import checked_job
 from posemb.models.parameters import parameters
 from posemb.runs.loading import open_for_evaluation, open_model
 from posemb.runs.results import RESULTS
-from posemb.runs.weights import open_weights
+from posemb.runs.stored import open_weights
 from tests.helpers import METHOD, OPTION, SMALL, close, flags, snapshot, softmax
 from tests.pretrained.checkpoints import copy_of, edit_weights, expected
 from tests.pretrained.round_trips import SETTINGS, checkpoint

@@ -10,7 +10,7 @@ from posemb.config.keys import checked
 from posemb.experiment.train import checked_job
 from posemb.models.parameters import rebuilder
 from posemb.runs.loading import open_for_evaluation
-from posemb.runs.weights import open_weights
+from posemb.runs.stored import open_weights
 from tests.helpers import METHOD, OPTION, close
 from tests.pretrained.checkpoints import TOLERANCE, expected
 from tests.pretrained.round_trips import checkpoint
