@@ -3,30 +3,14 @@
 import contextlib
 import dataclasses
 import functools
-import hashlib
-import importlib.util
-import os
+import importlib
 import pkgutil
-import sys
-import traceback
 import types
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 from posemb.errors import RunError, UsageError, require, suggest
-
-
-@dataclasses.dataclass(frozen=True)
-class UserCode:
-    """The file behind a user's plug-in, as it was when read."""
-
-    path: Path
-    content: bytes
-
-    @property
-    def digest(self) -> str:
-        return hashlib.sha256(self.content).hexdigest()
+from posemb.user_code import UserCode, absolute, describe_failure, read_user_code
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,13 +65,12 @@ class Kind:
 
     def load(self, spec: str, code: UserCode | None = None) -> Plugin:
         """Loads the plug-in that `spec` names. If `code` is given, it runs instead of the file."""
-        home, colon, name = spec.rpartition(":")
-        if not colon:
+        if ":" not in spec:
             hint = "For your own, write file.py:Name or module:Name."
             return Plugin(spec, self.built_in(spec, hint))
         code = code or read_user_code(spec)
         assert code is not None
-        module = _execute(code, package="" if home.endswith(".py") else home)
+        module, name = code.run(), name_of(spec)
         found: Any = getattr(module, name, None)
         require(
             self.accepts(found),
@@ -115,52 +98,3 @@ def subclass_of(base: type) -> Callable[[Any], bool]:
 
 def name_of(spec: str) -> str:
     return spec.rpartition(":")[2]
-
-
-def absolute(spec: str) -> str:
-    home, _, name = spec.rpartition(":")
-    return f"{os.path.abspath(os.path.expanduser(home))}:{name}" if home.endswith(".py") else spec
-
-
-def read_user_code(spec: str) -> UserCode | None:
-    """Reads the file that a spec names, without running it. Returns None for a built-in."""
-    home, colon, _ = absolute(spec).rpartition(":")
-    if not colon:
-        return None
-    if home.endswith(".py"):
-        path = Path(home)
-        require(path.is_file(), f"There is no file at {path}. Check the path.")
-    else:
-        try:
-            found = importlib.util.find_spec(home)
-        except (ImportError, ValueError):
-            found = None
-        if found is None or not found.has_location or found.origin is None:
-            raise UsageError(
-                f"Cannot find the module {home!r}. Install it, add its folder to PYTHONPATH, "
-                "or name its file, as in file.py:Name."
-            )
-        path = Path(found.origin)
-    return UserCode(path, path.read_bytes())
-
-
-def describe_failure(path: Path, error: BaseException) -> str:
-    """Describes an exception in one line, with the line of the user's file that raised it."""
-    lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
-    where = f"{path}, line {lines[-1]}" if lines else str(path)
-    return f"{where}: {type(error).__name__}: {error}"
-
-
-def _execute(code: UserCode, package: str) -> types.ModuleType:
-    """Run exactly the bytes that were hashed: a cached import could be an older version."""
-    name = f"posemb_user_{code.digest[:16]}"
-    if name not in sys.modules:
-        module = sys.modules[name] = types.ModuleType(name)
-        module.__file__ = str(code.path)
-        module.__package__ = package if code.path.stem == "__init__" else package.rpartition(".")[0]
-        try:
-            exec(compile(code.content, str(code.path), "exec"), module.__dict__)
-        except Exception as error:
-            del sys.modules[name]
-            raise UsageError(describe_failure(code.path, error)) from error
-    return sys.modules[name]

@@ -16,6 +16,7 @@ os.environ.update(
 SCRATCH = tempfile.TemporaryDirectory(prefix="posemb-tests-")
 for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
     os.environ[name] = os.path.join(SCRATCH.name, name.lower())
+os.environ["XDG_STATE_HOME"] = os.path.join(SCRATCH.name, "state")
 os.environ["POSEMB_CACHE_DIR"] = os.path.join(SCRATCH.name, "data")
 # One cache of compiled programs serves all workers, their processes, and later runs of the tests.
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "posemb", "tests")

@@ -45,7 +45,7 @@ def add_stored_method(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--use-stored-method",
         action="store_true",
-        help="execute the copy of your method's code that the run's folder keeps",
+        help="execute the copies of user-written code that the run's folder keeps; read them first",
     )
 
 
@@ -101,17 +101,21 @@ def join_hosts(arguments: Namespace) -> None:
         hosts.join(*given)
 
 
-def config_of(arguments: Namespace) -> dict[str, Any]:
+def config_of(arguments: Namespace, overrides: Overrides) -> dict[str, Any]:
     from posemb.config.files import read_config
+    from posemb.runs import compat, trust
 
-    return {} if arguments.config is None else read_config(arguments.config)
+    config = {} if arguments.config is None else read_config(arguments.config)
+    if compat.VERSION_KEY in config:  # a run's config.json
+        return trust.as_config(compat.config(config, arguments.config), overrides)
+    return config
 
 
 def changes_of(arguments: Namespace, overrides: Overrides) -> dict[str, Any]:
     """Merges --config and the overrides into changes for a model that already has a config."""
     from posemb.config.references import layers
 
-    config, changes = layers(config_of(arguments), overrides)
+    config, changes = layers(config_of(arguments, overrides), overrides)
     return config | changes
 
 

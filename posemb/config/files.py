@@ -15,10 +15,9 @@ from posemb.config.keys import Flat, flatten
 from posemb.config.values import DEEPEST
 from posemb.errors import UsageError, require
 from posemb.paths import StrictPath
-from posemb.plugins import describe_failure
 from posemb.text import read_text
+from posemb.user_code import describe_failure
 
-FORMAT_VERSION = 1  # of a run's folder, as recorded in its config.json
 LARGEST_FILE, MOST_VALUES = 1 << 20, 1 << 20
 
 
@@ -40,14 +39,7 @@ def read_config(spec: str | Path) -> Flat:
     require(
         isinstance(config, Mapping | ConfigDict), f"{path} must give a mapping of keys to values."
     )
-    flat = flatten(config, keep_references=True)
-    version = flat.pop("format_version", FORMAT_VERSION)
-    require(
-        version == FORMAT_VERSION,
-        f"{path} has format version {version!r}, and this posemb reads {FORMAT_VERSION}. "
-        "Upgrade posemb.",
-    )
-    return flat
+    return flatten(config, keep_references=True)
 
 
 def _run(path: Path, arguments: list[str]) -> Any:

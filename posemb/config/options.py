@@ -8,7 +8,7 @@ from typing import Any
 
 from flax import nnx
 
-from posemb import console, methods, released
+from posemb import console, methods
 from posemb.config import lookup
 from posemb.config.keys import Flat, flatten
 from posemb.config.stacks import Choice
@@ -63,9 +63,6 @@ def checked_options(
             raise UsageError(f"{name} takes no option {option!r}. {hint}")
     for option, value in options.items():
         require(value is not known[option].empty, f"{name} needs the option {option}. Set it.")
-    for option in _added_later(cls) & options.keys():
-        if options[option] == known[option].default:
-            del options[option]
     if inner:
         spec = options[INNER]
         options |= _dotted(checked_options(spec, inner, for_inner, earlier_inner, spec))
@@ -96,14 +93,6 @@ def build_method(
     """
     cls = lookup.find_method(method).factory if isinstance(method, str) else method
     return construct(cls, dims, rngs, checked_options(cls.__name__, cls, flatten(options)))
-
-
-def _added_later(cls: type[Position]) -> set[str]:
-    """Returns the options that this class, or its built-in base, gained after its release."""
-    for base in cls.__mro__:
-        if base.__module__.startswith("posemb.") and base.__name__ in released.OPTIONS:
-            return lookup.options(base).keys() - released.OPTIONS[base.__name__].split()
-    return set()
 
 
 def _carried_over(
@@ -167,15 +156,23 @@ def derived_options(position: Position, options: Flat) -> Flat:
     return found
 
 
-def defaults(cls: type[Position], options: Flat) -> Flat:
-    """Returns the default of each option, including those of the methods that this one wraps."""
-    found = {name: parameter.default for name, parameter in lookup.options(cls).items()}
+def owners(cls: type[Position], options: Flat) -> dict[str, type[Position]]:
+    """Returns the class that takes each option: this one, or a method that it wraps."""
+    classes = dict.fromkeys(lookup.options(cls), cls)
     if lookup.wraps(cls):
-        found |= _dotted(defaults(inner_class(options[INNER]), parted(options)[1]))
+        classes |= _dotted(owners(inner_class(options[INNER]), parted(options)[1]))
     if other := lookup.takes_other(cls) and options.get(OTHER):
         of_other = parted(options, OTHER_OPTIONS)[1]
-        found |= _dotted(defaults(built_in(other), of_other), OTHER_OPTIONS)
-    return found
+        classes |= _dotted(owners(built_in(other), of_other), OTHER_OPTIONS)
+    return classes
+
+
+def defaults(cls: type[Position], options: Flat) -> Flat:
+    """Returns the default of each option, including those of the methods that this one wraps."""
+    return {
+        name: lookup.options(owner)[name.rpartition(".")[2]].default
+        for name, owner in owners(cls, options).items()
+    }
 
 
 def differences(before: Choice, now: Choice, cls: type[Position]) -> list[str]:

@@ -12,7 +12,8 @@ class Train:
     """How the model is trained."""
 
     init_from: str | None = None
-    """A run's folder, `hf:NAME` or a checkpoint's folder to fine-tune."""
+    """A run's folder, `hf:NAME` or a checkpoint's folder to fine-tune. A run also gives its data,
+    unless you set `data.source`."""
     length: int = 64
     """Input tokens per row. It is the target's length for `continuation` and pairs, the source's
     for `span_corruption`, and the longest prompt's for a task."""
@@ -29,7 +30,8 @@ class Train:
     optimizer_options: dict[str, Any] = dataclasses.field(default_factory=dict)
     """An option of the optimiser."""
     learning_rate: float = 3e-3
-    """The peak learning rate."""
+    """The peak learning rate. With `train.init_from`, it defaults to a tenth of that run's, or to
+    2e-5 for a published model."""
     position_learning_rate: float | None = None
     """The peak rate of the position method's parameters, if it should differ."""
     warmup_steps: int | None = None

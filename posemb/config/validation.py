@@ -6,7 +6,7 @@ from posemb.config.limits import LARGEST, LONGEST, require_at_most
 from posemb.config.model_keys import with_model
 from posemb.config.objective import with_objective
 from posemb.errors import require, require_divides, require_positive
-from posemb.plugins import absolute
+from posemb.user_code import absolute
 
 DEFAULT_MULTIPLES = (1, 2, 4, 8, 16)
 

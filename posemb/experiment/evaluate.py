@@ -13,7 +13,7 @@ from posemb.data.corpus import Corpus
 from posemb.errors import needing_memory, require
 from posemb.evaluation.plan import Plan
 from posemb.experiment.plan import plan_evaluation, reads_data
-from posemb.experiment.recording import Recording, scorer_of
+from posemb.experiment.recording import Recording, scorer_of, variant_name
 from posemb.experiment.rehearsal import check_named_backend
 from posemb.models.parameters import Parameters, count
 from posemb.report.keys import parse
@@ -25,9 +25,10 @@ from posemb.runs.loading import LoadedModel, open_for_evaluation
 from posemb.runs.published import Published
 from posemb.runs.recorder import Recorder, forget
 from posemb.runs.results import RESULTS, Row
+from posemb.runs.saved_variants import without_stale_variants
 from posemb.runs.stored import Stored, open_weights
 from posemb.runs.tracking import Tracker
-from posemb.runs.variants import Variant, text_variant
+from posemb.runs.variants import Variant
 
 
 @needing_memory("Evaluation", "Set model.dtype=bfloat16, or use more devices.")
@@ -75,7 +76,7 @@ def _evaluate(folder: RunFolder, found: LoadedModel, plan: Plan) -> tuple[list[R
     with lock.held(folder.path):
         if isinstance(origin, Published):
             _record_published(folder, origin, values)
-        name = " ".join(filter(None, [variants[0].name, *text_variant(found.asked.settings)]))
+        name = variant_name(variants[0])
         config = keys.nest(found.asked.flat)
         request = fingerprint([json.dumps(config, sort_keys=True), origin.identity()["revision"]])
         with (
@@ -105,7 +106,10 @@ def check_evaluation(
             f"{folder.path} holds a fine-tuned run. Choose another workdir.",
         )
     changes = keys.checked(overrides or {})
-    found = open_for_evaluation(origin, changes | wandb_client.destination(changes, origin.saved))
+    folder.check_links()
+    changes |= wandb_client.destination(changes, origin.saved)
+    origin.saved = without_stale_variants(origin, changes)
+    found = open_for_evaluation(origin, changes)
     settings, corpus = found.asked.settings, None
     if (reads_data(found.asked) and not settings.data.eval_source) or "data.source" in changes:
         corpus = origin.corpus(found.asked)
@@ -113,6 +117,8 @@ def check_evaluation(
     if corpus and isinstance(origin, Stored):
         trained = corpus.trained_digests.after(trained.inherited)
     plan = plan_evaluation(found.asked, corpus, trained)
+    if settings.data.eval_source and "data.eval_source" not in changes:
+        folder.check_stored_text(plan)
     for variant in found.variants:
         check_named_backend(variant.experiment, plan)
     return found, plan

@@ -1,11 +1,13 @@
 """Adds one model's measurements to a folder's tables, one length at a time."""
 
 import io
+from collections.abc import Sequence
 
 import numpy as np
 from etils import epath
 
 from posemb import console, hosts, mesh, storage
+from posemb.config import keys
 from posemb.config.experiment import Experiment
 from posemb.data.cache import fingerprint
 from posemb.evaluation.evaluator import Scores
@@ -29,16 +31,30 @@ def scorer_of(experiment: Experiment, values: Parameters) -> TransformerScorer:
     )
 
 
+def variant_name(variant: Variant) -> str:
+    return " ".join(filter(None, [variant.name, *text_variant(variant.experiment.settings)]))
+
+
+def measurement_key(variants: Sequence[Variant], plan: Plan) -> str:
+    """Changes if evaluating the same weights would write any row under another key.
+
+    A row's key is its variant's name, which says how the model differs from the trained one, and
+    its targets' fingerprint, which covers the text and the evaluator's code and options.
+    """
+    targets = [protocol.series for protocol in plan.protocols.values()]
+    prints = [one and one.fingerprint for one in (*targets, plan.by_position, plan.diagnosed)]
+    return fingerprint([*map(variant_name, variants), *plan.protocols, *prints])
+
+
 class Recording:
     def __init__(self, recorder: Recorder, variant: Variant, plan: Plan, method: str = "") -> None:
         """`method` replaces the position method's name in the rows, for an outside model."""
         self.recorder, self.plan, self.settings = recorder, plan, variant.experiment.settings
-        self._attention = ""  # the backends of the last row, in words
         self.common = {
             "run": recorder.folder.name,
             "label": read_provenance(recorder.folder)["label"],
             "method": method or variant.experiment.method_name,
-            "variant": " ".join(filter(None, [variant.name, *text_variant(self.settings)])),
+            "variant": variant_name(variant),
             "seed": self.settings.seed,
         }
 
@@ -53,9 +69,14 @@ class Recording:
             | {"targets": series.fingerprint, "train_length": series.train_length}
             | {"stride": series.stride, "text": series.text, "mask": mask_of(self.settings)}
             | {"devices": mesh.describe(), "attention": "", "metric": ""}
+            | {"options": self._options(name)}
             for name, series in ((n, one.series) for n, one in self.plan.protocols.items())
             for length in self.plan.setup.lengths
         ]
+
+    def _options(self, protocol: str) -> str:
+        options = keys.under(self.settings.eval.protocol_options, f"{protocol}.")
+        return " ".join(f"{name}={value}" for name, value in sorted(options.items()))
 
     def record_divergence(self) -> None:
         """Adds `non_finite` rows, so that a report cannot average the surviving seeds alone."""
@@ -67,7 +88,7 @@ class Recording:
         recorder, rows = self.recorder, []
         for place in self._places():
             found = recorder.measured(RESULTS, place)
-            if not found or self._lacks_token_losses(found[-1]):
+            if not found or self._lacks_details(found[-1]):
                 found = [self._measure(measurer, place)]
             rows.append(found[-1])
         if spans := self.plan.by_position:
@@ -87,9 +108,6 @@ class Recording:
     def _measure(self, measurer: Measurer, place: Row) -> Row:
         found = measurer.measure(place["protocol"], place["length"])
         row, where = place | found.summary | _headline(found.metrics), self._where(place)
-        if row["attention"] not in ("", self._attention):
-            self._attention = row["attention"]
-            console.note(f"Attention from length {row['length']:,}: {self._attention}.")
         if self.settings.eval.save_token_losses and found.scores:
             storage.write_bytes(self._token_losses(place), _parquet(found.scores, where))
         self._add_units(place, PLAIN, found)
@@ -113,8 +131,18 @@ class Recording:
         name = f"{place['protocol']}-{place['length']}-{digest}.parquet"
         return self.recorder.folder / TOKEN_LOSSES / name
 
-    def _lacks_token_losses(self, row: Row) -> bool:
-        wanted = self.settings.eval.save_token_losses and row["status"] == "ok"
+    def _lacks_details(self, row: Row) -> bool:
+        """Whether a stored result has lost the rows or the file that are written with it."""
+        if row["status"] != "ok":
+            return False
+        series, details = self.plan.protocols[row["protocol"]].series, [DOCUMENTS]
+        if row["metric"]:
+            details.append(tables.EVALUATOR_METRICS)
+        if getattr((series.like or series.at)(row["length"]), "distances", None):
+            details.append(tables.DISTANCES)
+        if not all(self.recorder.measured(table, row | {"condition": PLAIN}) for table in details):
+            return True
+        wanted = self.settings.eval.save_token_losses
         return wanted and not hosts.on_host_zero(self._token_losses(row).exists)
 
     def _control(self, measurer: Measurer, row: Row) -> None:
@@ -129,12 +157,13 @@ class Recording:
         assert self.plan.diagnosed is not None
         place = self.common | {"targets": self.plan.diagnosed.fingerprint, "length": length}
         place |= {"train_length": self.settings.train.length}
-        if self.recorder.measured(tables.RECEPTIVE_FIELD, place):
+        both = (tables.ATTENTION, tables.RECEPTIVE_FIELD)
+        if all(self.recorder.measured(table, place) for table in both):
             return
         found = measurer.diagnose(length)
         if isinstance(found, str):
             console.note(f"There are no diagnostics at length {length}: {found}.")
-        for number, table in enumerate((tables.ATTENTION, tables.RECEPTIVE_FIELD)):
+        for number, table in enumerate(both):
             if isinstance(found, str):
                 rows = [table.blank() | place | {"status": found}]
             else:

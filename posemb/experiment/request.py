@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from posemb import storage
-from posemb.config import keys, references
+from posemb.config import keys, lookup, references
+from posemb.config.data_keys import FREE_DATA_KEYS
 from posemb.config.experiment import Experiment, resolve
 from posemb.config.keys import Flat
 from posemb.config.schema import Settings
@@ -16,13 +17,15 @@ from posemb.data.corpus import Corpus
 from posemb.data.tokenizers.base import Tokenizer
 from posemb.errors import require
 from posemb.models.parameters import Parameters, parameters
-from posemb.runs import wandb_client
+from posemb.plugins import Plugin
+from posemb.runs import trust, wandb_client
 from posemb.runs.checkpoints import Checkpoints
 from posemb.runs.corpus import prepare_corpus, read_trained, stored_tokenizer
 from posemb.runs.folder import RunFolder
 from posemb.runs.stored import Stored, open_weights
 from posemb.runs.variants import varies_the_model
 from posemb.runs.weights import WeightSource, model_keys
+from posemb.user_code import absolute
 
 INIT_FROM = "train.init_from"
 TOKENIZER_KEYS = ("data.tokenizer", "data.vocabulary_size")
@@ -35,6 +38,9 @@ RETUNABLE = (
     "remat",
     "attention_backend",
 )
+# Fine-tuning's peak rate is this share of a run's own. A published model does not state its own.
+RATE_SHARE, PUBLISHED_RATE = 0.1, 2e-5
+OBJECTIVE_KEYS = ("data.objective", "data.packing", "data.mask_rate", "data.mean_span")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +49,7 @@ class Request:
     folder: RunFolder | None = None
     origin: WeightSource | None = None  # the parent, unless the run has its own checkpoint
     parent_config: Flat | None = None
+    inherits_data: bool = False
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -55,6 +62,11 @@ class Request:
         return stored_tokenizer(self.folder.path)
 
     def corpus(self) -> Corpus:
+        if self.origin and self.inherits_data and not self.experiment.task:
+            # This refuses text other than the parent's, at the place that its folder names.
+            cache = {"data.cache_dir": self.experiment.settings.data.cache_dir}
+            settings = keys.to_settings(self.origin.saved | cache)
+            self.origin.corpus(dataclasses.replace(self.experiment, settings=settings))
         path = self.folder and self.folder.path
         return prepare_corpus(self.experiment.settings, path, self.tokenizer, self.experiment.task)
 
@@ -110,10 +122,10 @@ def request(config: Any, overrides: Mapping[str, Any] | None, folder: RunFolder 
         )
         trained = origin.experiment({}).flat if not isinstance(origin, Stored) else origin.saved
         parent = {k: v for k, v in trained.items() if not k.startswith(("eval.", "wandb."))}
-        find = origin.finder(wanted)
+        find = origin.finder(wanted | {k: v for k, v in given.items() if k == "data.source"})
     else:
         assert folder is not None
-        find = folder.find_for_parent
+        find = _finder_for_resumed(folder, given)
     _refuse_other_model(parent, wanted, given)
     # Resolve at the parent's length first, so that it becomes a new method's original length.
     changed = resolve(
@@ -121,7 +133,7 @@ def request(config: Any, overrides: Mapping[str, Any] | None, folder: RunFolder 
     ).flat
     own = {key: value for key, value in given.items() if not key.startswith("model.")}
     inherited = {key: parent[key] for key in (*TOKENIZER_KEYS, "train.length")}
-    inherited["data.start_token"] = parent.get("data.start_token", False)
+    inherited["data.start_token"] = parent["data.start_token"]
     # Resolving would take a model with no steps for a published one, and blame its start token.
     require(
         own.get("train.steps") != 0 or not (folder or inherited["data.start_token"]),
@@ -136,6 +148,9 @@ def request(config: Any, overrides: Mapping[str, Any] | None, folder: RunFolder 
     )
     if own.get("data.objective") not in (None, "masked_lm"):
         changed["model.enhanced_mask_decoder"] = None
+    inherited["train.learning_rate"] = _default_rate(parent)
+    if "data.source" not in own:
+        inherited = _data_of(parent, own) | inherited
     flat = (
         model_keys(changed)
         | inherited
@@ -143,7 +158,44 @@ def request(config: Any, overrides: Mapping[str, Any] | None, folder: RunFolder 
         | {k: parent[k] for k in TOKENIZER_KEYS}
         | {INIT_FROM: name}
     )
-    return Request(folder.resolve(flat) if folder else resolve(flat), folder, origin, parent)
+    experiment = folder.resolve(flat) if folder else resolve(flat)
+    return Request(experiment, folder, origin, parent, inherits_data="data.source" not in own)
+
+
+def _default_rate(parent: Flat) -> float:
+    if not parent["train.steps"]:
+        return PUBLISHED_RATE
+    return float(f"{RATE_SHARE * parent['train.learning_rate']:.12g}")  # 3e-4, not 3.0000001e-4
+
+
+def _data_of(parent: Flat, own: Flat) -> Flat:
+    """The keys that say what the parent was trained on."""
+    require(
+        parent["train.steps"],
+        "A published model's training data is unknown. Set data.source to the text to train on.",
+    )
+    left_out = FREE_DATA_KEYS
+    if own.get("data.objective") not in (None, parent["data.objective"]):
+        left_out += (*OBJECTIVE_KEYS, "train.source_length")
+    return {
+        key: value
+        for key, value in parent.items()
+        if key.startswith(("data.", "train.source_length")) and key not in left_out
+    }
+
+
+def _finder_for_resumed(folder: RunFolder, given: Flat) -> lookup.Find:
+    """Loads the plug-ins of a parent's config as the run recorded it."""
+    named = {spec for _, spec in trust.code_in(given)}
+
+    def find(role: str, spec: str) -> Plugin | None:
+        if role == lookup.OPTIMIZER:
+            return None  # trained weights need none
+        if absolute(spec) not in named and (code := folder.code_outside(spec)):
+            trust.require_own(code, "To allow it, read it and then name it in the config.")
+        return folder.find(role, spec)
+
+    return find
 
 
 def _resumed_parent(folder: RunFolder | None, name: str) -> Flat | None:
@@ -153,7 +205,7 @@ def _resumed_parent(folder: RunFolder | None, name: str) -> Flat | None:
     parent = folder.provenance()["parent"]
     if not parent or folder.config()[INIT_FROM] != name:
         return None
-    return model_keys(keys.flatten(Settings())) | parent["config"]  # defaults for newer keys
+    return model_keys(keys.flatten(Settings())) | parent["config"]
 
 
 def _refuse_other_model(parent: Flat, wanted: Flat, given: Flat) -> None:

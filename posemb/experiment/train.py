@@ -3,9 +3,11 @@
 import contextlib
 import dataclasses
 import functools
+import hashlib
+import json
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -15,8 +17,10 @@ from posemb import console, hosts, lock, mesh
 from posemb.attention import backends
 from posemb.config.experiment import Experiment
 from posemb.data.batches import TrainingBatches
+from posemb.data.cache import fingerprint
 from posemb.data.corpus import Corpus
 from posemb.errors import DivergedError, needing_memory, require
+from posemb.evaluation.examples import batches_of
 from posemb.evaluation.measuring import Measurer
 from posemb.evaluation.scoring import Scorer
 from posemb.experiment.evaluate import measure_all
@@ -29,6 +33,7 @@ from posemb.models.parameters import Parameters, count, parameters
 from posemb.models.reach import warn_if_unreached
 from posemb.models.transformer import Transformer
 from posemb.report.plots.pictures import IN_A_RUN, drawn_in
+from posemb.runs import trust
 from posemb.runs.checkpoints import Checkpoints, Saver, require_storable
 from posemb.runs.folder import RunFolder
 from posemb.runs.labels import recipe_of
@@ -135,8 +140,38 @@ class Job:
         self.folder.check_parent(parent)
         return first, parent
 
+    @property
+    def weights_key(self) -> str:
+        """Changes with anything that decides the weights, but for those of a parent."""
+        inputs = self.corpus.fingerprint, self.experiment.settings.train.init_from
+        return fingerprint([json.dumps(recipe_of(self.experiment), sort_keys=True), *inputs])
+
+    @property
+    def validation_key(self) -> str:
+        """The fingerprint of the targets behind the validation loss."""
+        digest = hashlib.sha256()
+        for batch in batches_of(self.validation["validation_loss"]):
+            digest.update(np.asarray(batch.targets[batch.scored], "<i4").tobytes())
+        return digest.hexdigest()[:16]
+
     @needing_memory("Training", memory.REMEDY)
-    def run(self, evaluate: bool = True) -> list[Row]:
+    def run(self) -> list[Row]:
+        """Trains as far as is needed, then evaluates."""
+        with self._trained() as (values, recorder, tracker):
+            return measure_all(recorder, self.variants, values, self.plan, tracker)
+
+    @needing_memory("Training", memory.REMEDY)
+    def validation_loss(self) -> float:
+        """Trains as far as is needed, then scores the validation targets."""
+        with self._trained() as (values, _, _):
+            loss = self._validate(values)["validation_loss"]
+        if loss is None:
+            raise DivergedError("The validation loss is not finite. Lower train.learning_rate.")
+        return loss
+
+    @contextlib.contextmanager
+    def _trained(self) -> Iterator[tuple[Parameters, Recorder, Tracker]]:
+        """Yields the final weights, while it holds the folder's lock."""
         settings, folder = self.experiment.settings, self.folder
         console.note_once(f"Devices: {mesh.describe()}.")
         # Before the folder exists, so that a faulty method or parent leaves nothing behind.
@@ -154,7 +189,7 @@ class Job:
             done = int(state.step)
             unfinished = done < settings.train.steps
             launch = {"step": done, "attention": self.compiled_step[1]} if unfinished else None
-            folder.begin(self.experiment, self.corpus, count(state.parameters), launch, parent)
+            self._record(count(state.parameters), launch, parent)
             with (
                 Recorder(folder.path, reuse=not unfinished) as recorder,
                 Tracker.of_run(folder.path, training=unfinished) as tracker,
@@ -169,9 +204,18 @@ class Job:
                     raise
                 values = state.parameters
                 del state  # frees the optimiser's state, to make room for long windows
-                if not evaluate:
-                    return []
-                return measure_all(recorder, self.variants, values, self.plan, tracker)
+                yield values, recorder, tracker
+
+    def _record(
+        self, parameters: int, launch: dict[str, Any] | None, parent: dict[str, Any] | None
+    ) -> None:
+        for experiment in (self.experiment, *(variant.experiment for variant in self.variants)):
+            for plugin in experiment.plugins.values():
+                if plugin.code:
+                    trust.remember(plugin.code.digest)
+        text = self.plan.setup.data
+        scored = None if text is None else text.fingerprint
+        self.folder.begin(self.experiment, self.corpus, parameters, launch, parent, scored)
 
     def try_metrics(self, inherited: Parameters | None) -> None:
         """Runs users' metrics on the initial weights, so that a mistake shows before training."""
@@ -181,9 +225,14 @@ class Job:
             for name in names:
                 Measurer(scorer, self.plan).measure(name, self.plan.setup.lengths[0])
 
-    def _validate(self, scorer: Scorer, values: Parameters) -> dict[str, float | None]:
+    @functools.cached_property
+    def _scorer(self) -> Scorer:
+        settings = self.experiment.settings
+        return Scorer(self.model, settings.eval.memory_mib, settings.train.fsdp)
+
+    def _validate(self, values: Parameters) -> dict[str, float | None]:
         losses = {
-            name: scorer(values, some).by_example.loss for name, some in self.validation.items()
+            n: self._scorer(values, one).by_example.loss for n, one in self.validation.items()
         }
         return {name: loss if math.isfinite(loss) else None for name, loss in losses.items()}
 
@@ -224,6 +273,9 @@ class Job:
         extended = steps_before < train.steps
         alike_until = decay_start(dataclasses.replace(train, steps=steps_before))
         rewinds = extended and train.schedule == "wsd" and alike_until in self.checkpoints.steps()
+        if extended and (stored := self.checkpoints.steps()):
+            rewound = [step for step in stored if rewinds and step > alike_until]
+            self.folder.keep_earlier(steps_before, rewound or stored[-1:])
         saved = self.checkpoints.resume(
             {"parameters": like.parameters, "moments": like.moments},
             until=alike_until if rewinds else None,
@@ -243,14 +295,11 @@ class Job:
     def _train(
         self, state: State, unlogged: Unlogged, tracker: Tracker, verify_lock: Callable[[], None]
     ) -> State:
-        settings, path = self.experiment.settings, self.folder.path
-        train = settings.train
+        train, path = self.experiment.settings.train, self.folder.path
         console.note(
             f"{path.name}: {self.experiment.method_name}, {count(state.parameters):,} "
             f"parameters, {self.batches.describe(train.steps)}."
         )
-        console.note(f"Attention in training: {backends.in_words(self.compiled_step[1])}.")
-        scorer = Scorer(self.model, settings.eval.memory_mib, train.fsdp)
         # A longer run can go on from where this one's decay begins.
         milestones = tuple(filter(None, [train.schedule == "wsd" and decay_start(train)]))
         with Saver(path, train.keep_checkpoints, milestones) as saver:
@@ -260,7 +309,7 @@ class Job:
                 tokens_per_step=train.batch_size * sum(self.experiment.objective.widths),
                 stepper=self.stepper,
                 feed=self.feed,
-                validate=functools.partial(self._validate, scorer),
+                validate=self._validate,
                 verify_lock=verify_lock,
                 saver=saver,
                 metrics=Metrics(path),

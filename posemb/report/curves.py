@@ -169,7 +169,8 @@ def _numbered(found: list[Panel]) -> list[Panel]:
 
 def targets_of(row: Row, where: str = "") -> str:
     started = row.get("start_token") == "every_window"
-    return row["targets"] + where + ", after a start token" * started
+    options = f", with {row['options']}" if row.get("options") else ""
+    return row["targets"] + where + options + ", after a start token" * started
 
 
 def _placed(row: Row) -> Row:

@@ -51,6 +51,7 @@ def load(runs: Sequence[Path]) -> tuple[dict[str, list[Row]], MetadataOfRuns, li
     absent, diverged = [], []
     logged: list[Row] = []
     owners: dict[tuple[object, ...], Path] = {}
+    respelled = _respelled(provenances)
     settings = unequal_settings(provenances)
     for run, provenance, unequal in zip(runs, provenances, settings, strict=True):
         before = ancestry(provenance)
@@ -58,6 +59,7 @@ def load(runs: Sequence[Path]) -> tuple[dict[str, list[Row]], MetadataOfRuns, li
         names |= {"parent": provenance["parent"]["name"]} if before else {}
         names = {column: printable(name) for column, name in names.items()}
         # Results first: an evaluation that is under way writes them last.
+        names |= respelled.get(provenance["label"], {})
         own = {t.name: keyed((row | names for row in t.read(run)), before) for t in TABLES}
         results = with_own_metrics(own[RESULTS.name], own[EVALUATOR_METRICS.name])
         own[RESULTS.name] = results
@@ -88,6 +90,20 @@ def load(runs: Sequence[Path]) -> tuple[dict[str, list[Row]], MetadataOfRuns, li
         tables[table.name] += _rows_for_diverged(table, tables[table.name], diverged)
     tables[TRAINING.name] = pooled(tables[RESULTS.name], logged, metadata)
     return tables, dict(metadata), absent
+
+
+def _respelled(provenances: Sequence[Row]) -> dict[str, Row]:
+    """The label to use in place of each that differs from an earlier one in its options' words.
+
+    A label's hash covers every option, but its words leave out those that are defaults of its day.
+    """
+    first: dict[tuple[str, str], str] = {}
+    respelled = {}
+    for label in (provenance["label"] for provenance in provenances):
+        same = first.setdefault((label.partition(" ")[0], label.rpartition(" #")[2]), label)
+        if same != label:
+            respelled[label] = {"label": same}
+    return respelled
 
 
 def tables_of_run(run: Path) -> dict[str, list[Row]]:

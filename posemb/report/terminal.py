@@ -122,7 +122,7 @@ def print_results(rows: list[Row], evaluator_metrics: Sequence[Row] = ()) -> Non
             ["length", *(f"{x}{'*' if x in panel.train_lengths else ''}" for x in panel.axis)],
             [[c.name, *(_cell(c, x) for x in panel.axis)] for c in panel.curves],
         )
-        if rate := unknown.get(panel.targets):
+        if rate := unknown.get(panel.targets.removesuffix(panel.conditions)):
             print(f"Up to {100 * rate:.2g}% of these targets are the unknown token.")
     if any(row["length"] == row["train_length"] for row in rows):
         print("* training length")

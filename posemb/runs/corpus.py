@@ -20,6 +20,7 @@ from posemb.data.tokenizers.training import TRAINED
 from posemb.data.trained import Trained
 from posemb.errors import UsageError, require
 from posemb.paths import StrictPath
+from posemb.runs import compat
 
 TOKENIZER, TRAINED_FILE = "tokenizer", "corpus/trained.json"
 MOST_DIGESTS = 1 << 15  # half a megabyte
@@ -95,8 +96,7 @@ def write_record(folder: epath.Path, settings: Settings, corpus: Corpus) -> None
 def read_trained(folder: epath.Path) -> Trained:
     found = storage.read_json(folder / TRAINED_FILE)
     try:
-        if "ancestors" not in found:
-            found = _from_first_release(found, storage.read_json(folder / "config.json")["data"])
+        found = compat.trained_text(found, storage.read_json(folder / "config.json")["data"])
         return _from_json(found).after(tuple(map(_from_json, found["ancestors"])))
     except (KeyError, TypeError, ValueError):
         raise UsageError(f"{folder / TRAINED_FILE} is damaged. Restore it from a copy.") from None
@@ -119,11 +119,3 @@ def _from_json(found: dict[str, Any]) -> Trained:
     sketch, held_out = hashes("sketch") if "sketch" in found else None, HeldOut(**found["held_out"])
     count, fingerprint = int(found["count"]), found.get("fingerprint")
     return Trained(hashes("digests"), count, found["entry"], held_out, fingerprint, sketch)
-
-
-def _from_first_release(found: dict[str, Any], data: dict[str, Any]) -> dict[str, Any]:
-    """Converts the first format, which had one list for all ancestors and no held-out counts."""
-    digests = found["inherited"]
-    earlier = _as_json(Trained()) | {"digests": digests, "count": len(digests) // 16}
-    held_out = {name: data.get(f"{name}_documents") for name in ("test", "validation")}
-    return found | {"held_out": held_out, "ancestors": [earlier] if digests else []}

@@ -1,7 +1,7 @@
 """Creates a run's folder, and guards it against being continued as a different run."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +10,23 @@ from etils import epath
 from posemb import console, hosts, storage
 from posemb.config import keys, lookup
 from posemb.config.experiment import Experiment, resolve
-from posemb.config.files import FORMAT_VERSION, read_config
+from posemb.config.files import read_config
 from posemb.config.schema import Settings
 from posemb.config.validation import default_warmup
 from posemb.data.corpus import Corpus
 from posemb.errors import require
-from posemb.plugins import Plugin, UserCode, read_user_code
+from posemb.evaluation.plan import Plan
+from posemb.plugins import Plugin
+from posemb.runs import compat
 from posemb.runs.corpus import write_record
-from posemb.runs.labels import differences, label_of, recipe_keys, training_code
+from posemb.runs.labels import differences, label_of, recipe_keys, recorded, training_code
+from posemb.runs.metrics import Metrics
 from posemb.runs.provenance import environment, read_provenance
-from posemb.runs.results import TABLES, TOKEN_LOSSES
+from posemb.runs.results import RESULTS, TABLES, TOKEN_LOSSES
+from posemb.user_code import UserCode, read_user_code
 
 STEPS, WARMUP, KEPT = "train.steps", "train.warmup_steps", "train.keep_checkpoints"
+CHECKPOINTS = "checkpoints"
 CODE_SUFFIX = ".py.txt"  # not .py, so that nothing imports a copy
 
 
@@ -40,7 +45,8 @@ class RunFolder:
 
     def config(self) -> keys.Flat:
         require(self.holds_run, f"{self.path} holds no run. Name a folder made by `posemb train`.")
-        written, provenance = keys.checked(read_config(self.config_path)), self.provenance()
+        written = keys.checked(compat.config(read_config(self.config_path), self.config_path))
+        provenance = self.provenance()
         require(
             not provenance.get("outside"),
             f"{self.path} holds only the results of posemb.evaluate_model, and no weights. Call "
@@ -49,11 +55,10 @@ class RunFolder:
         flat, trained = keys.flatten(Settings()) | written, provenance["recipe"]
         if flat[STEPS] in (extension["from_steps"] for extension in provenance["extensions"]):
             flat[STEPS] = trained[STEPS]  # killed between the two writes of an extension
-        # Keys that a later version adds are in neither file.
-        now = {key: v for key, v in recipe_keys(flat).items() if key in trained or key in written}
+        edits = differences(trained, recipe_keys(flat))
         require(
-            now == trained,
-            f"{self.config_path} was edited after the run began ({differences(trained, now)}). "
+            not edits,
+            f"{self.config_path} was edited after the run began ({edits}). "
             "Undo that, and give a changed config a workdir of its own.",
         )
         return flat
@@ -87,9 +92,6 @@ class RunFolder:
         """Load a plug-in to train here."""
         return lookup.find(role, spec, self.code_outside(spec))
 
-    def find_for_parent(self, role: str, spec: str) -> Plugin | None:
-        return None if role == lookup.OPTIMIZER else self.find(role, spec)
-
     def check(self, experiment: Experiment, corpus: Corpus) -> None:
         """Refuse, changing nothing, unless this experiment may start or resume here."""
         source = Path(experiment.settings.data.source)
@@ -110,9 +112,10 @@ class RunFolder:
         )
         for role, code in training_code(experiment).items():
             require(
-                provenance["method_sha256"].get(role) == code.digest,
+                compat.is_recorded_code(code, provenance["method_sha256"].get(role)),
                 f"The {'method' if role in keys.STACKS else role}'s code has changed since this "
-                f"run began. Restore it from {self.stored_code(role)}, or choose another workdir.",
+                f"run began, in {code.path} or a module that it imports. Restore it from the "
+                f"*{CODE_SUFFIX} files in {self.path}, or choose another workdir.",
             )
         was, now = self.config()[KEPT], experiment.settings.train.keep_checkpoints
         require(
@@ -134,6 +137,30 @@ class RunFolder:
             self.holds_run or not others or self._was_being_created(others),
             f"{self.path} holds other files and no run. Choose a new or empty workdir.",
         )
+        self.check_links()
+
+    def check_links(self) -> None:
+        """A link to a folder would let the run's sender choose where a command writes."""
+        for path in storage.children(self.path):
+            require(
+                path.name == CHECKPOINTS or not (os.path.islink(path) and path.is_dir()),
+                f"{path} is a link to another folder. Replace it with a copy.",
+            )
+
+    def check_stored_text(self, plan: Plan) -> None:
+        """Refuses a stored data.eval_source, unless the run shows that it was made with that text.
+
+        Otherwise the run's sender could have any file of the reader's scored into the run.
+        """
+        scored = {row["targets"] for row in RESULTS.read(self.path)}
+        on_text = [p.series for p in plan.protocols.values() if p.evaluator.reads_data]
+        require(
+            plan.setup.data is None
+            or plan.setup.data.fingerprint == self.provenance().get("eval_fingerprint")
+            or any(series.fingerprint in scored for series in on_text),
+            f"{self.config()['data.eval_source']} is not known to be the text that this run was "
+            "evaluated on. To score it all the same, give it as data.eval_source.",
+        )
 
     def check_parent(self, parent: dict[str, Any] | None) -> None:
         """Refuses a parent other than the run's own. Weights identify it, so it may have moved."""
@@ -151,6 +178,34 @@ class RunFolder:
         early |= {name for name in names if name.endswith(CODE_SUFFIX)}
         return self.provenance_path.name in names and names <= early and bool(self.provenance())
 
+    def keep_earlier(self, steps: int, checkpoints: Iterable[int]) -> None:
+        """Copies the run, with these checkpoints, to at_STEPS_steps/ before it trains on."""
+
+        def copy_all() -> None:
+            if (kept / self.config_path.name).exists():
+                return
+            names = [Metrics(self.path).path.name, "tokenizer", "corpus"]
+            names += [f"{CHECKPOINTS}/{step}" for step in checkpoints]
+            names += [p.name for p in storage.children(self.path) if p.name.endswith(CODE_SUFFIX)]
+            for path in (*(self.path / n for n in names), self.provenance_path, self.config_path):
+                if path.exists():
+                    self._copy(path, kept)
+
+        kept = self._earlier(steps)
+        hosts.on_host_zero(copy_all)
+
+    def _earlier(self, steps: int) -> epath.Path:
+        return self.path / f"at_{steps}_steps"
+
+    def _copy(self, path: epath.Path, folder: epath.Path) -> None:
+        """Copies a file or subfolder of the run to the same place in `folder`."""
+        require(not os.path.islink(path), f"{path} is a link. Replace it with a copy.")
+        if path.is_dir():
+            for child in path.iterdir():
+                self._copy(child, folder)
+        else:
+            storage.write_here(folder / path.relative_to(self.path), path.read_bytes())
+
     def extend(
         self, experiment: Experiment, corpus: Corpus, step: int, seamless: bool, figures: list[str]
     ) -> None:
@@ -162,10 +217,7 @@ class RunFolder:
             paths = [self.path / name for name in [*figures, *(table.name for table in TABLES)]]
             for path in (*storage.children(self.path / TOKEN_LOSSES), *paths):
                 if path.exists():
-                    storage.write_here(
-                        self.path / f"at_{before}_steps" / path.relative_to(self.path),
-                        path.read_bytes(),
-                    )
+                    self._copy(path, self._earlier(before))
                     path.unlink()
 
         hosts.on_host_zero(set_results_aside)
@@ -189,13 +241,15 @@ class RunFolder:
         parameters: int,
         launch: dict[str, Any] | None,
         parent: dict[str, Any] | None = None,
+        eval_fingerprint: str | None = None,
     ) -> None:
         """Record the run, or this launch of it. config.json comes last and marks it as whole."""
         codes = {role: one.code for role, one in experiment.plugins.items() if one.code}
         provenance: dict[str, Any] = {
+            compat.VERSION_KEY: compat.FORMAT,
             "label": label_of(experiment, corpus, parent),
             "parent": parent,
-            "recipe": recipe_keys(experiment.flat),
+            "recipe": recorded(recipe_keys(experiment.flat)),
             "parameters": parameters,
             "method_sha256": {},
             "corpus_fingerprint": corpus.fingerprint,
@@ -206,15 +260,16 @@ class RunFolder:
         if self.holds_run:
             provenance = self.provenance()
         provenance["method_sha256"] |= {role: code.digest for role, code in codes.items()}
+        provenance["eval_fingerprint"] = eval_fingerprint
         if launch:
             provenance["launches"].append(launch | environment())
         storage.write_json(self.provenance_path, provenance)
         for role, code in codes.items():
             storage.write_bytes(self.stored_code(role), code.content)
+            for module, content in code.imports:
+                storage.write_bytes(self.path / f"{role}.imports.{module}{CODE_SUFFIX}", content)
         write_record(self.path, experiment.settings, corpus)
-        storage.write_json(
-            self.config_path, {"format_version": FORMAT_VERSION} | keys.nest(experiment.flat)
-        )
+        self._write_config(experiment.flat)
 
     def check_outside(self, label: str, seed: int) -> None:
         self.check_empty_or_run()
@@ -232,11 +287,14 @@ class RunFolder:
         unknown = {"parent": None, "parameters": None, "corpus_fingerprint": "unknown"}
         nothing: dict[str, Any] = {"method_sha256": {}, "extensions": [], "launches": []}
         about = {"label": label, "outside": True, "recipe": recipe, "wandb_id": _wandb_id()}
-        storage.write_json(self.provenance_path, about | unknown | nothing)
-        own = {key: v for key, v in flat.items() if key.startswith(("data.", "eval.", "wandb."))}
         storage.write_json(
-            self.config_path, {"format_version": FORMAT_VERSION} | keys.nest(recipe | own)
+            self.provenance_path, {compat.VERSION_KEY: compat.FORMAT} | about | unknown | nothing
         )
+        own = {key: v for key, v in flat.items() if key.startswith(("data.", "eval.", "wandb."))}
+        self._write_config(recipe | own)
+
+    def _write_config(self, flat: keys.Flat) -> None:
+        storage.write_json(self.config_path, {compat.VERSION_KEY: compat.FORMAT} | keys.nest(flat))
 
 
 def _wandb_id() -> str:

@@ -4,14 +4,17 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from posemb import released
+from flax import nnx
+
 from posemb.config import keys, lookup, stacks
 from posemb.config.data_keys import SOURCE_KEYS
 from posemb.config.experiment import Experiment
-from posemb.config.options import defaults
-from posemb.config.schema import Settings, shapes_training
+from posemb.config.options import construct, defaults, derived_options, owners
+from posemb.config.schema import shapes_training
 from posemb.data.corpus import Corpus, fingerprint
-from posemb.plugins import UserCode, name_of
+from posemb.plugins import name_of
+from posemb.runs import compat
+from posemb.user_code import UserCode
 
 
 def training_code(experiment: Experiment) -> dict[str, UserCode]:
@@ -22,13 +25,11 @@ def training_code(experiment: Experiment) -> dict[str, UserCode]:
 
 def recipe_keys(flat: keys.Flat) -> keys.Flat:
     """The keys that decide the weights. Files count by their content, so they may move."""
-    unchosen = keys.flatten(Settings())
     recipe = {
         key: value
         for key, value in flat.items()
         if shapes_training(key)
         and value is not None
-        and (key in released.KEYS or value != unchosen.get(key))
         and key not in (*SOURCE_KEYS, "train.init_from")
         and not stacks.is_method_key(key)
     }
@@ -40,6 +41,11 @@ def recipe_keys(flat: keys.Flat) -> keys.Flat:
     return json.loads(json.dumps(recipe))
 
 
+def recorded(recipe: keys.Flat) -> keys.Flat:
+    """A recipe as provenance.json and labels have it, which a new key or option leaves as it is."""
+    return {key: value for key, value in recipe.items() if not compat.is_unrecorded(key, value)}
+
+
 def recipe_of(experiment: Experiment) -> keys.Flat:
     """The keys and code hashes that decide the weights. The corpus is not included."""
     codes = {f"{stack}.code": code.digest for stack, code in training_code(experiment).items()}
@@ -47,7 +53,8 @@ def recipe_of(experiment: Experiment) -> keys.Flat:
 
 
 def differences(saved: keys.Flat, wanted: keys.Flat) -> str:
-    differing = (key for key in saved | wanted if saved.get(key) != wanted.get(key))
+    before, now = recorded(saved), recorded(wanted)
+    differing = (key for key in before | now if before.get(key) != now.get(key))
     return "; ".join(
         f"{key}: {saved.get(key)!r} there, {wanted.get(key)!r} here" for key in differing
     )
@@ -63,14 +70,31 @@ def label_of(
     if parent and not experiment.settings.train.steps:
         return parent["label"]
     origin = {"parent": parent["label"]} if parent else {}
-    recipe = json.dumps(recipe_keys(experiment.flat) | {"seed": None} | origin, sort_keys=True)
+    recipe = recorded(recipe_keys(experiment.flat)) | {"seed": None} | origin
     codes = [code.digest for code in training_code(experiment).values()]
-    names = []
-    for stack, choice in stacks.choices(experiment.flat).items():
-        method = experiment.methods[stack]
-        known = defaults(method.factory, choice.options)
-        chosen = [f"{k}={v}" for k, v in choice.options.items() if known[k] not in (None, v)]
-        names.append(" ".join([method.name, *chosen]))
-    marks = " fine-tuned" * bool(parent) + " extended" * bool(extensions)
-    digest = fingerprint([recipe, corpus.fingerprint, *codes, *map(json.dumps, extensions)])
-    return f"{'/'.join(dict.fromkeys(names))}{marks} #{digest[:8]}"
+    inputs = [corpus.fingerprint, *codes, *map(json.dumps, extensions)]
+    digest = fingerprint([json.dumps(recipe, sort_keys=True), *inputs])
+    words = ["/".join(dict.fromkeys(_method_words(experiment, s) for s in experiment.methods))]
+    if parent:
+        words.append("fine-tuned")
+    if extensions:
+        words.append("extended")
+    return f"{' '.join(words)} #{digest[:8]}"
+
+
+def _method_words(experiment: Experiment, stack: str) -> str:
+    """The method's name, and each option that has neither today's default nor an earlier one."""
+    method, options = experiment.methods[stack], stacks.choice(experiment.flat, stack).options
+    today = defaults(method.factory, options)
+    earlier = {
+        name: compat.earlier_defaults(owner).get(name.rpartition(".")[2], today[name])
+        for name, owner in owners(method.factory, options).items()
+    }
+    # An option whose default has always followed from the sizes is never shown.
+    shown = {name: v for name, v in options.items() if earlier[name] not in (None, v)}
+    if unset := {name: None for name in shown if today[name] is None}:
+        dims = experiment.build_position(stack).dims
+        today |= derived_options(
+            construct(method.factory, dims, nnx.Rngs(0), options | unset), options | unset
+        )
+    return " ".join([method.name, *(f"{k}={v}" for k, v in shown.items() if v != today[k])])

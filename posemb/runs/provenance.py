@@ -15,6 +15,7 @@ from etils import epath
 
 from posemb.console import COMMAND
 from posemb.errors import require
+from posemb.runs import compat
 from posemb.storage import read_json
 
 PACKAGES = ("posemb", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
@@ -37,7 +38,7 @@ def read_provenance(folder: epath.Path) -> dict[str, Any]:
         isinstance(found, dict) and found.keys() >= FIELDS,
         f"{path} is damaged, or does not belong to a run. Restore it from a copy.",
     )
-    return found
+    return compat.provenance(found, path)
 
 
 def environment() -> dict[str, Any]:

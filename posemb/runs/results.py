@@ -11,8 +11,8 @@ from typing import Any
 
 import pyarrow.csv
 
-from posemb import released
 from posemb.errors import UsageError, require
+from posemb.runs.compat import LATER_COLUMNS
 from posemb.storage import write_bytes
 from posemb.text import printable, read_text
 
@@ -50,7 +50,7 @@ class Table:
 
     @functools.cached_property
     def _required(self) -> list[str]:
-        return released.COLUMNS.get(self.name, " ".join(self.columns)).split()
+        return [name for name in self.columns if name not in LATER_COLUMNS.get(self.name, ())]
 
     def blank(self) -> Row:
         """The start of a row that has a status in place of its numbers."""
@@ -140,7 +140,7 @@ RESULTS = Table(
     | ANSWERS
     | GAINS
     | {"unknown_rate": float, "stride": int, "start_token": str, "mask": str, "text": str}
-    | {"devices": str, "attention": str, "metric": str, "metric_value": float},
+    | {"devices": str, "attention": str, "metric": str, "metric_value": float, "options": str},
     key=("variant", "protocol", "targets", "length"),
 )
 POSITIONS = Table("positions.csv", _RUN | _BIN | _END, key=("variant", "targets"))

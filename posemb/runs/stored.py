@@ -18,12 +18,14 @@ from posemb.data.corpus import Corpus, Trained
 from posemb.data.tokenizers.base import Tokenizer
 from posemb.errors import UsageError, require
 from posemb.models.parameters import Parameters
-from posemb.plugins import Plugin, UserCode, read_user_code
+from posemb.plugins import Plugin
+from posemb.runs import compat, trust
 from posemb.runs.checkpoints import Checkpoints, checksums, read
 from posemb.runs.corpus import read_trained, stored_tokenizer
 from posemb.runs.folder import RunFolder
 from posemb.runs.published import Published
 from posemb.runs.weights import WeightSource
+from posemb.user_code import UserCode, absolute, read_copy, read_user_code
 
 
 class Stored(WeightSource):
@@ -31,15 +33,15 @@ class Stored(WeightSource):
         self.folder, self.use_stored_method = folder, use_stored_method
         self.saved, self.code_digests = folder.config(), folder.provenance()["method_sha256"]
         self.saved["model.attention_backend"] = "auto"  # the choice was for the training's devices
+        self.saved["data.cache_dir"] = None  # or the run's sender could have files written anywhere
         self._checksum = 0
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
         tokenizer, parent = stored_tokenizer(self.folder.path), self.folder.provenance()["parent"]
-        if parent and not parent["config"]["train.steps"] and not tokenizer.metadata.generation:
-            # Early fine-tuned runs did not store their published parent's generation settings.
-            ids = {"bos_token_id": tokenizer.specials.start, "eos_token_id": tokenizer.specials.end}
-            tokenizer.metadata = dataclasses.replace(tokenizer.metadata, generation=ids)
+        metadata, specials = tokenizer.metadata, tokenizer.specials
+        generation = compat.generation(metadata.generation, parent, specials.start, specials.end)
+        tokenizer.metadata = dataclasses.replace(metadata, generation=generation)
         return tokenizer
 
     @property
@@ -97,6 +99,7 @@ class Stored(WeightSource):
             source = self.saved["data.source"]
             return role == lookup.TASK and changes.get("data.source", source) != source
 
+        allowed = {spec for _, spec in trust.code_in(changes)}
         require(
             not self.use_stored_method or not all(map(is_named, self.code_digests)),
             "The stored copy is for a run's own user-written method, not for the one asked for.",
@@ -105,24 +108,30 @@ class Stored(WeightSource):
         def find(role: str, spec: str) -> Plugin | None:
             if role == lookup.OPTIMIZER and not keys.under(changes, keys.OPTIMIZER_OPTIONS):
                 return None  # trained weights need none
-            own = ":" in spec and not is_named(role)
-            return lookup.find(role, spec, self._trained_code(role, spec) if own else None)
+            is_allowed = absolute(spec) in allowed
+            if ":" not in spec or (is_named(role) and is_allowed):
+                return lookup.find(role, spec)
+            code = self._trained_code(role, spec)
+            if not (self.use_stored_method or is_allowed):
+                trust.require_own(code, self._remedy(role))
+            self.code_digests[role] = code.digest
+            return lookup.find(role, spec, code)
 
         return find
 
     def _trained_code(self, role: str, spec: str) -> UserCode:
-        """The code that the run was trained with. A run's folder may come from anyone."""
+        """Reads the code that the run was trained with, from its copy or else from its original."""
         stored, digest = self.folder.stored_code(role), self.code_digests.get(role)
         if self.use_stored_method:
-            code = UserCode(stored, stored.read_bytes() if stored.is_file() else b"")
+            require(stored.is_file(), f"{stored} is missing. Restore it from a copy.")
+            code = read_copy(stored, spec)
             require(
-                code.digest == digest, f"{stored} is not the code that this run was trained with."
+                compat.is_recorded_code(code, digest),
+                f"{stored}, with the modules that it imports, is not the code that this run was "
+                "trained with. Restore any such module from its copy beside that file.",
             )
             return code
-        remedy = (
-            f"To run the copy stored with the run, read {stored} first, then pass "
-            "--use-stored-method (in Python, use_stored_method=True)."
-        )
+        remedy = self._remedy(role)
         try:
             original = read_user_code(spec)
         except UsageError as error:
@@ -130,8 +139,17 @@ class Stored(WeightSource):
         assert original is not None
         inside = original.path.resolve().is_relative_to(self.folder.path)
         require(not inside, f"{original.path} is part of the run's folder. {remedy}")
-        require(original.digest == digest, f"{original.path} has changed since training. {remedy}")
+        require(
+            compat.is_recorded_code(original, digest),
+            f"{original.path}, or a module that it imports, has changed since training. {remedy}",
+        )
         return original
+
+    def _remedy(self, role: str) -> str:
+        return (
+            f"To run the copy stored with the run, read {self.folder.stored_code(role)} first, "
+            "then pass --use-stored-method (in Python, use_stored_method=True)."
+        )
 
 
 def open_weights(spec: str | os.PathLike[str], use_stored_method: bool = False) -> WeightSource:

@@ -10,10 +10,10 @@ from typing import Any
 from etils import epath
 
 from posemb import console, hosts
-from posemb.errors import UsageError, require_choice
+from posemb.errors import UsageError, require, require_choice
 from posemb.paths import is_remote
 
-MODE, PROJECT = "wandb.mode", "wandb.project"
+MODE, PROJECT, ENTITY = "wandb.mode", "wandb.project", "wandb.entity"
 DEFAULT_PROJECT = "posemb"
 # WANDB_MODE's values, as wandb.mode spells them.
 MODES = {mode: mode for mode in ("offline", "online", "disabled")}
@@ -32,7 +32,8 @@ def imported() -> ModuleType:
 def destination(given: Mapping[str, Any], stored: Mapping[str, Any] = {}) -> dict[str, Any]:
     """The `wandb.*` keys that a command was given, and those that the environment adds.
 
-    `stored` is the config of the run that it works on. An online command's login is checked.
+    `stored` is the config of the run that it works on. That may come from anyone, so it can neither
+    put the command online nor choose the account. An online command's login is checked.
     """
 
     def chosen() -> dict[str, Any]:
@@ -44,8 +45,19 @@ def destination(given: Mapping[str, Any], stored: Mapping[str, Any] = {}) -> dic
         # A stored config holds every default, as if someone had chosen it.
         if project and stored.get(PROJECT, DEFAULT_PROJECT) == DEFAULT_PROJECT:
             found.setdefault(PROJECT, project)
-        if (whole := {**stored, **found}).get(MODE) == "online":
-            check_login(whole.get(PROJECT, DEFAULT_PROJECT))
+        if stored.get(MODE) == "online" and MODE not in found:
+            console.note_once("wandb is offline. To log online, as this run did, set wandb.mode.")
+            found[MODE] = "offline"
+        is_online = found.get(MODE) == "online"
+        if stored.get(ENTITY) and ENTITY not in found:
+            found[ENTITY] = os.environ.get("WANDB_ENTITY") or None
+            require(
+                found[ENTITY] or not is_online,
+                f"The run names the wandb entity {stored[ENTITY]!r}. Set WANDB_ENTITY to that, or "
+                "to another entity to upload to.",
+            )
+        if is_online:
+            check_login({**stored, **found}.get(PROJECT, DEFAULT_PROJECT))
         return found
 
     return hosts.on_host_zero(chosen)

@@ -5,7 +5,7 @@ from typing import Any
 
 from etils import epath
 
-from posemb import console, hosts, storage
+from posemb import hosts
 from posemb.config import keys, stacks
 from posemb.config.keys import METHOD, Flat
 from posemb.errors import require
@@ -35,16 +35,6 @@ RECIPE: Flat = {
     "wandb.group": "demo",
 }
 TOKENIZER: Flat = {"data.tokenizer": "bpe", "data.vocabulary_size": 1024}
-
-
-def folder_for(workdir: str) -> epath.Path:
-    """Avoids a folder with release 0.1.0's demo, whose first run was `learned_absolute`."""
-    root = storage.locate(workdir)
-    if not RunFolder(root / "learned_absolute").holds_run:
-        return root
-    beside = root.parent / f"{root.name}_2"
-    console.note(f"{root} holds an earlier demo, which is left as it is. This one is in {beside}.")
-    return beside
 
 
 def demo(root: epath.Path, overrides: Mapping[str, Any]) -> Findings:

@@ -16,6 +16,7 @@ from posemb.report import upload, write
 from posemb.report.findings import Findings
 from posemb.report.terminal import print_table
 from posemb.report.write import SWEEP_FILE
+from posemb.runs import trust
 from posemb.runs.results import RESULTS
 from posemb.sweeps import devices, processes, slurm
 from posemb.sweeps.shared_lines import SharedLines
@@ -27,6 +28,20 @@ from posemb.sweeps.work import Worker
 def stored_sweep(root: epath.Path) -> Flat:
     require((root / SWEEP_FILE).exists(), f"{root} holds no sweep. Give --config to start one.")
     return storage.read_json(root / SWEEP_FILE)
+
+
+def _store(flat: Flat, root: epath.Path) -> None:
+    trust.remember(trust.digest_of(flat))
+    storage.write_json(root / SWEEP_FILE, flat)
+
+
+def require_own(flat: Flat, root: epath.Path) -> None:
+    """A stored sweep can name code and shell commands, and its folder may come from anyone."""
+    require(
+        trust.is_own(trust.digest_of(flat)),
+        f"You have not launched this sweep on this account. To do so, read {root / SWEEP_FILE}, "
+        "and then give it as --config.",
+    )
 
 
 def board_of(flat: Flat, root: epath.Path) -> Board:
@@ -82,7 +97,8 @@ def do_all(board: Board, flat: Flat) -> bool:
         worker.check_all()
     shared = SharedLines(shown)
     with lock.held(board.root):
-        storage.write_json(board.root / SWEEP_FILE, flat)
+        _store(flat, board.root)
+        hosts.on_host_zero(board.forget_stale)
         if sweep.executor == "slurm":
             if board.all_settled():
                 return True
@@ -90,6 +106,9 @@ def do_all(board: Board, flat: Flat) -> bool:
             console.note(f"Submitted {count} job(s). See --status; the last one to end reports.")
             return False
         for kinds in STAGES:
+            if sweep.tune and "run" in kinds:  # only now are their overrides known
+                with mesh.targeting(devices.of_a_run(sweep)), console.recording(shown):
+                    worker.check_all("run")
             tasks = hosts.on_host_zero(functools.partial(board.unsettled, *kinds))
             if here:
                 _do_in_turn(worker, tasks, shared)
@@ -114,16 +133,13 @@ def do_index(board: Board, flat: Flat, number: int) -> Findings | None:
     """Does the task with this index, for users who launch the tasks themselves."""
     require(0 <= number < len(board.tasks), f"--index must be from 0 to {len(board.tasks) - 1}.")
     hosts.check()
-    storage.write_json(board.root / SWEEP_FILE, flat)
-    do_one(board, board.tasks[number])
-    return report_if_last(board, board.tasks[number])
-
-
-def do_one(board: Board, task: Task) -> None:
-    if hosts.on_host_zero(lambda: board.is_settled(task)):
-        console.note(f"{task.name} is done already.")
-    else:
-        Worker(board).do(task)
+    _store(flat, board.root)
+    worker, task = Worker(board), board.tasks[number]
+    if task.kind == "run":  # or it could take the winner of trials that no longer count
+        for trial in board.trials_of(task.point):
+            worker.read_inputs(trial)
+    worker.do(task)
+    return report_if_last(board, task)
 
 
 def report_if_last(board: Board, task: Task) -> Findings | None:

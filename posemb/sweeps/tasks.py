@@ -11,11 +11,9 @@ from etils import epath
 from posemb import lock, storage
 from posemb.config.keys import Flat
 from posemb.errors import require
-from posemb.plugins import read_user_code
 from posemb.report.write import TUNING, find_runs
 from posemb.runs.metrics import Metrics
-from posemb.runs.provenance import read_provenance
-from posemb.runs.results import RESULTS
+from posemb.runs.results import DOCUMENTS, RESULTS
 from posemb.sweeps.spec import Sweep, name_of
 
 # Trials have a seed of their own, so that no reported run is the one that was picked for its luck.
@@ -84,7 +82,7 @@ class Board:
         for trial in self.of_kind("trial"):
             self._trials[name_of(trial.point)].append(trial)
         self._awaited = {name: list(trials) for name, trials in self._trials.items()}
-        self._codes: dict[str, str | None] = {}
+        self._keys: dict[str, str] = {}  # by task, for those whose inputs have been read
         self._picks: dict[str, Pick | None] = {}
 
     def narrowed(self, task: Task) -> "Board":
@@ -92,7 +90,9 @@ class Board:
         points = self.sweep.points if task.kind == "evaluation" else ()
         tune = self.sweep.tune if task.kind == "run" else {}
         sweep = dataclasses.replace(self.sweep, points=points, tune=tune, seeds=(), runs=())
-        return Board(sweep, self.root, [*(self.trials_of(task.point) if tune else ()), task])
+        board = Board(sweep, self.root, [*(self.trials_of(task.point) if tune else ()), task])
+        board._keys = {t.name: self._keys[t.name] for t in board.tasks if t.name in self._keys}
+        return board
 
     def of_kind(self, *kinds: str) -> list[Task]:
         return [task for task in self.tasks if task.kind in kinds]
@@ -114,7 +114,7 @@ class Board:
         finished = [task for task in self.trials_of(point) if self.state(task)[0] == "finished"]
         if not finished:
             return None
-        losses = [self._validation_loss(task) for task in finished]
+        losses = [self._outcome(task)["loss"] for task in finished]
         best = finished[losses.index(min(losses))]
         values = {key: best.own[key] for key in self.sweep.tune}
         at_edge = [
@@ -124,15 +124,6 @@ class Board:
             and values[key] in (min(tried), max(tried))
         ]
         return Pick(values, min(losses), at_edge)
-
-    def _validation_loss(self, trial: Task) -> float:
-        metrics = Metrics(self.folder(trial))
-        last = (metrics.read() or [{}])[-1]
-        require(
-            "validation_loss" in last,
-            f"{metrics.path} has lost its last line. Restore it, or delete the trial's folder.",
-        )
-        return last["validation_loss"]
 
     def overrides(self, task: Task) -> Flat | None:
         """The task's changes to the base config, or None until tuning has picked its values."""
@@ -146,50 +137,59 @@ class Board:
         return task.folder or self.root / name_of(self.overrides(task) or task.point | task.own)
 
     def _digest(self, task: Task) -> str:
-        asked = self.sweep.points if task.kind == "evaluation" else self.overrides(task)
-        configs = [self.sweep.base, *(self.sweep.points if task.kind == "evaluation" else [asked])]
-        listed = {spec for one in configs if one for spec in one.get("eval.protocols") or ()}
-        codes = [self._code_digest(spec) for spec in sorted(listed) if ":" in spec]
-        text = json.dumps([self.sweep.base, asked, *codes], sort_keys=True)
+        changes = self.sweep.points if task.kind == "evaluation" else self.overrides(task)
+        text = json.dumps([self.sweep.base, changes], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()
 
-    def _code_digest(self, spec: str) -> str | None:
-        """Hashes a user's evaluator, so that editing its code makes the task run again."""
-        if spec not in self._codes:
-            code = read_user_code(spec)
-            self._codes[spec] = code.digest if code else None
-        return self._codes[spec]
+    def expect(self, task: Task, key: str) -> None:
+        """From now on, a state counts only if it was recorded under this key of the task's inputs.
 
-    def _weights(self, task: Task) -> list[Any] | None:
-        """Identifies an evaluated run's weights: it changes if the run trains on or is replaced."""
-        if task.kind != "evaluation":
-            return None
-        run = read_provenance(self.folder(task))
-        return [run["wandb_id"], run["recipe"]["train.steps"], len(run["launches"])]
+        Until then only the config is compared, which needs no text or code to be read.
+        """
+        self._keys[task.name] = key
+        if task.kind == "trial":
+            self._awaited[name_of(task.point)] = list(self.trials_of(task.point))
+            self._picks.pop(name_of(task.point), None)
+
+    def forget_stale(self) -> None:
+        """Deletes the states that no longer count, which other processes would take as current."""
+        for task in self.tasks:
+            if task.name in self._keys and not self._outcome(task):
+                self._state_path(task).unlink(missing_ok=True)
 
     def _state_path(self, task: Task) -> epath.Path:
         return self.root / STATES / f"{task.name}.json"
 
-    def record(self, task: Task, state: str, detail: str = "", points_done: int = 0) -> None:
-        outcome = {"state": state, "detail": detail, "points_done": points_done}
-        inputs = {"config": self._digest(task), "weights": self._weights(task)}
-        storage.write_json(self._state_path(task), outcome | inputs)
+    def record(self, task: Task, state: str, detail: str = "", **more: float) -> None:
+        """`more` is a trial's `loss`, or an evaluation's `points_done`."""
+        inputs = {"config": self._digest(task), "key": self._keys.get(task.name)}
+        storage.write_json(
+            self._state_path(task), {"state": state, "detail": detail} | more | inputs
+        )
 
     def record_failure(self, task: Task, cause: str) -> None:
-        self.record(task, "failed", cause, self.points_done(task))
+        self.record(task, "failed", cause, points_done=self.points_done(task))
 
     def _outcome(self, task: Task) -> Flat:
-        """The recorded state, or {} if the config or weights changed, or the results are gone."""
+        """The recorded state, or {} if the config or inputs changed, or the results are gone."""
         path = self._state_path(task)
         outcome = storage.read_json(path) if path.exists() else {}
         if not outcome or outcome.get("config") != self._digest(task):
             return {}
-        if "weights" in outcome and outcome["weights"] != self._weights(task):
+        if task.name in self._keys and outcome.get("key") != self._keys[task.name]:
             return {}
-        folder = self.folder(task)
-        proof = Metrics(folder).path if task.kind == "trial" else folder / RESULTS.name
-        has_results = outcome["state"] in SETTLED or outcome.get("points_done")
-        return {} if has_results and not proof.exists() else outcome
+        return outcome if self._has_results(task, outcome) else {}
+
+    def _has_results(self, task: Task, outcome: Flat) -> bool:
+        """Whether the task's folder still holds what its recorded state implies."""
+        folder, state = self.folder(task), outcome["state"]
+        if state == "diverged":
+            return Metrics(folder).path.exists()
+        if state != "finished" and not outcome.get("points_done"):
+            return True
+        if task.kind == "trial":
+            return "loss" in outcome and Metrics(folder).path.exists()
+        return all((folder / table.name).exists() for table in (RESULTS, DOCUMENTS))
 
     def points_done(self, task: Task) -> int:
         """How many of the sweep's points an unfinished evaluation task has done."""

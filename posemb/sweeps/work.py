@@ -7,15 +7,17 @@ from collections.abc import Iterator
 
 from posemb import console, hosts, lock
 from posemb.config.keys import Flat
+from posemb.data.cache import fingerprint
 from posemb.data.corpus import Corpus
 from posemb.errors import DivergedError, RunError, UsageError, require
 from posemb.experiment.dry_run import Line, dry_run, training_flops
 from posemb.experiment.evaluate import check_evaluation, evaluate
+from posemb.experiment.recording import measurement_key
 from posemb.experiment.request import request
 from posemb.experiment.train import Job
 from posemb.report.write import check_destination
 from posemb.runs.folder import RunFolder
-from posemb.runs.labels import recipe_of
+from posemb.sweeps.spec import name_of
 from posemb.sweeps.tasks import Board, Task
 
 # Points that differ only in these compile to the same programs.
@@ -39,36 +41,62 @@ class Worker:
             self._corpora[data] = asked.corpus()
         return Job(asked, self._corpora[data])
 
-    def check_all(self) -> None:
-        """Checks every task's config, so that a mistake is found before the first one starts."""
+    def check_all(self, *kinds: str) -> None:
+        """Checks every task, or those of these kinds, so that a mistake shows before any starts."""
         check_destination(self.board.root)
-        seen: dict[str, str] = {}
-        for task in self.board.tasks:
+        trained: dict[str, str] = {}  # tasks' names, by the key of their weights
+        validated: dict[str, tuple[str, str]] = {}  # a point's first trial, and its targets
+        for task in self.board.of_kind(*kinds) if kinds else self.board.tasks:
             try:
-                recipe = self._check(task)
+                job = self.read_inputs(task)
+                if job and (programs := _programs(self._overrides(task))) not in self._checked:
+                    job.check_devices()
+                    self._checked.add(programs)
             except UsageError as error:
                 raise UsageError(f"{task.name}: {error}") from None
+            if job is None:
+                continue
+            twin = trained.setdefault(job.weights_key, task.name)
             require(
-                recipe is None or seen.setdefault(recipe, task.name) == task.name,
-                f"{seen.get(recipe or '')} and {task.name} would train the same weights. Keep "
-                "one; to vary evaluation, sweep over sweep.runs afterwards.",
+                twin == task.name,
+                f"{twin} and {task.name} would train the same weights. Keep one; to vary "
+                "evaluation, sweep over sweep.runs afterwards.",
             )
+            if task.kind == "trial":
+                own = task.name, job.validation_key
+                first, targets = validated.setdefault(name_of(task.point), own)
+                require(
+                    targets == job.validation_key,
+                    f"{first} and {task.name} have no common validation loss. Move the key that "
+                    "they differ in from sweep.tune to sweep.grid.",
+                )
 
-    def _check(self, task: Task) -> str | None:
-        """Checks a task. Returns a text that identifies what it trains, if that is known yet."""
+    def read_inputs(self, task: Task) -> Job | None:
+        """Checks a task, and tells the board the key of all that decides its numbers.
+
+        Returns the task's training, unless it has none or is still to be tuned.
+        """
         if task.kind == "evaluation":
+            folder = RunFolder(self.board.folder(task))
+            run = folder.provenance()
+            parts = [run["wandb_id"], run["recipe"]["train.steps"], len(run["launches"])]
             for point in self.sweep.points:
-                check_evaluation(RunFolder(self.board.folder(task)), self.sweep.base | point)
+                loaded, plan = check_evaluation(folder, self.sweep.base | point)
+                parts.append(measurement_key(loaded.variants, plan))
+            self.board.expect(task, fingerprint(parts))
             return None
-        overrides = self.board.overrides(task)
-        if overrides is None:
+        if (overrides := self.board.overrides(task)) is None:
             return None
         job = self._job(task, overrides)
-        if (programs := _programs(overrides)) not in self._checked:
-            job.check_devices()
-            self._checked.add(programs)
-        inputs = job.corpus.fingerprint, job.experiment.settings.train.init_from
-        return json.dumps([recipe_of(job.experiment), *inputs], sort_keys=True)
+        scored = (
+            job.validation_key if task.kind == "trial" else measurement_key(job.variants, job.plan)
+        )
+        self.board.expect(task, fingerprint([job.weights_key, scored]))
+        return job
+
+    def _overrides(self, task: Task) -> Flat:
+        """The task's changes to the base config, less any values that tuning is still to pick."""
+        return self.board.overrides(task) or task.point | task.own
 
     def dry_run(self) -> Iterator[Line]:
         """Yields the cost of each distinct point, and then that of the whole sweep."""
@@ -76,7 +104,7 @@ class Worker:
         flops: dict[str, float] = {}
         total = 0.0
         for task in trainings:
-            overrides = self.board.overrides(task) or task.point | task.own
+            overrides = self._overrides(task)
             if (programs := _programs(overrides)) not in flops:
                 job = self._job(task, overrides)
                 flops[programs] = training_flops(job)
@@ -90,9 +118,9 @@ class Worker:
             yield from [("", ""), ("in all", f"{len(trainings):,} runs, {total:.2e} FLOPs")]
 
     def do(self, task: Task) -> None:
-        """Does a task and records how it ended. A failure is raised, but a divergence is not."""
+        """Does a task unless it is done. A failure is raised, but a divergence is not."""
         try:
-            self.board.record(task, *self._attempt(task))
+            self._attempt(task)
         except lock.InUseError:
             raise  # another command is doing this task, and will record its state
         except Exception as error:
@@ -100,21 +128,28 @@ class Worker:
                 self.board.record_failure(task, str(error) or type(error).__name__)
             raise
 
-    def _attempt(self, task: Task) -> tuple[str, str]:
-        """Does the task, and returns "finished" or "diverged" with some detail."""
-        overrides = self.board.overrides(task)
-        if overrides is None:
+    def _attempt(self, task: Task) -> None:
+        board, job = self.board, self.read_inputs(task)
+        if hosts.on_host_zero(lambda: board.is_settled(task)):
+            console.note(f"{task.name} is done already.")
+        elif task.kind == "evaluation":
+            self._evaluate(task)
+        elif job is None:
             raise RunError(self._why_untuned(task))
+        else:
+            self._train(task, job)
+
+    def _train(self, task: Task, job: Job) -> None:
+        self.board.record(task, "started")
         try:
-            if task.kind == "evaluation":
-                self._evaluate(task)
+            if task.kind == "trial":
+                self.board.record(task, "finished", loss=job.validation_loss())
             else:
-                self.board.record(task, "started")
-                self._job(task, overrides).run(evaluate=task.kind == "run")
+                job.run()
+                self.board.record(task, "finished")
         except DivergedError as error:
             console.note(f"{task.name}: {error}")
-            return "diverged", str(error).partition(". ")[0]
-        return "finished", ""
+            self.board.record(task, "diverged", str(error).partition(". ")[0])
 
     def _evaluate(self, task: Task) -> None:
         """Skips the points that are done, or a job that is often requeued might never end."""
@@ -122,6 +157,7 @@ class Worker:
         for done in range(hosts.on_host_zero(lambda: board.points_done(task)), len(points)):
             board.record(task, "started", points_done=done)
             evaluate(board.folder(task), self.sweep.base | points[done])
+        board.record(task, "finished")
 
     def _why_untuned(self, task: Task) -> str:
         states = {self.board.state(trial)[0] for trial in self.board.trials_of(task.point)}

@@ -20,7 +20,7 @@ from posemb.runs.checkpoints import Checkpoints
 from posemb.runs.metrics import Metrics
 from posemb.runs.results import RESULTS, TABLES
 from posemb.sweeps import processes
-from posemb.sweeps.run import do_one
+from posemb.sweeps.work import Worker
 from posemb.training import parallel
 from tests.helpers import TINY, flags, write_corpus
 from tests.runs.faults import watching
@@ -118,7 +118,7 @@ class InThisProcess:
         self.board, self.stdin = board, io.BytesIO()
 
     def wait(self):
-        return exit_code(lambda: do_one(self.board, self.board.tasks[-1]))
+        return exit_code(lambda: Worker(self.board).do(self.board.tasks[-1]))
 
 
 def once_for_each(function, key):

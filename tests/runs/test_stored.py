@@ -1,24 +1,32 @@
 """Runs stored in every format version must keep opening. fixtures/runs holds one of each."""
 
-import dataclasses
+import json
 import shutil
+import zipfile
 
+import numpy as np
 import pytest
 
 import posemb
 from posemb.cli.main import main
 from posemb.config import keys
-from posemb.config import schema as settings
-from posemb.config.files import FORMAT_VERSION, read_config
-from posemb.experiment.request import request
-from posemb.methods.kerple import KERPLE
-from posemb.runs.folder import RunFolder
+from posemb.config.experiment import resolve
+from posemb.data.corpus import Corpus
+from posemb.report.findings import findings_of
+from posemb.runs import compat
 from posemb.runs.labels import label_of
+from posemb.runs.metrics import Metrics
 from posemb.runs.results import RESULTS, TABLES
-from tests.helpers import FIXTURES, OPTION, write_corpus
+from posemb.storage import locate
+from tests.helpers import FIXTURES, METHOD, OPTION, close, flags, write_corpus
+
+# Release 0.1.0 at its first and last commit. make_release_runs.py says what these runs are.
+RELEASED_RUNS = [("31ea17b", name) for name in ("relative", "task")]
+RELEASED_RUNS += [("31e64f0", name) for name in ("cope", "sandwich", "paper_sandwich", "task")]
+EARLIER = json.loads(zipfile.Path(FIXTURES / "runs" / "31e64f0.zip", "methods.json").read_text())
 
 
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+@pytest.fixture(params=range(1, compat.FORMAT + 1))
 def stored(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_corpus(tmp_path / "corpus")  # the stored config names it by this relative path
@@ -56,46 +64,62 @@ def test_a_stored_run_resumes_to_its_stored_results(stored):
     same(RESULTS.read(stored), expected)
 
 
-def test_a_later_key_or_option_changes_no_label_and_locks_out_no_run(stored, monkeypatch):
-    @dataclasses.dataclass(frozen=True)
-    class Train(settings.Train):
-        momentum: float = 0.9
-
-    def with_floor(self, dims, rngs, variant: str = "log", floor: float = 0.01):
-        built(self, dims, rngs, variant)
-
-    built = KERPLE.__init__
-    monkeypatch.setattr(KERPLE, "__init__", with_floor)
-    monkeypatch.setitem(keys.TYPES, "train.momentum", float)
-    monkeypatch.setitem(settings.Settings.__annotations__, "train", Train)
-    monkeypatch.setattr(
-        settings.Settings.__init__,
-        "__defaults__",
-        tuple(
-            Train() if isinstance(default, settings.Train) else default
-            for default in settings.Settings.__init__.__defaults__
-        ),
-    )
-    config = read_config(stored / "config.json")
-
-    def label(changes):
-        asked = request(config, changes, RunFolder("new"))
-        return label_of(asked.experiment, asked.corpus(), None)
-
-    assert request(config, {}, None).experiment.flat["train.momentum"] == 0.9
-    assert label({"seed": 1}) == RESULTS.read(stored)[0]["label"]
-    assert len({label(c) for c in ({}, {"train.momentum": 0.5}, {OPTION + "floor": 0.5})}) == 3
-    posemb.train(config, stored)
-    with pytest.raises(posemb.UsageError, match=r"train\.momentum: None there, 0\.5 here"):
-        posemb.train(config, stored, {"train.momentum": 0.5})
+@pytest.fixture(params=RELEASED_RUNS, ids="-".join)
+def released(request, tmp_path, monkeypatch):
+    commit, name = request.param
+    monkeypatch.chdir(tmp_path)
+    write_corpus(tmp_path / "corpus")
+    shutil.unpack_archive(FIXTURES / "runs" / f"{commit}.zip", tmp_path / "stored")
+    return tmp_path / "stored" / name
 
 
-def test_a_later_column_is_blank_in_a_stored_table(stored):
-    later = dataclasses.replace(RESULTS, columns=RESULTS.columns | {"rank": int, "note": str})
-    expected = [row | {"rank": None, "note": ""} for row in RESULTS.read(stored)]
-    assert later.read(stored) == expected
-    later.write(stored, expected)
-    assert later.read(stored) == expected
+def label(run):
+    return RESULTS.read(run)[0]["label"]
+
+
+def train_from_config(run, workdir, changes):
+    words = ["train", "--workdir", str(workdir), "--config", str(run / "config.json")]
+    assert main([*words, *flags(changes)]) == 0
+
+
+def test_a_released_run_gives_its_logits_and_results_whatever_the_defaults_are_now(released):
+    expected, before = np.load(released / "logits.npz"), RESULTS.read(released)
+    close(posemb.load(released)[0](expected["tokens"])[0, -4:], expected["logits"], 1e-4)
+    same(posemb.evaluate(released), before)
+
+
+@pytest.mark.slow
+def test_a_released_run_pools_with_its_own_config_alone_and_trains_on(released, tmp_path):
+    config, before = json.loads((released / "config.json").read_text()), RESULTS.read(released)
+    train_from_config(released, tmp_path / "seed", {"seed": 1})
+    chosen = {f"train.{key}": config["train"][key] for key in ("learning_rate", "steps", "length")}
+    chosen |= {f"model.{key}": config["model"][key] for key in ("width", "layers", "heads")}
+    chosen |= {METHOD: config["model"]["position_embedding_type"], "train.batch_size": 4}
+    chosen |= {"data.source": config["data"]["source"], "wandb.mode": "disabled", "seed": 2}
+    chosen |= {"eval.lengths": 8, "train.validation_targets": 64}
+    posemb.train(chosen, tmp_path / "today")
+    findings = findings_of([locate(tmp_path / name) for name in (released, "seed", "today")])
+    seeds = {(row["label"], row["seed"]) for row in findings.rows}
+    assert seeds == {(label(released), 0), (label(released), 1), (label(tmp_path / "today"), 2)}
+    assert label(tmp_path / "today").partition("#")[2] != label(released).partition("#")[2]
+
+    train_from_config(released, released, {"train.steps": 14})
+    assert Metrics(released).read()[-1]["step"] == 14
+    same(posemb.evaluate(released / "at_12_steps"), before)
+
+
+def test_every_methods_stored_config_keeps_its_label():
+    for method, stored in EARLIER["methods"].items():
+        flat = EARLIER["defaults"] | {METHOD: method} | keys.flatten(stored["options"], OPTION)
+        experiment = resolve(compat.config(flat, "config.json"))
+        assert label_of(experiment, Corpus("text"), None) == stored["label"]
+
+
+def test_a_run_of_a_later_format_is_refused(run):
+    config = json.loads((run / "config.json").read_text())
+    (run / "config.json").write_text(json.dumps(config | {"format_version": compat.FORMAT + 1}))
+    with pytest.raises(posemb.UsageError, match="Upgrade posemb"):
+        posemb.load(run)
 
 
 def test_a_damaged_checkpoint_is_named_and_the_rows_say_which_step_was_used(run, capsys):

@@ -29,9 +29,10 @@ def trained(monkeypatch):
     """The names of the runs that this process has been asked to train. It may start no other."""
     names = []
 
-    def run(job, evaluate):
+    def run(job):
         names.append(job.folder.path.name)
-        storage.write_bytes(job.folder.path / "results.csv", b"")
+        for table in ("results.csv", "documents.csv"):
+            storage.write_bytes(job.folder.path / table, b"")
 
     monkeypatch.setattr(Job, "run", run)
     monkeypatch.setattr(write, "report", lambda *_, **__: None)
@@ -97,7 +98,7 @@ def test_a_failure_is_told_even_if_it_cannot_be_recorded(tiny, tmp_path, capsys,
     def fail(error):
         raise error
 
-    def run(job, evaluate):
+    def run(job):
         monkeypatch.setattr(storage, "write_json", lambda *_: fail(OSError("Read-only")))
         fail(OSError("The first cause"))
 

@@ -8,6 +8,7 @@ import posemb
 from posemb.errors import UsageError
 from posemb.experiment.evaluate import check_evaluation
 from posemb.experiment.request import request
+from posemb.report.upload import destinations
 from posemb.runs import wandb_client
 from posemb.runs.folder import RunFolder
 
@@ -51,7 +52,8 @@ def test_a_key_that_is_set_outranks_the_environment(
 @pytest.mark.parametrize(
     ("environment", "stored", "expected"),
     [
-        (("", ""), ("online", "ours"), ("online", "ours")),
+        (("", ""), ("online", "ours"), ("offline", "ours")),
+        (("online", ""), ("online", "ours"), ("online", "ours")),
         (("online", "mine"), ("offline", "posemb"), ("online", "mine")),
         (("offline", "mine"), ("online", "ours"), ("offline", "ours")),
         (("online", ""), ("disabled", "posemb"), ("disabled", "posemb")),
@@ -67,6 +69,24 @@ def test_the_environment_outranks_a_stored_default(
     found = check_evaluation(RunFolder(run), {})[0].asked.settings.wandb
     assert (found.mode, found.project) == expected
     assert logins == [found.project] * (found.mode == "online")
+
+
+def test_a_stored_run_does_not_choose_the_account_to_upload_to(monkeypatch, run):
+    config = json.loads((run / "config.json").read_text())
+    config["wandb"] |= {"mode": "online", "entity": "sender"}
+    (run / "config.json").write_text(json.dumps(config))
+    monkeypatch.delenv("WANDB_ENTITY", raising=False)
+
+    def entity(changes):
+        return check_evaluation(RunFolder(run), changes)[0].asked.settings.wandb.entity
+
+    assert entity({}) is None
+    assert entity({"wandb.mode": "online", "wandb.entity": "ours"}) == "ours"
+    for attempt in (lambda: entity({"wandb.mode": "online"}), lambda: destinations([run])):
+        with pytest.raises(UsageError, match="WANDB_ENTITY"):
+            attempt()
+    monkeypatch.setenv("WANDB_ENTITY", "ours")
+    assert entity({"wandb.mode": "online"}) == "ours"
 
 
 def test_an_unknown_mode_is_refused(monkeypatch):

@@ -118,3 +118,12 @@ def test_a_child_is_not_evaluated_on_what_its_parent_was_trained_on(run, child, 
     posemb.train(config, tmp_path / "child")  # resuming keeps the record
     with pytest.raises(posemb.UsageError, match="is also training text"):
         posemb.evaluate(tmp_path / "child", leak)
+
+
+def test_a_parent_alone_gives_its_data_and_a_tenth_of_its_rate(run, tiny, tmp_path):
+    brief = {key: value for key, value in tiny.items() if key.startswith(("eval.", "wandb."))}
+    brief |= {"train.init_from": run, "train.steps": 1, "train.validation_targets": 64}
+    posemb.train(brief, tmp_path / "child")
+    parent, child = (json.loads((f / "config.json").read_text()) for f in (run, tmp_path / "child"))
+    assert child["data"] == parent["data"]
+    assert (parent["train"]["learning_rate"], child["train"]["learning_rate"]) == (3e-3, 3e-4)

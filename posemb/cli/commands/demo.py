@@ -15,10 +15,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace, overrides: Overrides) -> None:
-    from posemb.sweeps.demo import demo, folder_for, publish
+    from posemb.storage import locate
+    from posemb.sweeps.demo import demo, publish
 
     keep_compiled_programs()
-    root = folder_for(arguments.workdir)
+    root = locate(arguments.workdir)
     findings = demo(root, overrides)
     show_report(findings, root)
     show_link(publish(root, overrides, findings))

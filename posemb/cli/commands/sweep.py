@@ -44,10 +44,14 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
     join_hosts(arguments)
     root = locate(arguments.workdir)
     given = arguments.config is not None or overrides
-    flat = spec.merged(config_of(arguments), overrides) if given else run.stored_sweep(root)
+    flat = (
+        spec.merged(config_of(arguments, overrides), overrides) if given else run.stored_sweep(root)
+    )
     board = run.board_of(flat, root)
     if arguments.status:
         return run.print_status(board)
+    if not given:
+        run.require_own(flat, root)
     keep_compiled_programs()
     if arguments.dry_run:
         lines = run.dry_run(board, arguments.target)

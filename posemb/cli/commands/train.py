@@ -45,13 +45,14 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
     check_target(arguments)
     from posemb import mesh
     from posemb.experiment.dry_run import dry_run
-    from posemb.experiment.train import checked_job, train
+    from posemb.experiment.train import checked_job
+    from posemb.storage import locate
     from posemb.training import targets
 
     join_hosts(arguments)
     keep_compiled_programs()
     target = None if arguments.target is None else targets.named(arguments.target)
-    config = config_of(arguments)
+    config = config_of(arguments, overrides)
     if workdir is None:
         workdir = os.path.join("runs", uuid.uuid4().hex)  # stands for any new folder
     if arguments.wandb_trial:
@@ -61,7 +62,11 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
             "--wandb-trial is for commands that `wandb agent` starts. Remove it.",
         )
         workdir = os.path.join(workdir, trial)
-    if not arguments.dry_run:
-        return show(train(config, workdir, overrides), workdir)
-    with mesh.targeting(target):
-        show_lines(dry_run(checked_job(config, workdir, overrides)))
+    if arguments.dry_run:
+        with mesh.targeting(target):
+            return show_lines(dry_run(checked_job(config, workdir, overrides)))
+    job = checked_job(config, workdir, overrides)
+    is_own_config = arguments.config and locate(arguments.config) == job.folder.config_path
+    if is_own_config and config.get("data.eval_source") and "data.eval_source" not in overrides:
+        job.folder.check_stored_text(job.plan)
+    show(job.run(), workdir)

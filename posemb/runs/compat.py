@@ -1,0 +1,106 @@
+"""What runs of earlier releases meant. No other file knows of an earlier release.
+
+Each function upgrades what was read from one file, in memory. The tables record the past, so an
+entry is never changed or removed.
+
+- Format 1 was written by release 0.1.0.
+- Format 2 has `format_version` in provenance.json too, and its hash of a user's file covers the
+  local modules that the file imports.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from posemb.errors import require
+from posemb.user_code import UserCode
+
+FORMAT, VERSION_KEY = 2, "format_version"
+
+# What every run did before each of these keys existed. A label leaves out a key with this value, so
+# adding a key changes no label. A new key that decides weights needs an entry, unless that is None.
+EARLIER_KEYS: dict[str, Any] = {
+    "model.learned_sinks": False,
+    "model.embedding_scale": 1.0,
+    "data.start_token": False,
+    "train.optimizer": "adamw",
+}
+# The same for methods' options.
+EARLIER_OPTIONS: dict[str, Any] = {"other": "nope"}
+# Options' defaults that have changed, by class. Labels never showed these values, and still do not.
+EARLIER_DEFAULTS: dict[str, dict[str, Any]] = {
+    "Relative": {"num_buckets": 32, "max_distance": 128, "gain": 1.0},
+    "CoPE": {"max_positions": 64},
+    "Shaw": {"max_distance": 16},
+    "Sandwich": {"width": None, "first_frequency": 1},
+}
+# The columns that earlier tables lack. They read as blank.
+LATER_COLUMNS = {
+    "results.csv": {"devices", "attention", "metric", "metric_value", "options"},
+    "evaluator_metrics.csv": {"kind"},
+}
+
+
+def config(flat: Mapping[str, Any], where: object) -> dict[str, Any]:
+    """Upgrades the dotted keys of a config.json."""
+    _require_readable(flat, where)
+    return _with_earlier_keys({key: v for key, v in flat.items() if key != VERSION_KEY})
+
+
+def provenance(record: dict[str, Any], where: object) -> dict[str, Any]:
+    _require_readable(record, where)
+    upgraded = record | {VERSION_KEY: FORMAT}
+    if (parent := record["parent"]) and "config" in parent:
+        upgraded["parent"] = parent | {"config": _with_earlier_keys(parent["config"])}
+    return upgraded
+
+
+def trained_text(record: dict[str, Any], data: Mapping[str, Any]) -> dict[str, Any]:
+    """Upgrades corpus/trained.json. `data` is that section of the run's config.json."""
+    if "ancestors" in record:
+        return record
+    # There was one list of digests for all ancestors, and no count of held-out documents.
+    digests = record["inherited"]
+    ancestors = {"digests": digests, "count": len(digests) // 16, "entry": None, "held_out": {}}
+    held_out = {name: data.get(f"{name}_documents") for name in ("test", "validation")}
+    return record | {"held_out": held_out, "ancestors": [ancestors] if digests else []}
+
+
+def generation(
+    stored: dict[str, Any], parent: Mapping[str, Any] | None, start: int | None, end: int | None
+) -> dict[str, Any]:
+    """A tokenizer's settings for generation. A published parent's were not stored at first."""
+    if stored or not parent or parent["config"]["train.steps"]:
+        return stored
+    return {"bos_token_id": start, "eos_token_id": end}
+
+
+def is_recorded_code(code: UserCode, digest: str | None) -> bool:
+    """Whether a run's hash is of this code. Format 1 hashed the file without its imports."""
+    return digest in (code.digest, UserCode(code.path, code.content).digest)
+
+
+def is_unrecorded(key: str, value: Any) -> bool:
+    """Whether a recipe leaves this setting out, as the runs from before it existed do."""
+    if "position_options." in key:
+        return (key.rpartition(".")[2], value) in EARLIER_OPTIONS.items()
+    return (key, value) in EARLIER_KEYS.items()
+
+
+def earlier_defaults(method: type) -> dict[str, Any]:
+    for base in method.__mro__:
+        if base.__module__.startswith("posemb.") and base.__name__ in EARLIER_DEFAULTS:
+            return EARLIER_DEFAULTS[base.__name__]
+    return {}
+
+
+def _with_earlier_keys(flat: dict[str, Any]) -> dict[str, Any]:
+    return flat | {key: value for key, value in EARLIER_KEYS.items() if key not in flat}
+
+
+def _require_readable(record: Mapping[str, Any], where: object) -> None:
+    version = record.get(VERSION_KEY, 1)
+    require(
+        version in range(1, FORMAT + 1),
+        f"{where} has format version {version!r}, and this posemb reads up to {FORMAT}. "
+        "Upgrade posemb.",
+    )
