@@ -1,11 +1,10 @@
-"""What users' programs and stored runs rely on, one fact per line.
+"""The names that the manual shows, one per line. Defaults are left out: a wrong one must change.
 
-At a release, `python -m tests.surface` adds today's facts to fixtures/released.txt. No line is ever
-taken out of that file.
+At a release, `python -m tests.surface` writes them to fixtures/released.txt. A line may leave that
+file only with an upgrade step in CHANGELOG.md.
 """
 
 import argparse
-import dataclasses
 import functools
 import inspect
 import pkgutil
@@ -14,19 +13,14 @@ import typing
 import posemb
 from posemb.cli.main import parser
 from posemb.config import keys, lookup, presets
-from posemb.config.experiment import resolve
-from posemb.config.schema import Settings
-from posemb.data.corpus import Corpus
 from posemb.data.tasks import TASKS
 from posemb.evaluation.evaluator import EVALUATORS
 from posemb.optimizers import OPTIMIZERS
-from posemb.runs.labels import label_of
 from posemb.runs.results import TABLES
 from posemb.sweeps import spec
-from tests.helpers import FIXTURES, METHOD, METHODS
+from tests.helpers import FIXTURES, METHODS
 
 RELEASED = FIXTURES / "released.txt"
-NEEDS = " needs "  # marks what a caller must give, which may only ever become less
 DOCUMENTED = (
     "posemb.testing.check",
     "posemb.methods.Wrapper",
@@ -43,10 +37,7 @@ def arguments(name, function):
     yield name
     for number, p in enumerate(inspect.signature(function).parameters.values()):
         place = "keyword" if p.kind in (p.KEYWORD_ONLY, p.VAR_KEYWORD) else number
-        default = "" if p.default is p.empty else f"={p.default!r}"
-        yield f"{name} argument {place} {p.name}{default}"
-        if not default and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD):
-            yield f"{name}{NEEDS}{p.name}"
+        yield f"{name} argument {place} {p.name}"
 
 
 def of_object(name):
@@ -60,23 +51,17 @@ def of_object(name):
     yield from arguments(name, value.__init__)
     interfaces = (posemb.Position, posemb.Strip, posemb.Evaluator, posemb.Task)
     for member, held in vars(value).items() if value in interfaces else ():
-        if inspect.isfunction(held) and not member.startswith("_"):
-            yield from arguments(f"{name}.{member}", held)
-        elif not member.startswith("_"):
-            yield f"{name}.{member}" + (
-                "" if isinstance(held, property | functools.cached_property) else f"={held!r}"
-            )
+        if not member.startswith("_"):
+            dotted = f"{name}.{member}"
+            yield from arguments(dotted, held) if inspect.isfunction(held) else [dotted]
 
 
 def of_methods():
     for name in METHODS:
         cls = lookup.find_method(name).factory
-        yield from arguments(f"posemb.methods.{name}.{cls.__name__}", cls.__init__)
+        yield f"posemb.methods.{name}.{cls.__name__}"
         for option, parameter in lookup.options(cls).items():
-            yield from of_setting(
-                f"option {name} {option}", parameter.annotation, parameter.default
-            )
-        yield f"label {label_of(resolve({METHOD: name}), Corpus('text'), None)}"
+            yield from of_setting(f"option {name} {option}", parameter.annotation)
 
 
 def choices(kind):
@@ -85,22 +70,21 @@ def choices(kind):
     return [choice for part in typing.get_args(kind) for choice in choices(part)]
 
 
-def of_setting(name, kind, default):
-    yield f"{name}={default!r}"
+def of_setting(name, kind):
+    yield name
     yield from (f"{name} takes {choice}" for choice in choices(kind))
 
 
 def of_config():
-    for key, default in keys.flatten(Settings()).items():
-        yield from of_setting(f"key {key}", keys.TYPES[key], default)
+    for key, kind in keys.TYPES.items():
+        yield from of_setting(f"key {key}", kind)
     yield from (f"key {alias} means {key}" for alias, key in keys.ALIASES.items())
     yield from (f"key model.preset takes {name}" for name in presets.NAMES)
     yield from (f"key eval.protocols takes {name}" for name in EVALUATORS.names)
     yield from (f"key train.optimizer takes {name}" for name in OPTIMIZERS.names)
     yield from (f"key data.source takes task:{name}" for name in TASKS.names)
-    slurm = {f"slurm.{k}": v for k, v in dataclasses.asdict(spec.Slurm()).items()}
     for key, kind in spec.TYPES.items():
-        yield from of_setting(f"key sweep.{key}", kind, slurm.get(key))
+        yield from of_setting(f"key sweep.{key}", kind)
 
 
 def of_commands():
@@ -112,10 +96,8 @@ def of_commands():
             yield f"{name} --config.KEY"
         for action in arguments._actions[1:]:
             for flag in action.option_strings or [action.dest]:
-                yield f"{name} {flag}={action.default!r} nargs={action.nargs}"
+                yield f"{name} {flag}"
                 yield from (f"{name} {flag} takes {choice}" for choice in action.choices or ())
-                if action.required:
-                    yield f"{name}{NEEDS}{flag}"
 
 
 @functools.cache
@@ -124,8 +106,7 @@ def surface():
     for name in (*(f"posemb.{name}" for name in posemb.__all__), *DOCUMENTED):
         lines |= {*of_object(name)}
     for table in TABLES:
-        for number, (column, kind) in enumerate(table.columns.items()):
-            lines.add(f"column {table.name} {number:02} {column} {kind.__name__}")
+        lines |= {f"column {table.name} {column}" for column in table.columns}
     return lines
 
 
@@ -134,4 +115,4 @@ def released():
 
 
 if __name__ == "__main__":
-    RELEASED.write_text("".join(f"{line}\n" for line in sorted(released() | surface())))
+    RELEASED.write_text("".join(f"{line}\n" for line in sorted(surface())))

@@ -122,16 +122,16 @@ def test_fine_tuning_reads_no_other_text_than_the_parents(run, tmp_path):
         posemb.train({"train.init_from": run}, tmp_path / "child")
 
 
-@pytest.mark.parametrize("link", ["token_losses", "curves.png"])
+@pytest.mark.parametrize("link", ["token_losses", "token_losses/a.parquet"])
 def test_a_link_in_a_run_is_not_followed(run, tiny, tmp_path, link):
     (private := tmp_path / "private").mkdir()
     (private / "key").write_text("secret")
-    (run / link).unlink(missing_ok=True)
+    (run / link).parent.mkdir(exist_ok=True)
     (run / link).symlink_to(private if link == "token_losses" else private / "key")
     with pytest.raises(posemb.UsageError, match="is a link"):
         posemb.train(tiny | {"train.steps": 14}, run)
     assert list(snapshot(private).values()) == [b"secret"]
-    assert not [path for path in run.glob("at_*/**/*") if path.name in ("key", link)]
+    assert not [path for path in run.glob("at_*/**/*") if path.name in ("key", "a.parquet")]
 
 
 def test_a_stored_sweep_is_launched_only_by_its_owner_or_by_name(run, tmp_path, monkeypatch):
