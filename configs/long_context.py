@@ -3,8 +3,8 @@
     posemb train --config configs/long_context.py --workdir runs/long_context
 
 Shifting the keys lets one layer find where a token came before and copy what followed it. On
-validation text, one seed's perplexity falls from 14.0 at 64 tokens to 12.7 at 256. It takes about
-5 CPU-minutes. On novels, no recipe that we tried has shown such a gain.
+validation text, with data.split_by=size, one seed's perplexity falls from 14.0 at 64 tokens to 12.7
+at 256. It takes about 5 CPU-minutes. On novels, no recipe that we tried has shown such a gain.
 """
 
 import posemb

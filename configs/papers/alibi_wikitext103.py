@@ -16,6 +16,7 @@ articles. The second command scores the test split. The paper's figures for vali
 
 Set model.position_embedding_type for the other columns. With sinusoidal, also set
 model.position_options.scale_tokens=false, since model.embedding_scale already scales the tokens.
+With relative, set model.position_options.gain=1, as T5 has; at this length the buckets are T5's.
 
 Training reads 21 billion tokens and takes 6.1e19 FLOPs. It has been run only at a tiny size, so no
 time or memory is known. Check yours with --dry-run, and raise train.micro_batches if it must be.

@@ -33,6 +33,7 @@ def get_config():
     config = posemb.default_config()
     config.data.source = "task:flip_flop"
     config.data.min_length = config.train.get_ref("length")
+    config.data.start_token = False  # a sequence opens with its first write
     config.model.position_embedding_type = "rope"
     config.model.width = 64
     config.model.layers = 1

@@ -11,6 +11,7 @@ evaluation 2.4 GiB. It has not been run, so no time is known.
 import posemb
 
 METHOD = "model.position_embedding_type"
+T5_BASELINE = {"num_buckets": 32, "max_distance": 128, "gain": 8.0}  # as in the paper's code
 
 
 def get_config():
@@ -34,7 +35,8 @@ def get_config():
     config.eval.targets = 131_072
     config.sweep.points = [
         *({METHOD: "kerple", "model.position_options.variant": v} for v in ("log", "power")),
-        *({METHOD: name} for name in ("alibi", "relative", "rope", "sinusoidal")),
+        *({METHOD: name} for name in ("alibi", "rope", "sinusoidal")),
+        {METHOD: "relative", "model.position_options": T5_BASELINE},
     ]
     config.sweep.seeds = (0, 1, 2, 3, 4)
     return config

@@ -8,6 +8,7 @@ from posemb.config.keys import METHOD, OPTIONS, Flat
 from posemb.config.schema import Settings
 from posemb.config.values import fit
 from posemb.errors import require, require_choice, require_positive
+from posemb.methods._building import built_in
 
 TINY_SUFFIX = "-tiny"
 TINY: Flat = {"model.width": 128, "model.layers": 2, "model.heads": 4}
@@ -42,6 +43,9 @@ _T5: Flat = {
     "tie_embeddings": True,
     "output_scale": 512**-0.5,
     "position_embedding_type": "relative",
+    "position_options.num_buckets": 32,
+    "position_options.max_distance": 128,
+    "position_options.gain": 1.0,
 }
 _BERT = _GPT2 | {
     "architecture": "encoder",
@@ -79,7 +83,7 @@ def with_preset(name: str, given: Flat) -> Flat:
     preset = dict(published)
     if name.endswith(TINY_SUFFIX):
         preset |= TINY | ({"model.window": TINY_WINDOW} if "model.window" in preset else {})
-    if not _keeps_rope(preset | given):
+    if not _keeps_options(published, preset | given):
         preset = {key: value for key, value in preset.items() if not key.startswith(OPTIONS)}
     return preset | _in_proportion(published, preset | given) | given
 
@@ -102,7 +106,11 @@ def expanded(base: Flat, changes: Flat) -> tuple[Flat, Flat]:
         changes = {k: v for k, v in base.items() if stacks.is_method_key(k)} | changes
         base = {k: v for k, v in base.items() if not stacks.is_method_key(k)}
     sizes = {k: v for k, v in changes.items() if v is not None and not stacks.is_method_key(k)}
-    return with_preset(name, base | sizes), changes
+    preset = with_preset(name, base | sizes)
+    # `shaw` and `fope` would inherit T5's options by name, but mean something else by them.
+    if preset[METHOD] == "relative" and _is_replaced("relative", changes.get(METHOD)):
+        preset = {k: v for k, v in preset.items() if k in base or not k.startswith(OPTIONS)}
+    return preset, changes
 
 
 def _as_inner(given: Flat) -> Flat:
@@ -142,10 +150,19 @@ def _in_proportion(published: Flat, flat: Flat) -> Flat:
     return found
 
 
-def _keeps_rope(flat: Flat) -> bool:
-    """Whether the chosen method is built on RoPE, and so takes the preset's options."""
-    return (
-        not any(flat.get(stacks.type_key(stack)) for stack in keys.STACKS)
-        and flat[METHOD] in methods.__all__
-        and "rotary_percentage" in lookup.options(lookup.find_method(flat[METHOD]).factory)
-    )
+def _keeps_options(published: Flat, flat: Flat) -> bool:
+    """Whether a stack uses the preset's method, or one that is built on RoPE as that is."""
+    in_use = stacks.STACKS_OF[flat.get("model.architecture", "decoder")]
+    if all(flat.get(stacks.type_key(stack)) for stack in in_use):
+        return False
+    own, chosen = published[METHOD], flat[METHOD]
+    return chosen == own or (_is_rotary(own) and _is_rotary(chosen))
+
+
+def _is_rotary(spec: str) -> bool:
+    return spec in methods.__all__ and "rotary_percentage" in lookup.options(built_in(spec))
+
+
+def _is_replaced(own: str, chosen: str | None) -> bool:
+    """Whether another built-in method takes this one's place, and does not wrap it."""
+    return chosen != own and chosen in methods.__all__ and not lookup.wraps(built_in(str(chosen)))

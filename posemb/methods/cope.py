@@ -9,8 +9,10 @@ fractional position, which looks up a learned vector:
     bias = q_i . e[p_ij]
 
 The bias is interpolated linearly between whole positions, and is not scaled. Each layer has its own
-table e, with `max_positions` rows, which its heads share. The table is initialised to 0. Keep
-`max_positions` well below the training length, or distant keys read rows that were not trained.
+table e, with `max_positions` rows, which its heads share. The table is initialised to 0.
+
+`max_positions` defaults to a quarter of the training length, up to the paper's 64. Half-open gates
+count only half the keys, and training must reach the last row, which all distant keys read.
 
 Checked against: x-transformers; NoPE while e is 0
 """
@@ -30,10 +32,12 @@ class CoPE(Position):
     shift_invariant = True
     reads_positions = False
 
-    def __init__(self, dims: Dims, rngs: nnx.Rngs, max_positions: int = 64) -> None:
+    def __init__(self, dims: Dims, rngs: nnx.Rngs, max_positions: int | None = None) -> None:
         super().__init__(dims, rngs)
+        if max_positions is None:
+            max_positions = min(64, max(dims.train_length // 4, 2))
         require(max_positions > 1, f"max_positions must be 2 or more, not {max_positions}.")
-        self.last = max_positions - 1
+        self.max_positions, self.last = max_positions, max_positions - 1
         self.table = nnx.Param(jnp.zeros((dims.layers, max_positions, dims.head_width)))
 
     def score(self, strip: Strip) -> Scores:

@@ -11,8 +11,10 @@ first E = N // 2 hold one distance each, and the rest grow logarithmically:
 An encoder gives half of the buckets to each direction. This is what NeMo calls `relative`, though
 its manual cites Shaw et al. for it.
 
-x-transformers and the KERPLE paper's baseline use `gain` = sqrt(d). Under Adam, the bias then
-learns that many times faster, so try it before you rank this method on short runs.
+T5 and NeMo have `num_buckets=32`, `max_distance=128` and `gain=1`. Here `max_distance` defaults to
+half the training length, up to 128, so that training reaches every bucket, and there are fewer than
+32 buckets if that leaves no room for them. `gain` defaults to sqrt(d), as in x-transformers and the
+KERPLE paper's baseline. Under Adam, the bias then learns that many times faster.
 
 Checked against: transformers (T5), NeMo, x-transformers
 """
@@ -55,20 +57,26 @@ class Relative(Position):
         self,
         dims: Dims,
         rngs: nnx.Rngs,
-        num_buckets: int = 32,
-        max_distance: int = 128,
-        gain: float = 1.0,
+        num_buckets: int | None = None,
+        max_distance: int | None = None,
+        gain: float | None = None,
     ) -> None:
         super().__init__(dims, rngs)
-        require_positive(gain=gain)
+        require_positive(max_distance=max_distance, gain=gain)
+        sides = 1 if dims.causal else 2
+        if max_distance is None:
+            max_distance = min(128, max(dims.train_length // 2, 3))
+        if num_buckets is None:  # those that hold one distance each must end before max_distance
+            num_buckets = min(32, max(2 * sides * (max_distance - 1), 4))
         require(num_buckets >= 4, f"num_buckets must be at least 4, not {num_buckets}.")
-        self.per_side = num_buckets if dims.causal else num_buckets // 2
+        self.per_side = num_buckets // sides
         require(
             max_distance > self.per_side // 2,
             f"max_distance must exceed the {self.per_side // 2} distances that have a bucket "
             f"each, not {max_distance}. Raise it, or lower num_buckets.",
         )
-        self.max_distance, self.gain = max_distance, gain
+        self.num_buckets, self.max_distance = num_buckets, max_distance
+        self.gain = gain or dims.head_width**0.5
         self.table = normal_param(rngs, num_buckets, dims.heads)
 
     def bucket(self, distance: Distances) -> Distances:

@@ -6,9 +6,9 @@ With n = |i - j| and heads numbered h = 1, ..., H:
 
     bias = sum over k of (cos(n 10000^(-2k/width)) - 1) / (8h / H)
 
-The sum runs over `width` / 2 values of k, starting at `first_frequency`. The defaults follow NeMo.
-`width` is the head width, so wider heads get a stronger bias. k starts at 1, which leaves out the
-frequency 1.
+The sum runs over `width` / 2 values of k, starting at `first_frequency`. The defaults are those of
+the paper's code. NeMo's bias is weaker: for it, set `first_frequency=1` and `width` to the head
+width.
 
 Checked against: NeMo
 """
@@ -27,16 +27,15 @@ class Sandwich(Position):
     shift_invariant = True
 
     def __init__(
-        self, dims: Dims, rngs: nnx.Rngs, width: int | None = None, first_frequency: int = 1
+        self, dims: Dims, rngs: nnx.Rngs, width: int = 128, first_frequency: int = 0
     ) -> None:
         super().__init__(dims, rngs)
-        self.width = dims.head_width if width is None else width
         require(
-            self.width > 0 and self.width % 2 == 0,
-            f"sandwich's width must be even and positive, not {self.width}.",
+            width > 0 and width % 2 == 0,
+            f"sandwich's width must be even and positive, not {width}.",
         )
         require(first_frequency >= 0, f"first_frequency cannot be negative: {first_frequency}.")
-        self.first_frequency = first_frequency
+        self.width, self.first_frequency = width, first_frequency
 
     def bias(self, distance: Distances, layer: int) -> Bias:
         angle = self._angles(jnp.abs(distance))

@@ -9,7 +9,7 @@ Distances are clipped to K = `max_distance`, and look up a row in each of two ta
     output = sum over j of weight_ij (v_j + A_V[r])
 
 Each layer has its own two tables, which its heads share. `value_term=False` leaves out A_V, as
-`relative_key` does in transformers.
+`relative_key` does in transformers. K defaults to half the training length, up to the paper's 16.
 
 Checked against: transformers (Wav2Vec2-BERT); float64 for the value term
 """
@@ -27,9 +27,11 @@ class Shaw(Position):
     shift_invariant = True
 
     def __init__(
-        self, dims: Dims, rngs: nnx.Rngs, max_distance: int = 16, value_term: bool = True
+        self, dims: Dims, rngs: nnx.Rngs, max_distance: int | None = None, value_term: bool = True
     ) -> None:
         super().__init__(dims, rngs)
+        if max_distance is None:
+            max_distance = min(16, max(dims.train_length // 2, 1))
         require_positive(max_distance=max_distance)
         self.max_distance, self.value_term = max_distance, value_term
         init = nnx.initializers.glorot_uniform(batch_axis=0)

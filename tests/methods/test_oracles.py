@@ -17,6 +17,11 @@ CASES = [
     for arrays in FILES
     for number, case in enumerate(json.loads(str(arrays["cases"])))
 ]
+# What the outside implementations use where a case gives no value. Their heads are 8 wide.
+IMPLICIT = {
+    "relative": {"num_buckets": 32, "max_distance": 128, "gain": 1},
+    "sandwich": {"width": 8, "first_frequency": 1},
+}
 
 
 def oracle(number, case):
@@ -31,7 +36,8 @@ def test_method_matches_outside_implementation(case):
     arrays, number = case["arrays"], case["number"]
     q, k, v = (arrays[name] for name in "qkv")
     _, length, heads, width = q.shape
-    method = make(case["method"], heads, width, case["causal"], **case["options"])
+    options = IMPLICIT.get(case["method"], {}) | case["options"]
+    method = make(case["method"], heads, width, case["causal"], **options)
     for name in case["parameters"]:
         operator.attrgetter(name)(method)[...] = jnp.asarray(arrays[f"{number}.{name}"])
 

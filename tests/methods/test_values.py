@@ -156,9 +156,10 @@ def test_xpos_with_no_decay_is_rope():
 
 def test_t5_bucket_edges():
     causal = jnp.array([0, 15, 16, 31, 32, 64, 112, 113, 128, 10**6])
-    assert make("relative").bucket(causal).tolist() == [0, 15, 16, 21, 21, 26, 30, 31, 31, 31]
+    found = make("relative", train_length=512).bucket(causal)
+    assert found.tolist() == [0, 15, 16, 21, 21, 26, 30, 31, 31, 31]
     key_minus_query = jnp.array([-1, 1, -8, 8, 16, -1000, 1000])
-    found = make("relative", causal=False).bucket(-key_minus_query)
+    found = make("relative", causal=False, train_length=512).bucket(-key_minus_query)
     assert found.tolist() == [1, 17, 8, 24, 26, 15, 31]
     assert bucket_starts(16, 128)[7:] == (8, 12, 16, 23, 32, 46, 64, 91)
 
@@ -182,8 +183,8 @@ def test_kerple_power_matches_float64_and_contains_alibi():
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ({}, [-0.9352, -13.6640, -20.9816, -33.9621]),
-        ({"width": 128, "first_frequency": 0}, [-2.8595, -31.7700, -50.1848, -80.7334]),
+        ({"width": 64, "first_frequency": 1}, [-0.9352, -13.6640, -20.9816, -33.9621]),
+        ({}, [-2.8595, -31.7700, -50.1848, -80.7334]),
     ],
 )
 def test_sandwich_check_values(options, expected):

@@ -11,6 +11,7 @@ from posemb.models.reach import unreached, warn_if_unreached
 from tests.helpers import METHOD, OPTION, SMALL
 
 slow = pytest.mark.slow
+T5 = {"max_distance": 128}
 
 
 class Table(posemb.Position):
@@ -39,16 +40,16 @@ def rows(stack, axis):
 
 def test_t5_s_last_five_buckets_are_out_of_reach_at_length_64():
     """Distance 63 is in bucket 16 + floor(16 ln(63 / 16) / ln 8) = 26."""
-    assert rows(model("relative", 64).stack, 0) == [27, 28, 29, 30, 31]
+    assert rows(model("relative", 64, **T5).stack, 0) == [27, 28, 29, 30, 31]
 
 
 @slow
 @pytest.mark.parametrize(
     ("method", "length", "settings", "options", "axis", "expected"),
     [
-        ("relative", 113, {}, {}, 0, [31]),
-        ("relative", 114, {}, {}, 0, []),
-        ("relative", 64, {"model.window": 16}, {}, 0, []),
+        ("relative", 113, {}, T5, 0, [31]),
+        ("relative", 114, {}, T5, 0, []),
+        ("relative", 64, {"model.window": 16}, T5, 0, []),
         ("learned_absolute", 8, {}, {"max_position_embeddings": 11}, 0, [8, 9, 10]),
         ("shaw", 8, {}, {"max_distance": 9}, 1, [0, 1]),
         ("shaw", 8, {"model.architecture": "encoder"}, {"max_distance": 9}, 1, [0, 1, 17, 18]),
@@ -64,10 +65,26 @@ def test_exactly_the_rows_past_the_training_length_are_found(
 
 @slow
 @pytest.mark.parametrize(
-    ("method", "options"), [("cope", {}), ("deberta", {"max_relative_positions": 20})]
+    ("method", "options"),
+    [("cope", {"max_positions": 64}), ("deberta", {"max_relative_positions": 20})],
 )
 def test_other_tables_are_found(method, options):
     assert list(unreached(model(method, **options).stack)) == ["table"]
+
+
+@pytest.mark.parametrize("length", [16, pytest.param(64, marks=slow)])
+@pytest.mark.parametrize(
+    ("method", "architecture"),
+    [
+        ("relative", "decoder"),
+        ("cope", "decoder"),
+        ("shaw", "decoder"),
+        pytest.param("relative", "encoder", marks=slow),
+        pytest.param("shaw", "encoder", marks=slow),
+    ],
+)
+def test_training_reaches_every_value_of_a_default_table(method, architecture, length):
+    assert unreached(model(method, length, {"model.architecture": architecture}).stack) == {}
 
 
 @slow
