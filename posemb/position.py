@@ -11,10 +11,18 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from posemb.errors import UsageError
 
-# No attribute may have one of these hooks' names.
-RESERVED = ("positions", "embed", "encode", "bias", "score", "weights", "mix", "constrain")
-# Older methods may use the other names for attributes, so those hooks are called through the class.
-HOOKS = (*RESERVED, "mix_tokens", "aux_outputs")
+HOOKS = (
+    "positions",
+    "embed",
+    "mix_tokens",
+    "aux_outputs",
+    "encode",
+    "score",
+    "bias",
+    "weights",
+    "mix",
+    "constrain",
+)
 # A form restates a hook in terms that a kernel can take. Its name starts with the hook's.
 FORMS = (
     "score_as_gates",
@@ -30,6 +38,8 @@ DECLARATIONS = (
     "shift_invariant",
     "length_dependent",
     "reads_positions",
+    "reads_sinks",
+    "needs_qk_norm",
 )
 
 Queries = Float[Array, "batch queries heads head_width"]
@@ -177,10 +187,10 @@ class Position(nnx.Module):
     - Only `nnx.Param` values are trained and saved, and they get no weight decay. For values that
       are saved but not trained, use `posemb.position.Frozen`.
     - One instance serves all layers, so index per-layer parameters with the layer's number.
-    - An attribute may not have a hook's name, except `mix_tokens` and `aux_outputs`.
+    - An attribute may not have a hook's name.
 
     The attributes below declare what the method can do. Set them on the class or on the instance.
-    `posemb.testing.check` tests that they are true.
+    `posemb.testing.check` tests what they claim about the method's results.
 
     Args:
         dims: The sizes of the stack, which are kept as `self.dims`.
@@ -199,12 +209,16 @@ class Position(nnx.Module):
     """Whether a document's length affects its earlier tokens, as reading `At.length` does."""
     reads_positions: bool = True
     """Whether positions affect the result. If not, `randomized` and `pose` refuse to wrap it."""
+    reads_sinks: bool = False
+    """Whether the method acts on a mask's sinks. If `model.sinks` is unset, it gets such a mask."""
+    needs_qk_norm: bool = False
+    """Whether the method assumes logits of unit variance. A new model then gets `model.qk_norm`."""
 
     def __init__(self, dims: Dims, rngs: nnx.Rngs) -> None:
         self.dims = dims
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in RESERVED:
+        if name in HOOKS:
             raise UsageError(
                 f"{type(self).__name__} stores an attribute named {name!r}, which would hide "
                 f"the hook of that name. Rename it, for example to '{name}_table'."
@@ -410,8 +424,7 @@ class Position(nnx.Module):
 
 def own_hooks(cls: type, base: type) -> frozenset[str]:
     """Returns the hooks that `cls` overrides, relative to `base`."""
-    found = {name: getattr(cls, name) for name in HOOKS}
-    return frozenset(n for n, hook in found.items() if callable(hook) and hook is not vars(base)[n])
+    return frozenset(name for name in HOOKS if getattr(cls, name) is not vars(base)[name])
 
 
 def own_forms(cls: type, base: type) -> frozenset[str]:

@@ -56,8 +56,9 @@ class Scene:
 
 
 RANDOM = "random parameters"
+REQUIRED = {"longrope": {"long_factor": tuple(np.linspace(1, 4, 16))}}
 SCENES = {
-    "relative": Scene(RANDOM, noise=1.0),
+    "relative": Scene(RANDOM, noise=0.2),
     "shaw": Scene(RANDOM, {"value_term": False}, noise=1.0),
     "deberta": Scene(RANDOM, {"share_att_key": False}, noise=0.1),
     "transformer_xl": Scene(RANDOM, noise=0.1),
@@ -74,7 +75,7 @@ SCENES = {
     "asentmax": Scene("two heads give distant keys exactly 0", hidden=1e-30),
     "pope": Scene("initial_phase=uniform", {"initial_phase": "uniform"}),
     "streaming": Scene("window 48, sinks 16", mask=Mask(True, window=48, sinks=16)),
-    "longrope": Scene("long_factor from 1 to 4", {"long_factor": tuple(np.linspace(1, 4, 16))}),
+    "longrope": Scene("long_factor from 1 to 4", REQUIRED["longrope"]),
     "p_rope": Scene("proportion=0.25", {"proportion": 0.25}),
     "interleave": Scene("the fourth layer", layer=3),
     "pose": Scene("one training step", training=True),
@@ -139,7 +140,7 @@ def draw(entry, path):
 
 
 def usable(name):
-    method = nnx.eval_shape(lambda: built(name, {}))
+    method = nnx.eval_shape(lambda: built(name, REQUIRED.get(name, {})))
     places = "decoders, encoders and prefix LMs" if method.bidirectional else "causal decoders"
     facts = [
         places,

@@ -10,6 +10,7 @@ from flax import nnx
 from posemb import console, mesh
 from posemb.config import keys, limits, lookup, plugin_options, presets, references, stacks
 from posemb.config.keys import Flat
+from posemb.config.masks import sized_mask
 from posemb.config.options import checked_options, construct, derived_options
 from posemb.config.schema import Settings
 from posemb.config.validation import completed
@@ -150,9 +151,6 @@ class Experiment:
             f"{method.name} overrides no hook, so it would do nothing. Check its methods' names "
             f"against {', '.join(HOOKS)}; or use nope.",
         )
-        model, masked = self.settings.model, self.settings.eval.mask == "sinks"
-        if getattr(position, "reads_sinks", False) and not (model.sinks or masked):
-            console.note_once(f"{method.name} changes nothing without sinks. Set eval.mask=sinks.")
         return position
 
     def abstract_model(self) -> Transformer:
@@ -198,7 +196,10 @@ def resolve(
         return Experiment(settings, methods | plugins, task)
 
     for stack, choice in chosen.items():
-        if derived := derived_options(experiment().build_position(stack), choice.options):
+        position = experiment().build_position(stack)
+        if derived := derived_options(position, choice.options):
+            if span := _cross_span(experiment(), stack):
+                derived |= {name: span for name in derived if name.endswith("original_length")}
             choice.options.update(derived)
             rebuilt = experiment().build_position(stack)
             require(
@@ -206,22 +207,22 @@ def resolve(
                 f"{methods[stack].name} stores something other than an option's value under that "
                 f"option's name ({', '.join(derived)}). Rename the attribute.",
             )
-            _warn_of_short_original_length(experiment(), stack, derived)
+        if position.needs_qk_norm and "model.qk_norm" not in given | changes:
+            flat["model.qk_norm"] = True
+        # `eval.mask=sinks` gives the same mask, to evaluation alone.
+        if position.reads_sinks and flat["model.sinks"] is None and flat["eval.mask"] != "sinks":
+            flat |= sized_mask("sinks", flat, max(experiment().objective.widths))
     return experiment()
 
 
-def _warn_of_short_original_length(experiment: Experiment, stack: str, derived: Flat) -> None:
-    """A default `original_length` is one stack's length, but cross-attention can reach further."""
+def _cross_span(experiment: Experiment, stack: str) -> int | None:
+    """The positions that training spans, if this stack's method also serves cross-attention."""
     alignment, widths = experiment.settings.model.cross_position, experiment.objective.widths
-    spans = {("after_source", "decoder"): sum(widths), ("aligned", "encoder"): max(widths)}
-    span = spans.get((str(alignment), stack), 0)
-    for name, value in derived.items():
-        if name.endswith("original_length") and isinstance(value, int) and value < span:
-            console.note_once(
-                f"Warning: {experiment.methods[stack].name}'s {name} defaults to {value}, but "
-                f"under model.cross_position={alignment}, training spans {span} positions. If "
-                f"the method's formula uses that option, set {name}={span}."
-            )
+    if (alignment, stack) == ("after_source", "decoder"):
+        return sum(widths)
+    if (alignment, stack) == ("aligned", "encoder"):
+        return max(widths)
+    return None
 
 
 def build(config: Any) -> Transformer:

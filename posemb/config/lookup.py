@@ -12,7 +12,7 @@ from posemb.methods._building import INNER, METHODS, is_method
 from posemb.methods._wrapper import Wrapper
 from posemb.optimizers import OPTIMIZERS
 from posemb.plugins import Plugin, UserCode
-from posemb.position import RESERVED, Position
+from posemb.position import HOOKS, Position
 
 # A method's role is the name of its stack, and an evaluator's is this prefix and its own name.
 TASK, OPTIMIZER, EVALUATOR = "task", "optimizer", "evaluator."
@@ -33,7 +33,7 @@ def find_method(spec: str, code: UserCode | None = None) -> Plugin:
         len(inspect.signature(method.factory.__init__).parameters) >= 3,
         f"{method.name}.__init__ must start with (self, dims, rngs).",
     )
-    for hook in RESERVED:
+    for hook in HOOKS:
         require(
             callable(getattr(method.factory, hook)),
             f"{method.name}.{hook} hides a hook. Rename the attribute.",

@@ -5,7 +5,6 @@ import math
 from typing import Any, Literal
 
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
@@ -159,11 +158,11 @@ class Remapped(Rotary):
         self.near = window
 
     def far_angles(self, at: At) -> Angles:
-        """Returns the angles for keys outside the window. Queries add `lead` tokens to them."""
+        """Returns the angles for keys outside the window. Queries add `lead` to them."""
         raise NotImplementedError
 
-    def lead(self) -> float:
-        """Returns the offset, in tokens, that makes far distances start at the window's edge."""
+    def lead(self, at: At) -> Angles | rotary.Frequencies:
+        """Returns the angles that make far distances start at the window's edge."""
         raise NotImplementedError
 
     def encode(self, q: Queries, k: Keys, x: Hidden | None, at: At) -> Encoded:
@@ -174,7 +173,7 @@ class Remapped(Rotary):
         # The far query is made by rotating the encoded one further. No second copy is cached, and
         # a wrapper's changes to the query apply to far keys too.
         turn = self.far_angles(strip.q_at) - rotary.angles(strip.q_at.position, self.unscaled)
-        turn += self.lead() * self.unscaled % (2 * np.pi)
+        turn += self.lead(strip.q_at)
         far = dataclasses.replace(
             strip, q=rotary.rotate(strip.q, turn, self.pairing), k=strip.extras
         )

@@ -11,8 +11,6 @@ from posemb.errors import require
 from posemb.methods._building import construct, inner_class
 from posemb.position import (
     DECLARATIONS,
-    HOOKS,
-    RESERVED,
     At,
     AuxOutputs,
     Bias,
@@ -80,10 +78,9 @@ class Wrapper(Position):
         method = construct(inner_class(inner), dims, rngs, inner_options or {})
         for name in DECLARATIONS:
             setattr(self, name, getattr(method, name))
-        self.reads_sinks = getattr(method, "reads_sinks", False)
         graph, state = nnx.split(method)
         for name, value in state.raw_mapping.items():
-            self._require_free(name, name in {*HOOKS} - {*RESERVED} or not hasattr(self, name))
+            self._require_free(name, not hasattr(self, name))
             setattr(self, name, nnx.data(value))
         self._skeleton = _Skeleton(graph, tuple(state))
 
@@ -125,12 +122,10 @@ class Wrapper(Position):
     def mix_tokens(
         self, q: Queries, k: Keys, v: Values, x: Hidden | None, at: At, state: State
     ) -> Mixed:
-        inner = self.serving(at.layer)
-        return type(inner).mix_tokens(inner, q, k, v, x, at, state)
+        return self.serving(at.layer).mix_tokens(q, k, v, x, at, state)
 
     def aux_outputs(self, q: Queries, k: Keys, x: Hidden | None, at: At) -> AuxOutputs:
-        inner = self.serving(at.layer)
-        return type(inner).aux_outputs(inner, q, k, x, at)
+        return self.serving(at.layer).aux_outputs(q, k, x, at)
 
     def encode(self, q: Queries, k: Keys, x: Hidden | None, at: At) -> Encoded:
         return self.serving(at.layer).encode(q, k, x, at)
@@ -164,6 +159,10 @@ class Wrapper(Position):
 
     def bias_as_product(self, at: At) -> tuple[Channels, Channels]:
         return self.serving(at.layer).bias_as_product(at)
+
+
+def innermost(method: Position) -> Position:
+    return innermost(method.inner) if isinstance(method, Wrapper) else method
 
 
 class Spreading(Wrapper):

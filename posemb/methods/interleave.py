@@ -37,6 +37,10 @@ class Interleave(Wrapper):
         **options: Any,
     ) -> None:
         super().__init__(dims, rngs, **options)
+        require(
+            every is not None or dims.layers > 1,
+            "interleave would leave the inner method out of the only layer. Raise model.layers.",
+        )
         self.every = min(4, dims.layers) if every is None else every
         require(
             0 < self.every <= dims.layers,
@@ -67,6 +71,8 @@ class Interleave(Wrapper):
         self.shift_invariant &= other.shift_invariant
         self.length_dependent |= other.length_dependent
         self.reads_positions |= other.reads_positions
+        self.reads_sinks |= other.reads_sinks
+        self.needs_qk_norm |= other.needs_qk_norm
 
     def serving(self, layer: int) -> Position:
         if (layer + 1) % self.every:

@@ -18,6 +18,7 @@ some sinks.
 Checked against: a float64 loop; RoPE when the window covers the input, and at c = 1
 """
 
+import math
 from typing import Any
 
 from flax import nnx
@@ -45,5 +46,5 @@ class ReRoPE(Remapped):
     def far_angles(self, at: At) -> Angles:
         return rotary.angles(at.position, self.slope * self.unscaled)
 
-    def lead(self) -> float:
-        return self.near * (1 - self.slope)
+    def lead(self, at: At) -> rotary.Frequencies:
+        return self.near * (1 - self.slope) * self.unscaled % (2 * math.pi)

@@ -8,8 +8,8 @@ With z the inner method's score:
     logit = sqrt(1 + 2u) z - 2u
 
 If the inner method has a bias, it is added afterwards. The formula assumes that z has unit
-variance, so set `model.qk_norm`. The authors apply it to `p_rope`, and found that it extrapolates
-badly when applied to plain `rope`.
+variance, so `model.qk_norm` is on unless a config sets it or trained weights lack it. The authors
+apply it to `p_rope`, and found that it extrapolates badly when applied to plain `rope`.
 
 Checked against: a float64 loop
 """
@@ -30,7 +30,7 @@ class ScaleInvariant(Wrapper):
     ) -> None:
         super().__init__(dims, rngs, inner=inner, **options)
         require_positive(tau=tau)
-        self.tau, self.reads_positions = tau, True
+        self.tau, self.reads_positions, self.needs_qk_norm = tau, True, True
 
     def score(self, strip: Strip) -> Scores:
         u = jnp.log1p(jnp.abs(strip.distance[:, None]) / self.tau)

@@ -2,13 +2,14 @@
 
 Paper: Xiao et al. 2023, arXiv 2309.17453
 
-Use this with `model.window` = W and `model.sinks` = S. Keys in the window keep their true
-distances. The sinks move closer, as if the hidden tokens had never been there:
+The mask has a window of W = `model.window` tokens and S = `model.sinks` sinks. Keys in the window
+keep their true distances. The sinks move closer, as if the hidden tokens had never been there:
 
     distance from query i to sink j = min(i, S + W - 1) - j
 
-Keep S + W within the training length. The method reads both sizes from the mask, so without sinks
-it is plain RoPE. W includes the query itself, so the authors' `recent_size` is W - 1.
+If `model.sinks` is unset, the model gets the mask that `eval.mask=sinks` describes: S is 4, and no
+layer sees more keys than the training length. With `model.sinks=0`, this is plain RoPE. W includes
+the query itself, so the authors' `recent_size` is W - 1.
 
 Checked against: a float64 loop over a cache that evicts and renumbers its keys
 """

@@ -9,8 +9,8 @@ With s = `factor`, pair k's frequency becomes:
 The ramp t_k rises linearly in k. It is 0 at the pair that turns `beta_fast` times within
 `original_length`, and 1 at the pair that turns `beta_slow` times. `truncate` rounds those two ends
 outward to whole pairs. This follows the authors' code; in the paper's text, the ramp is linear in
-the number of turns instead. Below 201 tokens no pair makes 32 turns, so lower `beta_fast` for such
-a short `original_length`.
+the number of turns instead. Below 201 tokens no pair makes 32 turns, so the ramp starts at the
+fastest pair.
 
 The rotated channels of both q and k are multiplied by `attention_factor`, by default 1 + 0.1 ln s.
 `factor=auto` means s = max(1, T / `original_length`) in a document of T tokens.

@@ -15,9 +15,9 @@ from posemb.config.lookup import find_method
 from posemb.config.options import checked_options, construct
 from posemb.errors import UsageError
 from posemb.methods._rotary import Rotary
-from posemb.methods._wrapper import Wrapper
+from posemb.methods._wrapper import innermost
 from posemb.methods.rope import RoPE
-from posemb.position import At, Position
+from posemb.position import At
 
 
 def require_scaling_kept(trained: Flat, experiment: Experiment) -> None:
@@ -35,9 +35,9 @@ def dropped_scaling(trained: Flat, experiment: Experiment) -> str | None:
         # Only a built-in method can be made again without running a run's stored code.
         if ":" in choice.spec or choice == stacks.choice(experiment.flat, stack):
             continue
-        new, cls = _innermost(experiment.build_position(stack)), find_method(choice.spec).factory
+        new, cls = innermost(experiment.build_position(stack)), find_method(choice.spec).factory
         options = checked_options(choice.spec, cls, choice.options)
-        old = _innermost(construct(cls, new.dims, nnx.Rngs(0), options))
+        old = innermost(construct(cls, new.dims, nnx.Rngs(0), options))
         if not (isinstance(old, Rotary) and isinstance(new, Rotary)):
             continue
         before, after = (_scaling(method, trained["train.length"]) for method in (old, new))
@@ -50,10 +50,6 @@ def dropped_scaling(trained: Flat, experiment: Experiment) -> str | None:
                 "for, starts from plain RoPE and so changes it even within its training length."
             )
     return None
-
-
-def _innermost(method: Position) -> Position:
-    return _innermost(method.inner) if isinstance(method, Wrapper) else method
 
 
 def _name(method: Rotary) -> str:

@@ -3,11 +3,11 @@
 import dataclasses
 from pathlib import Path
 
-from posemb import console
 from posemb.config import keys, stacks
 from posemb.config.experiment import Experiment, resolve
 from posemb.config.keys import Flat
 from posemb.config.lookup import find_method
+from posemb.config.masks import sized_mask
 from posemb.config.model_keys import VARIANT_KEYS
 from posemb.config.options import differences
 from posemb.config.schema import Settings
@@ -17,7 +17,7 @@ from posemb.models.parameters import named, parameters
 from posemb.plugins import Plugin
 from posemb.runs.checkpoints import require_fit
 
-MASK, SINKS = "eval.mask", 4
+MASK = "eval.mask"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,28 +90,12 @@ def _with(experiment: Experiment, changes: Flat) -> Experiment:
 
 
 def _masked(experiment: Experiment) -> Experiment:
-    """`eval.mask` sizes a mask so that no query meets more keys or distances than in training."""
-    mask, flat = experiment.settings.eval.mask, experiment.flat
+    """Replaces `eval.mask` by the `model.*` keys that it stands for."""
+    mask = experiment.settings.eval.mask
     if mask is None:
         return experiment
-    length = max(experiment.objective.widths)
-    sinks = flat["model.sinks"] or SINKS
-    sizes = {
-        "window": {"model.window": length},
-        "sinks": {"model.window": length - sinks, "model.sinks": sinks},
-        "block": {"model.mask_block": length // 2},
-    }[mask]
-    changes = {key: size for key, size in sizes.items() if flat[key] is None}
-    require(
-        changes,
-        f"eval.mask={mask} adds nothing, since {' and '.join(sizes)} is set. Unset eval.mask.",
-    )
-    own = flat["model.window"]
-    if mask == "sinks" and own and (own > length or flat["model.window_layers"] != "all"):
-        console.note_once(
-            f"Warning: eval.mask=sinks keeps this model's own window, under which some layers see "
-            f"more than {length:,} tokens, so this is not StreamingLLM."
-        )
+    changes = sized_mask(mask, experiment.flat, max(experiment.objective.widths))
+    require(changes, f"eval.mask={mask} adds nothing to this model's own mask. Unset eval.mask.")
     return _with(experiment, changes | {MASK: None})
 
 
@@ -119,6 +103,11 @@ def _changed(saved: Flat, now: Experiment, digests: dict[str, str]) -> list[str]
     flat, by_stack = now.flat, {}
     for stack, before in stacks.choices(saved).items():
         method, words = now.methods[stack], []
+        require(
+            _has_pose(before) or not _has_pose(stacks.choice(flat, stack)),
+            "pose acts only in training, so it would change nothing here. Fine-tune under it with "
+            "train.init_from, or choose another model.position_embedding_type.",
+        )
         digest = method.code and method.code.digest
         if method.name != before.spec.rpartition(":")[2] or digest != digests.get(stack):
             words.append(method.name + (f"#{digest[:8]}" if digest else ""))
@@ -131,10 +120,15 @@ def _changed(saved: Flat, now: Experiment, digests: dict[str, str]) -> list[str]
     ]
 
 
+def _has_pose(choice: stacks.Choice) -> bool:
+    return "pose" in (choice.spec, *choice.options.values())
+
+
 def mask_of(settings: Settings) -> str:
     """Describes the attention mask in words. It is empty if every token is visible."""
     model = settings.model
-    sizes = {name: getattr(model, name) for name in ("window", "sinks", "mask_block")}
+    names = ("window", "global_window", "sinks", "mask_block")
+    sizes = {name: getattr(model, name) for name in names}
     layers = [] if model.window_layers == "all" else [f"window_layers={model.window_layers}"]
     return " ".join([*(f"{name}={size}" for name, size in sizes.items() if size), *layers])
 

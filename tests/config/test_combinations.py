@@ -98,22 +98,21 @@ def test_the_forgetting_curve_cannot_leave_out_a_start_token_that_every_row_gets
 
 
 @pytest.mark.parametrize(
-    ("alignment", "given", "advice"),
+    ("alignment", "given", "expected"),
     [
-        ("after_source", None, "original_length=40."),
-        ("aligned", None, "original_length=24."),
-        ("after_source", 24, None),
-        (None, None, None),
+        ("after_source", None, (16, 40)),
+        ("aligned", None, (24, 24)),
+        ("after_source", 20, (20, 20)),
+        (None, None, (16, 24)),
     ],
 )
-def test_an_extension_is_told_how_far_cross_attention_was_trained(alignment, given, advice):
+def test_an_extension_starts_from_as_far_as_cross_attention_was_trained(alignment, given, expected):
     config = {"model.architecture": "encoder_decoder", "model.cross_position": alignment}
     trained = resolve(config | {"train.source_length": 16, "train.length": 24})
     yarn = {METHOD: "yarn", OPTION + "factor": 2, OPTION + "original_length": given}
-    with console.recording() as notes:
-        extended = resolve(trained.flat, yarn)
-    assert [note.split()[-1] for note in notes] == ([advice] if advice else [])
-    assert extended.settings.model.decoder.position_options["original_length"] == 24
+    model = resolve(trained.flat, yarn).settings.model
+    stacks = (model.encoder, model.decoder)
+    assert tuple(stack.position_options["original_length"] for stack in stacks) == expected
 
 
 @pytest.mark.parametrize("name", ["step", "split", "eval_source"])

@@ -12,7 +12,17 @@ from posemb.cli.main import split_overrides
 from posemb.config import lookup
 from posemb.config.experiment import resolve
 from posemb.models.parameters import named, parameters, rebuilder
-from tests.helpers import EACH_METHOD, METHOD, METHODS, OPTION, SMALL, flags, perturbed, tokens
+from tests.helpers import (
+    EACH_METHOD,
+    METHODS,
+    OPTION,
+    SMALL,
+    flags,
+    method_config,
+    perturbed,
+    required_options,
+    tokens,
+)
 
 # For each option: a value other than its default, and any options that it needs beside it.
 ROTARY = {"base": (50, {}), "pairing": ("adjacent", {}), "rotary_percentage": (0.5, {})}
@@ -28,9 +38,9 @@ OTHER_VALUES = {
     "rerope": ROTARY | {"original_length": (32, {}), "window": (4, {}), "leak": (2, {})},
     "self_extend": ROTARY
     | {
-        "original_length": (64, {}),
-        "window": (4, {"group_size": 2}),
-        "group_size": (4, {"window": 8}),
+        "original_length": (16, {}),
+        "window": (4, {}),
+        "group_size": (8, {"original_length": 16, "window": 8}),
     },
     "streaming": ROTARY,
     "randomized": WRAPPER | {"max_position": (50, {})},
@@ -105,8 +115,8 @@ OTHER_VALUES = {
         "share_att_key": (False, {}),
     },
     "kerple": {"variant": ("power", {})},
-    "sandwich": {"width": (128, {}), "first_frequency": (0, {})},
-    "relative": {"num_buckets": (8, {}), "max_distance": (20, {}), "gain": (3, {})},
+    "sandwich": {"width": (8, {}), "first_frequency": (1, {})},
+    "relative": {"num_buckets": (4, {}), "max_distance": (20, {}), "gain": (1, {})},
 }
 # Where the smallest model would not show an option.
 LARGER = {"interleave": {"model.layers": 2}, "nape": {"model.heads": 4}}
@@ -125,7 +135,7 @@ OPTIONS = [
 
 @pytest.mark.parametrize("name", EACH_METHOD)
 def test_method_passes_the_public_check(name):
-    posemb.testing.check(name)
+    posemb.testing.check(name, **required_options(name, layers=2))
 
 
 @pytest.mark.slow
@@ -142,6 +152,7 @@ def test_method_passes_the_public_check(name):
         ("kerple", {"variant": "power"}),
         ("kerple", {"variant": "nemo"}),
         ("rerope", {"leak": 4, "rotary_percentage": 0.5}),
+        ("self_extend", {"group_size": 4}),
         ("pose", {"inner": "kerple"}),
         ("interleave", {"other": "length_temperature"}),
         ("logn", {"inner": "dape", "inner_options.inner": "fire"}),
@@ -163,7 +174,8 @@ def losses(*words):
 @pytest.mark.parametrize(("name", "option"), OPTIONS)
 def test_every_option_changes_the_losses_from_the_command_line(name, option):
     value, beside = OTHER_VALUES[name][option]
-    config = SMALL | {METHOD: name} | LARGER.get(name, {})
+    config = SMALL | LARGER.get(name, {})
+    config |= method_config(name, config["model.layers"])
     before, after = (
         losses(*flags(config | {OPTION + key: v for key, v in options.items()}))
         for options in (beside, beside | {option: value})
@@ -174,7 +186,7 @@ def test_every_option_changes_the_losses_from_the_command_line(name, option):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", METHODS)
 def test_method_trains(name):
-    model, ids = posemb.build(SMALL | {METHOD: name}), tokens(4, 9)
+    model, ids = posemb.build(SMALL | method_config(name)), tokens(4, 9)
     rebuild, optimiser = rebuilder(model), optax.adam(0.02)
 
     @jax.value_and_grad

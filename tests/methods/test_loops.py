@@ -54,6 +54,8 @@ def rope_at(distance, i, j):
         ("rerope", {}, lambda i, j: 6),
         ("rerope", {"leak": 4}, lambda i, j: 6 + (i - j - 6) / 4),
         ("self_extend", {"group_size": 3}, lambda i, j: i // 3 - j // 3 + 6 - 2),
+        ("self_extend", {}, lambda i, j: i // 3 - j // 3 + 6 - 2),  # 24 tokens in 10 groups
+        ("self_extend", {"original_length": 12}, lambda i, j: i // 4 - j // 4 + 6 - 1),
     ],
 )
 def test_remapped_distances(name, options, far):
@@ -79,7 +81,8 @@ def test_streaming_equals_a_cache_that_evicts_and_renumbers():
     [
         ("rerope", {"window": LENGTH, "original_length": LENGTH}, "rope"),
         ("rerope", {"leak": 1}, "rope"),
-        ("self_extend", {"group_size": 1}, "rope"),
+        ("self_extend", {"group_size": 1, "original_length": LENGTH}, "rope"),
+        ("self_extend", {"original_length": LENGTH}, "rope"),
         ("streaming", {}, "rope"),
         ("nope", {}, "nope"),
         ("cope", {}, "nope"),

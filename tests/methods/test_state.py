@@ -149,21 +149,10 @@ def test_the_checks_find_a_mistake_in_these_hooks(cls, message):
         posemb.testing.check(cls)
 
 
-def test_an_older_method_may_have_attributes_with_these_hooks_names():
-    class Older(posemb.Position):
-        aux_outputs = 3
-
-        def __init__(self, dims, rngs):
-            super().__init__(dims, rngs)
-            self.mix_tokens = nnx.Param(jnp.full((), 2.0))
-
-        def encode(self, q, k, x, at):
-            return q * self.mix_tokens[...], k, None
-
-    q, k, v = normal(3, 1, 5, 4, 8)
-    expected = posemb.attend(make("nope"), 2 * q, k, v)
-    for method in (make(Older), posemb.methods.Wrapper(make(Older).dims, nnx.Rngs(0), Older)):
-        close(posemb.attend(method, q, k, v), expected)
+@pytest.mark.parametrize("hook", posemb.position.HOOKS)
+def test_no_attribute_may_hide_a_hook(hook):
+    with pytest.raises(posemb.UsageError, match=hook):
+        setattr(make("nope"), hook, nnx.Param(jnp.ones(())))
 
 
 @pytest.mark.slow

@@ -1,7 +1,6 @@
 import pytest
 
 import posemb
-from posemb import console
 from posemb.cli.main import main
 from posemb.config.experiment import resolve
 from posemb.runs.loading import open_model
@@ -52,6 +51,8 @@ def test_a_named_mask_is_sized_from_the_training_length(run, mask, sizes):
         (variants(a={METHOD: "rope"}), "changes nothing"),
         (variants(a={METHOD: "ntk"}) | {"eval.lengths": 32}, "Add 8 to eval.lengths"),
         ({"eval.mask": "window", "model.window": 4}, "adds nothing"),
+        (variants(a={METHOD: "pose"}), "train.init_from"),
+        (variants(a={METHOD: "longrope"}), "long_factor.*posemb search"),
     ],
 )
 def test_a_bad_variant_is_refused_before_any_work(run, tiny, tmp_path, change, message):
@@ -74,10 +75,16 @@ def test_a_mask_for_evaluation_leaves_training_alone(run, tiny, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("window", "layers", "warns"), [(4, "all", 0), (99, "all", 1), (4, "LG", 1)]
+    "changes", [{"eval.mask": "sinks"}, {"eval.mask": "window"}, {METHOD: "streaming"}], ids=str
 )
-def test_sinks_that_leave_far_keys_in_view_get_a_warning(capsys, window, layers, warns):
-    console.note_once.cache_clear()
-    trained = resolve({"train.length": 8, "model.window": window, "model.window_layers": layers})
-    variants_of(resolve(trained.flat, {"eval.mask": "sinks"}), trained.flat)
-    assert capsys.readouterr().err.count("not StreamingLLM") == warns
+@pytest.mark.parametrize(
+    ("window", "layers", "first"),
+    [(None, "all", 16), (99, "all", 16), (99, "LG", 16), (3, "LG", 3)],
+)
+def test_under_a_mask_no_layer_sees_more_keys_than_in_training(changes, window, layers, first):
+    trained = resolve({"train.length": 16, "model.window": window, "model.window_layers": layers})
+    (variant,) = variants_of(resolve(trained.flat, changes), trained.flat)
+    sinks = 0 if changes == {"eval.mask": "window"} else 4
+    masks = variant.experiment.abstract_model().stack.masks
+    seen = [mask.causal_pairs(100) - mask.causal_pairs(99) for mask in masks]  # by the last query
+    assert seen == [min(first + sinks, 16), 16]
