@@ -16,6 +16,7 @@ from flax import nnx
 from posemb import console, hosts, lock, mesh, storage
 from posemb.config import keys
 from posemb.config.data_keys import FREE_DATA_KEYS, SOURCE_KEYS
+from posemb.config.experiment import Experiment
 from posemb.config.keys import METHOD, OPTIONS, Flat
 from posemb.config.objective import source_of
 from posemb.data import overlap
@@ -28,6 +29,8 @@ from posemb.errors import RunError, require, require_positive
 from posemb.evaluation.evaluator import with_start_token
 from posemb.evaluation.examples import with_start
 from posemb.evaluation.windows import Nonoverlapping, Text, say_if_short
+from posemb.methods._rotary import Rotary
+from posemb.methods._wrapper import Wrapper, innermost
 from posemb.methods.ntk import NTK
 from posemb.methods.yarn import YaRN
 from posemb.position import At, Dims
@@ -65,12 +68,14 @@ def search(
     hosts.check()
     require_positive(windows=windows)
     changes = keys.checked(overrides or {})
-    changes = changes if _options_prefix(changes) else {METHOD: NAME} | changes
+    is_placed = _options_prefix(changes) is not None
+    changes = changes if is_placed else {METHOD: NAME} | changes
     prefix = _options_prefix(changes)
     require(prefix, f"The search is for {NAME}. Remove {METHOD}, or set its option inner={NAME}.")
     for key in (f"{prefix}factor", f"{prefix}long_factor"):
         require(key not in changes, f"The search sets {key}. Remove it.")
-    found = open_model(model, changes, use_stored_method, also=OTHER_KEYS)
+    stand_in = {f"{prefix}long_factor": "linear"}  # until the search has factors
+    found = open_model(model, changes | stand_in, use_stored_method, also=OTHER_KEYS)
     objective = found.asked.objective
     require(
         objective.name == "causal_lm",
@@ -79,6 +84,7 @@ def search(
     found.warn_of_missing_start()
     options = keys.under(found.asked.flat, _options_prefix(found.asked.flat) or OPTIONS)
     dims, original = found.asked.build_position("decoder").dims, options["original_length"]
+    _require_rope(found.origin.experiment({}), is_placed)
     require(length > original, f"The length must be past the model's own, {original:,}. Raise it.")
     factor = length / original
     starts = starting_points(dims, options, factor)
@@ -92,7 +98,7 @@ def search(
 
     config = {key: value for key, value in changes.items() if varies_the_model(key)}
     config[f"{prefix}factor"] = factor
-    found = open_model(model, changes | config, use_stored_method, also=OTHER_KEYS)
+    found = open_model(model, changes | config | stand_in, use_stored_method, also=OTHER_KEYS)
     examples = with_start(spans.windows(length), opening)
     fitness = Fitness(found.variants[0].experiment, found.values, examples)
     console.note_once(f"Devices: {mesh.describe()}.")
@@ -114,6 +120,21 @@ def search(
         storage.write_json(folder / RESULT, config)
     named = starts | {"searched": best}
     return Found(config, {name: evolution.losses[one] for name, one in named.items()})
+
+
+def _require_rope(trained: Experiment, is_placed: bool) -> None:
+    """`is_placed` says whether the user chose where LongRoPE goes, inside a wrapper or not."""
+    method = trained.build_position("decoder")
+    require(
+        isinstance(innermost(method), Rotary),
+        f"The search rescales RoPE's frequencies, but this model's {METHOD} is "
+        f"{trained.method_name}, which is not built on RoPE. Choose a RoPE model.",
+    )
+    require(
+        is_placed or not isinstance(method, Wrapper),
+        f"This model has RoPE inside {trained.method_name}. Set {OPTIONS}inner={NAME} to keep that "
+        f"wrapper, or {METHOD}={NAME} to drop it.",
+    )
 
 
 def validation_text(found: LoadedModel) -> Documents:

@@ -162,3 +162,14 @@ def test_a_bad_request_leaves_no_folder(run, tmp_path, length, overrides, option
     with pytest.raises(UsageError, match=message):
         search(run, tmp_path / "out", length, overrides, **options)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("method", "key"), [("alibi", f"{METHOD} is alibi"), ("interleave", OPTION + "inner")]
+)
+def test_the_search_never_replaces_the_trained_method_unasked(tiny, tmp_path, method, key):
+    brief = {METHOD: method, "model.layers": 2, "train.steps": 1, "eval.lengths": 8}
+    posemb.train(tiny | brief, tmp_path / "run")
+    with pytest.raises(UsageError, match=key):
+        search(tmp_path / "run", tmp_path / "out", 32)
+    assert not (tmp_path / "out").exists()
