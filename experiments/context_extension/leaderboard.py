@@ -22,16 +22,19 @@ from posemb.runs.folder import RunFolder
 from posemb.runs.loading import open_model
 
 METHOD, FACTOR = "model.position_embedding_type", "model.position_options.factor"
+GROUP_SIZE = "model.position_options.group_size"
 OPENINGS, OPTION = f"{Path(__file__).with_name('openings.py')}:Openings", "eval.protocol_options."
 
 
 def extensions(factor):
-    """A scaling is fixed at the longest length, as it would ship. All else is the default."""
+    """Scalings and groups have fixed sizes, as they would ship. All else is the default."""
     return {
-        "streaming": {METHOD: "streaming", "eval.mask": "sinks"},
+        "streaming": {METHOD: "streaming"},
         "linear": {"model.seq_len_interpolation_factor": factor},
         **{name: {METHOD: name, FACTOR: factor} for name in ("ntk", "yarn", "llama3", "mrrope")},
-        **{name: {METHOD: name} for name in ("dynamic_ntk", "rerope", "self_extend", "dual_chunk")},
+        **{name: {METHOD: name} for name in ("dynamic_ntk", "rerope")},
+        "self_extend": {METHOD: "self_extend", GROUP_SIZE: max(8, 2 * factor)},
+        "dual_chunk": {METHOD: "dual_chunk"},
     }
 
 

@@ -17,6 +17,7 @@ CONFIG = {
     "model.architecture": "encoder_decoder",
     "model.position_embedding_type": "relative",
     "model.position_options.gain": 4,
+    "model.position_options.max_distance": 128,
     "model.width": 64,
     "train.source_length": 9,
     "train.length": 22,

@@ -10,6 +10,7 @@ from posemb.cli.main import main
 
 CONFIG = Path(__file__).parents[2] / "configs" / "encoder_decoder.py"
 METHODS = ("learned_absolute", "relative", "alibi", "kerple")
+T5 = ["--config.model.position_options.max_distance=128", "--config.model.position_options.gain=1"]
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("corpus")
@@ -21,6 +22,8 @@ for method in METHODS:
         f"--config.data.source={arguments.corpus}",
         f"--config.model.position_embedding_type={method}",
     ]
+    if method == "relative":
+        words += T5
     if status := main(words):
         raise SystemExit(status)
 raise SystemExit(main(["report", str(arguments.workdir), "--out", str(arguments.workdir)]))

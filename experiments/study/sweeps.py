@@ -77,7 +77,7 @@ TUNED |= dict.fromkeys(("rope", "xpos", "fox", "stick_breaking"), 1.2e-2)
 
 
 def fitted(method, length):
-    """The method with its defaults, except for those that do not suit so short a length."""
+    """The method with the options in RULES.md, and otherwise its defaults."""
     options = {
         "relative": {"max_distance": length // 2, "gain": 5.66},
         "cope": {"max_positions": length // 4},
@@ -131,18 +131,18 @@ PLAIN_DECODER = PLAIN | {
 
 def causes():
     """Four methods that are not flat, each with and without the suspected cause."""
-    remedies = {
-        "fire": point("fire", threshold=1024),
-        "cope": fitted("cope", 64),
-        "sandwich": fitted("sandwich", 64),
-        "relative": point("relative", max_distance=32),
-    }
+    pairs = [
+        (point("fire"), point("fire", threshold=1024)),
+        (point("cope", max_positions=64), fitted("cope", 64)),
+        (point("sandwich", width=32, first_frequency=1), fitted("sandwich", 64)),
+        (point("relative", max_distance=128, gain=1), point("relative", max_distance=32, gain=1)),
+    ]
     return PLAIN_DECODER | {
         "train.length": 64,
         "train.batch_size": 32,
         "eval.lengths": (64, 256, 1024),
         "eval.targets": 2048,
-        "sweep.points": [one for name, remedy in remedies.items() for one in (point(name), remedy)],
+        "sweep.points": [one for pair in pairs for one in pair],
     }
 
 
