@@ -57,6 +57,17 @@ def write_corpus(folder, count=6, seed=0):
     return folder
 
 
+def required_options(name, layers=1):
+    """The options without which a method is refused."""
+    if name == "interleave" and layers == 1:
+        return {"every": 1}
+    return {"long_factor": "linear"} if name == "longrope" else {}
+
+
+def method_config(name, layers=1):
+    return {METHOD: name} | {OPTION + key: v for key, v in required_options(name, layers).items()}
+
+
 def make(
     name, heads=4, head_width=8, causal=True, train_length=16, kv_heads=None, layers=1, **options
 ):
@@ -71,6 +82,7 @@ def make(
         head_width**-0.5,
     )
     cls = find_method(name).factory if isinstance(name, str) else name
+    options = required_options(name, layers) | options
     return construct(cls, dims, nnx.Rngs(0), checked_options(cls.__name__, cls, options))
 
 
@@ -103,7 +115,8 @@ def perturbed(module, size=0.3):
 
 
 def small_model(method="rope", **overrides):
-    return perturbed(posemb.build(SMALL | {METHOD: method} | overrides))
+    chosen = method_config(method, overrides.get("model.layers", 1))
+    return perturbed(posemb.build(SMALL | chosen | overrides))
 
 
 def tokens(*shape, seed=0):

@@ -24,7 +24,7 @@ def require_crossable(method: Position) -> None:
         "carries a state along one sequence": "mix_tokens" in hooks,
         "follows one sequence's length, unless given a fixed factor": method.length_dependent,
         "has a longest length": method.max_length,
-        "numbers the keys of one sequence": getattr(method, "reads_sinks", False),
+        "numbers the keys of one sequence": method.reads_sinks,
     }
     reason = next(filter(reasons.get, reasons), None)
     require(

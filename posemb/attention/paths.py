@@ -90,8 +90,8 @@ def encoded_sides(
 def _mixed(
     method: Position, q: Queries, k: Keys, v: Values, x: Hidden | None, at: At, state: State
 ) -> Mixed:
-    hook = type(method).mix_tokens
-    mixed = hook(method, q, k, v, x, at, state)
+    hook = method.mix_tokens
+    mixed = hook(q, k, v, x, at, state)
     shapes = [*map(jnp.shape, mixed[:3])] if isinstance(mixed, tuple) and len(mixed) == 4 else []
     require(  # k may have extra channels, for `encode` to split off
         shapes[::2] == [q.shape, v.shape] and shapes[1][:-1] == k.shape[:-1],
@@ -111,8 +111,8 @@ def aux_means(
     """Returns the method's auxiliary outputs, averaged over each row's real tokens."""
     if "aux_outputs" not in method.hooks(at.layer):
         return {}
-    hook, real = type(method).aux_outputs, at.segment != 0
-    outputs = hook(method, q, k, x, at)
+    hook, real = method.aux_outputs, at.segment != 0
+    outputs = hook(q, k, x, at)
     require(
         isinstance(outputs, dict)
         and all(isinstance(n, str) and jnp.shape(y) == q.shape[:2] for n, y in outputs.items()),

@@ -16,6 +16,7 @@ LARGEST = {
     **dict.fromkeys(("model.width", "model.experts", "model.active_experts"), 1 << 20),
     **dict.fromkeys(("model.feed_forward_width", "model.vocabulary_size"), 1 << 28),
     **dict.fromkeys(("model.window", "model.sinks", "model.mask_block"), INT32),
+    "model.global_window": INT32,
     **dict.fromkeys(("train.length", "train.source_length"), LONGEST),
     **dict.fromkeys(("train.batch_size", "eval.examples"), 1 << 24),
     "train.steps": INT32,

@@ -23,12 +23,12 @@ POSITIVE = (
     *("vocabulary_size", "width", "layers", "heads", "kv_heads", "head_width"),
     *("feed_forward_width", "norm_epsilon", "output_scale", "attention_scale"),
     *("clip_qkv", "attention_softcap", "output_softcap", "embedding_scale"),
-    *("plain_rope_base", "window", "sinks", "mask_block", "experts", "active_experts"),
+    *("plain_rope_base", "window", "global_window", "mask_block", "experts", "active_experts"),
 )
 # These may change when a trained model is loaded, and then name a variant.
 VARIANT_KEYS = (
     *("model.window", "model.window_layers", "model.sinks", "model.mask_block"),
-    *("model.position_layers", "model.plain_rope_base"),
+    *("model.global_window", "model.position_layers", "model.plain_rope_base"),
     *("model.dtype", "model.matmul_precision"),
 )
 
@@ -79,7 +79,7 @@ class Model:
     """Every branch reads the block's input through its own norm, as in GPT-NeoX."""
     qk_norm: QKNorm = False
     """Normalises each head's queries and keys before the position method sees them. `all_heads`
-    normalises all heads together, as in OLMo 2."""
+    normalises all heads together, as in OLMo 2. `scale_invariant` turns it on by default."""
     kv_shift: Shifted | None = None
     """Mixes each key, or each key and value, with the one before it."""
     dropout: float = 0.0
@@ -125,8 +125,11 @@ class Model:
     window_layers: Literal["all", "even", "odd"] | str = "all"
     """The layers that have the window, counted from 0. Besides the choices, it takes a repeating
     pattern of local and global layers, such as Gemma 3's `LLLLLG`."""
+    global_window: int | None = None
+    """A window for the layers that `model.window_layers` leaves global. `eval.mask` sets it."""
     sinks: int | None = None
-    """This many first tokens of a document stay visible outside the window or the blocks."""
+    """This many first tokens of a document stay visible outside the window or the blocks. Unset,
+    there are none, or 4 with `streaming`."""
     mask_block: int | None = None
     """A token sees its own block of this size and the one before, as in the xPos paper. Without a
     causal mask it also sees the one after."""
@@ -193,6 +196,10 @@ def _check_masks(flat: dict[str, Any]) -> None:
         "L" in pattern[: flat["model.layers"]],
         f"Layers count from 0, so model.window_layers={layers} leaves none of these "
         f"{flat['model.layers']} with a window. Change it.",
+    )
+    require(
+        not flat["model.global_window"] or "G" in pattern[: flat["model.layers"]],
+        f"model.window_layers={layers} leaves no layer for model.global_window. Unset that.",
     )
     require(
         not flat["model.sinks"] or window or flat["model.mask_block"],

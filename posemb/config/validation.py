@@ -17,7 +17,7 @@ POSITIVE = (
     *("eval.targets_per_window", "eval.examples", "eval.memory_mib", "eval.stride"),
 )
 NOT_NEGATIVE = (
-    *("train.steps", "train.warmup_steps", "train.weight_decay"),
+    *("model.sinks", "train.steps", "train.warmup_steps", "train.weight_decay"),
     *("eval.targets", "eval.position_windows", "eval.diagnostic_windows"),
 )
 

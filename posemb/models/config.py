@@ -56,6 +56,7 @@ class ModelConfig:
     output_softcap: float | None = None
     embedding_scale: float = 1.0
     window_layers: str = "all"
+    global_window: int | None = None
     position_layers: str | None = None
     plain_rope_base: float | None = None
     cross_position: Alignment | None = None
@@ -85,7 +86,7 @@ class ModelConfig:
 
     def mask(self, causal: bool, layer: int) -> Mask:
         pattern = WINDOW_PATTERNS.get(self.window_layers, self.window_layers)
-        window = self.window if pattern[layer % len(pattern)] == "L" else None
+        window = self.window if pattern[layer % len(pattern)] == "L" else self.global_window
         sinks = self.sinks if window or self.mask_block else None
         return Mask(causal, window, self.mask_block, sinks)
 

@@ -48,7 +48,7 @@ def _check_position_layers(shape: ModelConfig, position: Position) -> None:
         "model.position_layers, or choose a method that acts in attention.",
     )
     require(
-        "R" not in (shape.position_layers or "") or not getattr(position, "reads_sinks", False),
+        "R" not in (shape.position_layers or "") or not position.reads_sinks,
         f"{type(position).__name__} would renumber the sinks only in the M layers of "
         "model.position_layers, and the R layers would keep their true distances. Choose another.",
     )

@@ -71,7 +71,8 @@ def _own_form(shape: ModelConfig, flat: Flat) -> tuple[float, Flat | None]:
         base *= options["factor"] ** (width / (width - 2))
     if method == "longrope":
         scaling.setdefault("short_factor", [1.0] * (width // 2))
-        scaling.setdefault("long_factor", [options["factor"]] * (width // 2))
+        if scaling["long_factor"] == "linear":
+            scaling["long_factor"] = [options["factor"]] * (width // 2)
     if method == "p_rope":
         scaling[rope.FRACTION] = options["proportion"]
     if kind in rope.FROM_ORIGINAL:

@@ -11,7 +11,17 @@ from flax import nnx
 
 import posemb
 from posemb.models.parameters import named, parameters
-from tests.helpers import EACH_METHOD, METHODS, ROOT, close, make, normal, perturbed, softmax
+from tests.helpers import (
+    EACH_METHOD,
+    METHODS,
+    ROOT,
+    close,
+    make,
+    normal,
+    perturbed,
+    required_options,
+    softmax,
+)
 
 SUMMED = f"{ROOT}/examples/summed_rope.py:SummedRoPE"
 Q, K, V = normal(3, 2, 9, 4, 8)
@@ -109,7 +119,8 @@ def test_every_method_s_class_can_be_imported_by_name():
 @pytest.mark.parametrize("name", EACH_METHOD)
 def test_linen_holds_the_parameters_and_gives_the_same_attention(name):
     method = perturbed(make(name, layers=2))
-    attention, inputs = posemb.linen.Attention(name, method.dims), (Q, K, V, X, 0, None, project)
+    attention = posemb.linen.Attention(name, method.dims, required_options(name, layers=2))
+    inputs = Q, K, V, X, 0, None, project
     values = named(parameters(method))
     params = {type(method).__name__: values} if values else {}
     fresh = jax.eval_shape(lambda key: attention.init(key, *inputs), jax.random.key(0))

@@ -15,7 +15,7 @@ from posemb.data.sampler import Sampler
 from posemb.evaluation.windows import Sliding, Text
 from posemb.models.parameters import count, parameters
 from tests.data.helpers import prepared
-from tests.helpers import FIXTURES, METHOD, METHODS, OPTION, ROOT, SMALL, flags
+from tests.helpers import FIXTURES, METHOD, METHODS, OPTION, ROOT, SMALL, flags, method_config
 
 # These are limited by the corpus, by another key or by nothing that is built.
 UNBUILT = """
@@ -110,7 +110,7 @@ def test_the_count_from_the_settings_is_never_too_high(preset):
 def test_every_method_can_be_measured_before_it_is_built(monkeypatch):
     monkeypatch.setattr(experiment, "SMALL_TABLE", 0)
     for name in METHODS:
-        assert resolve({METHOD: name}).method_name == name
+        assert resolve(method_config(name, layers=2)).method_name == name
 
 
 @pytest.mark.parametrize("level", ["&{0} [{1}]", "&{0} {{<<: [{1}]}}"])

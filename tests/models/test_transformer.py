@@ -6,7 +6,17 @@ import pytest
 import posemb
 from posemb.models.loss import score
 from posemb.models.parameters import named, parameters, rebuilder
-from tests.helpers import METHOD, METHODS, SMALL, close, normal, small_model, softmax, tokens
+from tests.helpers import (
+    METHOD,
+    METHODS,
+    SMALL,
+    close,
+    method_config,
+    normal,
+    small_model,
+    softmax,
+    tokens,
+)
 from tests.models.reference import Reference
 
 
@@ -21,7 +31,8 @@ def test_logits_and_losses_match_a_float64_model(length, last):
 
 def test_shared_weights_start_the_same_for_every_method():
     def shared(method, seed=0):
-        weights = named(parameters(posemb.build(SMALL | {METHOD: method, "seed": seed})))
+        config = SMALL | method_config(method) | {"seed": seed, "model.qk_norm": False}
+        weights = named(parameters(posemb.build(config)))
         return {name: x for name, x in weights.items() if ".position." not in name}
 
     for method in METHODS:
