@@ -1,6 +1,12 @@
 """A laboratory for position embeddings and length extrapolation."""
 
+import os
+
 from etils import epy
+
+# If TensorFlow is installed, etils would use it for remote paths in place of fsspec. It knows no
+# s3://, az:// or hf://, and its errors are not OSError. etils decides at its first file operation.
+os.environ.setdefault("EPATH_USE_TF", "false")
 
 # Imported on first use, so that `posemb --help` does not wait for JAX.
 with epy.lazy_api_imports(globals()):

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from posemb import cuda
 from posemb.errors import RunError, require
 
 Result = TypeVar("Result")
@@ -115,6 +116,7 @@ def check() -> None:
     """Refuse hosts that cannot work as one. This opens the devices."""
     import jax
 
+    cuda.check_plugins()
     require(
         joined() or jax.process_count() == 1,
         f"JAX sees {jax.process_count()} hosts, which would each write as if alone. Add "

@@ -31,6 +31,7 @@ class Target:
     platform: str
     mesh: Mesh | AbstractMesh
     device_bytes: int | None = None
+    capability: tuple[int, int] | None = None  # an NVIDIA card's compute capability
 
     @property
     def compiles(self) -> bool:
@@ -65,7 +66,7 @@ def mesh() -> Any:
 def describe() -> str:
     if _targets:
         return f"{mesh().size} x {_targets[-1].name}, not attached"
-    hosts = f" on {jax.process_count()} hosts" * (jax.process_count() > 1)
+    hosts = f" on {jax.process_count()} hosts" if jax.process_count() > 1 else ""
     return f"{jax.device_count()} x {jax.devices()[0].device_kind}{hosts}"
 
 

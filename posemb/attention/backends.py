@@ -11,6 +11,7 @@ from posemb.attention.probe import Kernel, probe
 from posemb.errors import require
 
 FUSED = tuple(PLATFORMS)
+AMPERE = (8, 0)  # the oldest cards that XLA compiles Triton or cuDNN's attention for
 Route = tuple[str, Callable[[Case], bool]]
 
 
@@ -48,36 +49,57 @@ def kernel(backend: str) -> Kernel:
     return importlib.import_module(f"posemb.attention.kernels.{backend}").attend
 
 
+def unsupported(backend: str) -> str | None:
+    """Returns why this card or this JAX cannot run one of its platform's kernels at all."""
+    if device.platform() not in PLATFORMS.get(backend, ()):
+        return None
+    if (capability := device.capability()) and capability < AMPERE:
+        return "it needs compute capability {}.{}, and this card has {}.{}".format(
+            *AMPERE, *capability
+        )
+    try:
+        kernel(backend)
+    except ImportError as error:
+        return f"this version of JAX lacks what it needs ({error})"
+    return None
+
+
 def choose(case: Case, wanted: str = "auto") -> str:
     if wanted != "auto":
-        reason = case.refusal(wanted, device.platform()) or _probed(wanted, case)
+        reason = (
+            unsupported(wanted) or case.refusal(wanted, device.platform()) or _probed(wanted, case)
+        )
         require(
             not reason,
             f"The {wanted} backend cannot serve {case.kind} attention over {case.keys:,} tokens: "
             f"{reason}. Set model.attention_backend=auto, or name another.",
         )
-    chosen = _route(case) if wanted == "auto" else wanted
+    chosen, passed_over = _route(case) if wanted == "auto" else (wanted, {})
+    for backend, reason in passed_over.items():
+        console.note_once(f"Not using {backend} attention: {reason}.")
     for record in _records:
         record[case.kind] = chosen
     # cuDNN cannot be compiled without a GPU, so a dry run for a target uses the next backend.
-    return _route(case, without="cudnn") if chosen == "cudnn" and mesh.target() else chosen
+    return _route(case, without="cudnn")[0] if chosen == "cudnn" and mesh.target() else chosen
 
 
-def _route(case: Case, without: str | None = None) -> str:
-    refusals = {}
+def _route(case: Case, without: str | None = None) -> tuple[str, dict[str, str]]:
+    """Returns the first backend that works, and why it falls back from each faster kernel."""
+    faults, refusals = {}, {}
     for backend, suits in ROUTES[device.platform()]:
         if backend == without or not suits(case):
             continue
-        if reason := case.refusal(backend, device.platform()):
+        if reason := unsupported(backend):
+            faults[backend] = reason
+        elif reason := case.refusal(backend, device.platform()):
             refusals[backend] = reason
         elif reason := _probed(backend, case):
-            console.note_once(f"Not using {backend} attention: {reason}.")
+            faults[backend] = reason
         else:
             break
-    for name, reason in refusals.items():
-        if name in FUSED and backend not in FUSED:
-            console.note_once(f"Not using {name} attention: {reason}.")
-    return backend
+    if backend in FUSED:  # another kernel suits the case better, which is no fallback
+        return backend, faults
+    return backend, faults | {name: reason for name, reason in refusals.items() if name in FUSED}
 
 
 def _probed(backend: str, case: Case) -> str | None:

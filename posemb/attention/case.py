@@ -20,6 +20,8 @@ CHAINED = SUMMED | {"score_as_reflections"}  # these need causal, consecutive ke
 PLATFORMS = {"cudnn": ("gpu",), "pallas": ("gpu", "cpu"), "splash": ("tpu", "cpu")}
 PAIRWISE = frozenset({"bias", "score", "weights", "mix"})
 LONGEST_DENSE_BIAS = 2048
+# Splash keeps 3 bytes for each pair of 512-token blocks in a TPU's 1 MiB of scalar memory.
+LONGEST_SPLASH = 1 << 18
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +66,7 @@ class Case:
             "blocks": self.mask.block,
         }
         words = "+".join(["cross" if self.cross else name, *filter(traits.get, traits)])
-        return words + " (last queries)" * self.few_queries
+        return f"{words} (last queries)" if self.few_queries else words
 
     def forms(self, backend: str) -> frozenset[str]:
         """Returns the hooks and forms that this backend would call."""
@@ -106,5 +108,7 @@ class Case:
             f"it takes a bias only at even lengths up to {LONGEST_DENSE_BIAS:,}": cudnn
             and forms
             and (self.keys % 2 or self.keys > LONGEST_DENSE_BIAS),
+            f"its tables of blocks fit only up to {LONGEST_SPLASH:,} tokens": backend == "splash"
+            and self.keys > LONGEST_SPLASH,
         }
         return next(filter(reasons.get, reasons), None)

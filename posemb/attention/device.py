@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -30,6 +31,15 @@ def platform() -> str:
     """Returns "cpu", "gpu" or "tpu". In a dry run, that is the target's platform."""
     target = mesh.target()
     return target.platform if target else jax.default_backend()
+
+
+def capability() -> tuple[int, int] | None:
+    """Returns an NVIDIA card's compute capability, or None for any other device."""
+    if target := mesh.target():
+        return target.capability
+    stated = getattr(jax.local_devices()[0], "compute_capability", "")
+    numbers = re.match(r"(\d+)\.(\d+)", stated)
+    return (int(numbers[1]), int(numbers[2])) if numbers else None
 
 
 def interprets() -> bool:

@@ -34,6 +34,11 @@ class Mask:
         limits = [limit - 1 for limit in (self.window, self.block and 2 * self.block) if limit]
         return min(limits, default=None)
 
+    def within(self, length: int) -> "Mask":
+        """The same mask for rows of this length, with no size large enough to overflow int32."""
+        sizes = (size and min(size, length) for size in (self.window, self.block, self.sinks))
+        return Mask(self.causal, *sizes)
+
     def causal_pairs(self, length: int) -> int:
         """Counts a document's visible pairs in which the key is no later than the query."""
         index = np.arange(length)
@@ -94,6 +99,7 @@ def visible_within(
 ) -> Visible:
     """Returns the keys of self-attention. With a `prefix`, only its tokens see ahead."""
     index = documents.index
+    mask = mask.within(index.shape[1])
     first, last = jnp.zeros_like(index), index if mask.causal else documents.length - 1
     if prefix is not None:
         last = jnp.minimum(last, jnp.maximum(index, prefix - 1))

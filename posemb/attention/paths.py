@@ -150,7 +150,7 @@ def attend_sides(
     if layout is None or layout.placed:
         hooks |= {"positions"}  # tiles and kernels assume that distances are differences of slots
     case = Case(
-        mask=layout.mask if layout else Mask(causal=False),
+        mask=layout.mask.within(k.shape[1]) if layout else Mask(causal=False),
         hooks=hooks,
         queries=last or q.shape[1],
         keys=k.shape[1],

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from posemb.attention import device
+from posemb.attention import backends, device
 from posemb.attention.case import Case
 from posemb.attention.layout import lay_out
 from posemb.attention.masks import Mask, find_documents, visible_across
@@ -55,10 +55,11 @@ class Layer:
         return *self.method.encode(q, k, q.reshape(1, 1, -1), at)[:2], k
 
     def serves(self, backend: str) -> bool:
-        return not self.case.refusal(backend, device.platform())
+        return not (backends.unsupported(backend) or self.case.refusal(backend, device.platform()))
 
     def describe(self) -> str:
-        words = f"{self.name} {self.case.kind}{' packed' * self.packed}, {self.length} tokens"
+        kind = f"{self.case.kind} packed" if self.packed else self.case.kind
+        words = f"{self.name} {kind}, {self.length} tokens"
         return f"{words}, {self.heads}/{self.kv_heads} heads of {self.width}, {self.dtype}"
 
     @functools.cached_property

@@ -62,7 +62,7 @@ def listed(methods: Sequence[str], lengths: Sequence[int], repeats: int) -> tupl
             f"{backend}: {layer.describe()}",
             functools.partial(agreement, dataclasses.replace(layer), backend),
         )
-        for layer in (*LAYERS, *LONG_LAYERS * (not on_cpu))
+        for layer in (LAYERS if on_cpu else (*LAYERS, *LONG_LAYERS))
         for backend in (*backends.FUSED, "tiles" if layer.serves("tiles") else "strips")
         if layer.serves(backend)
     ]
@@ -71,7 +71,12 @@ def listed(methods: Sequence[str], lengths: Sequence[int], repeats: int) -> tupl
         Check("timing", f"{n} tokens", functools.partial(timing, methods, n, repeats))
         for n in lengths
     ]
-    return environment() | {"summary": mesh.describe()}, checks
+    return environment() | {"summary": mesh.describe(), "unsupported": _unsupported()}, checks
+
+
+def _unsupported() -> dict[str, str]:
+    """The kernels that `auto` never takes on this machine, each with the reason."""
+    return {name: reason for name in backends.FUSED if (reason := backends.unsupported(name))}
 
 
 @functools.cache
@@ -89,7 +94,8 @@ def agreement(layer: Layer, backend: Any) -> list[Row]:
     limit, worst = FLOAT32_TOLERANCE if exact else TOLERANCE, max(errors.values())
     repeats = relative_error(again, found) == 0
     faults = [f"{name} is off by {e:.1e}" for name, e in errors.items() if not e <= limit]
-    faults += ["two calls differ"] * (backend == "pallas" and not repeats)
+    if backend == "pallas" and not repeats:
+        faults.append("two calls differ")
     return [_outcome(faults, f"worst error {worst:.0e}") | {"errors": errors, "repeats": repeats}]
 
 
@@ -117,8 +123,9 @@ def training(architecture: str) -> list[Row]:
         first, *_, last = (line["loss"] for line in Metrics(locate(folder)).read())
         used = read_provenance(locate(folder))["launches"][0]["attention"]
     faults = [f"{row['protocol']} is {row['status']}" for row in results if row["status"] != "ok"]
-    faults += ["the loss did not fall"] * (not last < first)
-    if device.platform() == "gpu":
+    if not last < first:
+        faults.append("the loss did not fall")
+    if device.platform() == "gpu" and not _unsupported():
         faults += [
             f"{kind} fell back to {name}"
             for kind, name in used.items()
@@ -133,7 +140,9 @@ def timing(methods: Sequence[str], length: int, repeats: int) -> list[Row]:
     on_cpu = device.platform() == "cpu"
     heads, tokens, dtype = (1, 2048, "float32") if on_cpu else (12, 32768, "bfloat16")
     sizes = {"rows": max(tokens // length, 1), "heads": heads, "kv_heads": heads}
-    names = [*backends.FUSED * (not on_cpu), "tiles", *["dense"] * (length <= LONGEST_TIMED_DENSE)]
+    names = ["tiles"] if on_cpu else [*backends.FUSED, "tiles"]
+    if length <= LONGEST_TIMED_DENSE:
+        names.append("dense")
     rows, lowered, inputs = {}, {}, {}
     for layer in (Layer(name, length, dtype=dtype, **sizes) for name in methods):  # type: ignore[arg-type]
         inputs[layer.name] = layer.inputs

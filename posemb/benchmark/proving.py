@@ -56,6 +56,8 @@ def prove(out: str, methods: str | None, lengths: str | None, repeats: int) -> N
     try:
         machine, listed = child(checks.listed, names, sizes, repeats)
         console.note(f"Devices: {machine.pop('summary')}.")
+        for name, reason in machine["unsupported"].items():
+            print(f"{name} is not supported here, so it is neither used nor checked: {reason}.")
         rows = record(path, machine, results(listed, child))
     finally:
         child.end()

@@ -1,6 +1,7 @@
 """Parses the command line, and turns errors into exit codes. Nothing heavy is imported here."""
 
 import argparse
+import collections
 import importlib
 import io
 import os
@@ -10,13 +11,18 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
+from posemb import cuda
 from posemb.cli import commands
 from posemb.console import COMMAND
 from posemb.errors import RunError, Stopped, UsageError, needing_memory, require
 
-OVERRIDE = "--config."
-OVERRIDE_HELP = "Any config key can be set with --config.KEY=VALUE, as in --config.train.steps=100."
+OVERRIDE, NEGATED, FLAG_FILE = "--config.", "--noconfig.", "--flagfile"
+OVERRIDE_HELP = (
+    "Any config key can be set with --config.KEY=VALUE, as in --config.train.steps=100. "
+    "--flagfile=FILE reads flags from a file, one on each line."
+)
 
 
 def parser() -> argparse.ArgumentParser:
@@ -38,19 +44,53 @@ def parser() -> argparse.ArgumentParser:
     return top
 
 
-def split_overrides(words: Sequence[str]) -> tuple[list[str], dict[str, str]]:
-    rest, overrides, remaining = [], {}, iter(words)
-    for word in remaining:
-        if not word.startswith(OVERRIDE):
+def split_overrides(
+    words: Sequence[str], within: tuple[Path, ...] = ()
+) -> tuple[list[str], dict[str, str | bool]]:
+    """Separates the config's flags from the other words, and reads flag files as absl does.
+
+    `within` holds the flag files that these words come from.
+    """
+    rest: list[str] = []
+    overrides: dict[str, str | bool] = {}
+    remaining, own_keys = collections.deque(words), set()
+    while remaining:
+        word = remaining.popleft()
+        flag, equals, text = word.partition("=")
+        if flag != FLAG_FILE and not flag.startswith((OVERRIDE, NEGATED)):
             rest.append(word)
             continue
-        key, equals, value = word.removeprefix(OVERRIDE).partition("=")
-        if not equals:
-            value = next(remaining, "--")
-            require(not value.startswith("--"), f"{word} needs a value, as in {word}=VALUE.")
-        require(key not in overrides, f"{OVERRIDE}{key} is given twice. Keep one.")
-        overrides[key] = value
+        value: str | bool = text
+        if flag.startswith(NEGATED):
+            require(not equals, f"{flag} means false, and takes no value. Remove ={text}.")
+            value = False
+        elif not equals:  # a key that is not a boolean refuses True
+            value = remaining.popleft() if remaining and not remaining[0].startswith("--") else True
+        if flag == FLAG_FILE:
+            more_words, more_overrides = _read_flags(value, within)
+            rest += more_words
+            overrides |= more_overrides
+        else:
+            key = flag.partition(".")[2]
+            require(key not in own_keys, f"{OVERRIDE}{key} is given twice. Keep one.")
+            own_keys.add(key)
+            overrides[key] = value
     return rest, overrides
+
+
+def _read_flags(
+    name: str | bool, within: tuple[Path, ...]
+) -> tuple[list[str], dict[str, str | bool]]:
+    require(isinstance(name, str), f"{FLAG_FILE} needs a value, as in {FLAG_FILE}=FILE.")
+    path = Path(os.path.realpath(os.path.expanduser(str(name))))
+    require(path.is_file(), f"There is no {FLAG_FILE} at {path}. Check the path.")
+    require(path not in within, f"{path} includes itself. Remove that {FLAG_FILE}.")
+    try:
+        lines = [line.strip() for line in path.read_text("utf-8-sig").splitlines()]
+    except UnicodeDecodeError:
+        raise UsageError(f"The {FLAG_FILE} {path} is not UTF-8. Save it as that.") from None
+    flags = [line for line in lines if line and not line.startswith(("#", "//"))]
+    return split_overrides(flags, (*within, path))
 
 
 def _stop(number: int, frame: object) -> None:
@@ -65,7 +105,7 @@ def exit_code(work: Callable[[], None]) -> int:
         with needing_memory("This command"):
             work()
     except (UsageError, RunError, OSError) as error:
-        remedy = ". Fix the cause and run the command again." * isinstance(error, OSError)
+        remedy = ". Fix the cause and run the command again." if isinstance(error, OSError) else ""
         print(f"posemb: error: {error}{remedy}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt as stop:
@@ -89,6 +129,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             not overrides or arguments.module.TAKES_OVERRIDES,
             f"`posemb {arguments.command}` has no config. Remove the {OVERRIDE}* arguments.",
         )
+        if arguments.command != "report":  # a report opens no device
+            cuda.check_plugins()
         # Slurm's settings may hold a password, and a report that shows the command may be shared.
         shown = [f"{OVERRIDE}{k}={v}" for k, v in overrides.items() if "sweep.slurm" not in k]
         os.environ[COMMAND] = shlex.join(["posemb", *words, *shown])  # workers inherit it

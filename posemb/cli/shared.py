@@ -78,7 +78,7 @@ def add_target(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--target",
         metavar="KIND[:COUNT]",
-        help="with --dry-run: check for a device that is not here: h100, a100, a100-80gb or tpu",
+        help="with --dry-run: check for a device that is not here: h100, a100, a100-80gb, l4, tpu",
     )
 
 

@@ -1,10 +1,13 @@
 """Reads a config from an ml-collections Python file, JSON or YAML."""
 
+import contextlib
+import importlib
 import itertools
 import json
 import os
 import runpy
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -44,12 +47,39 @@ def read_config(spec: str | Path) -> Flat:
 
 def _run(path: Path, arguments: list[str]) -> Any:
     try:
-        get_config = runpy.run_path(str(path)).get("get_config")
-        if get_config is not None:
-            return get_config(*arguments)
+        with _importing_from(Path(os.path.realpath(path)).parent):
+            get_config = runpy.run_path(str(path)).get("get_config")
+            if get_config is not None:
+                return get_config(*arguments)
     except Exception as error:
         raise UsageError(describe_failure(path, error)) from error
     raise UsageError(f"{path} must define get_config(), returning a ConfigDict.")
+
+
+@contextlib.contextmanager
+def _importing_from(folder: Path) -> Iterator[None]:
+    """Lets a config import the files beside it, as a script can.
+
+    They are forgotten afterwards, or another folder's `base.py` would be taken for this one's.
+    """
+    before = set(sys.modules)
+    sys.path.insert(0, str(folder))
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        imported = sys.modules.keys() - before
+        beside = {name for name in imported if "." not in name and _lies_in(folder, name)}
+        sys.path.remove(str(folder))
+        for name in imported:
+            if name.partition(".")[0] in beside:
+                del sys.modules[name]
+
+
+def _lies_in(folder: Path, name: str) -> bool:
+    module = sys.modules[name]
+    is_file = getattr(module, "__file__", None) == str(folder / f"{name}.py")
+    return is_file or str(folder / name) in getattr(module, "__path__", ())
 
 
 def _without_repeats(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:

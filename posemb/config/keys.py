@@ -63,7 +63,23 @@ def flatten(config: Any, prefix: str = "", keep_references: bool = False) -> Fla
         flat = {k: v for k, v in flat.items() if k in assigned or not _is_default(k, v)}
     if keep_references:
         return flat
-    return {key: v.get() if isinstance(v, FieldReference) else v for key, v in flat.items()}
+    return {key: dereferenced(key, value) for key, value in flat.items()}
+
+
+def dereferenced(key: str, value: Any, depth: int = 0) -> Any:
+    """Replaces each reference by its value, also inside lists and the mappings that they hold."""
+    if isinstance(value, FieldReference):
+        try:
+            value = value.get()
+        except (ArithmeticError, TypeError, ValueError) as error:
+            raise UsageError(f"{key} is a reference that cannot be worked out: {error}.") from None
+    if depth > DEEPEST:  # `fit` refuses it
+        return value
+    if type(value) is dict:
+        return {name: dereferenced(key, item, depth + 1) for name, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(dereferenced(key, item, depth + 1) for item in value)
+    return value
 
 
 def _is_default(key: str, value: Any) -> bool:
@@ -140,7 +156,8 @@ def default_config() -> ConfigDict:
     """Returns a new ConfigDict with every key at its default.
 
     It is locked, so assigning a misspelt key raises an error. Only the sections of options (such
-    as `model.position_options`), `eval.variants` and `sweep` accept new keys.
+    as `model.position_options`), `eval.variants` and `sweep` accept new keys, at any depth:
+    `config.sweep.grid.model.width = (64, 128)` makes the sections that it needs.
 
     Keys that you assign override a preset or a parent model, even if you assign the default; keys
     that you leave alone do not. Copies made with `to_dict`, `to_json`, `FrozenConfigDict` or

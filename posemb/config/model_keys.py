@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from posemb.attention.case import Backend
 from posemb.attention.cross import Alignment
+from posemb.config.limits import check_ranges
 from posemb.data import objectives
 from posemb.errors import require, require_divides, require_positive
 from posemb.models.config import (
@@ -21,9 +22,8 @@ from posemb.models.config import (
 
 POSITIVE = (
     *("vocabulary_size", "width", "layers", "heads", "kv_heads", "head_width"),
-    *("feed_forward_width", "norm_epsilon", "output_scale", "attention_scale"),
-    *("clip_qkv", "attention_softcap", "output_softcap", "embedding_scale"),
-    *("plain_rope_base", "window", "global_window", "mask_block", "experts", "active_experts"),
+    *("feed_forward_width", "clip_qkv", "plain_rope_base"),
+    *("window", "global_window", "mask_block", "experts", "active_experts"),
 )
 # These may change when a trained model is loaded, and then name a variant.
 VARIANT_KEYS = (
@@ -155,6 +155,7 @@ class Model:
 
 def with_model(flat: dict[str, Any]) -> dict[str, Any]:
     require_positive(**{f"model.{name}": flat[f"model.{name}"] for name in POSITIVE})
+    check_ranges(flat)
     derived = {
         "model.kv_heads": flat["model.heads"],
         "model.feed_forward_width": 4 * flat["model.width"],
@@ -233,11 +234,10 @@ def _with_experts(flat: dict[str, Any]) -> dict[str, Any]:
             require(flat[key] is None, f"{key} does nothing without model.experts. Set that too.")
         return flat
     flat = flat | {key: value for key, value in defaults.items() if flat[key] is None}
-    active, weight = flat["model.active_experts"], flat["model.balance_weight"]
+    active = flat["model.active_experts"]
     require(experts > 1, "A mixture needs model.experts of 2 or more. Raise it, or unset it.")
     require(
         active <= experts,
         f"model.active_experts={active} exceeds model.experts={experts}. Change either.",
     )
-    require(weight >= 0, f"model.balance_weight must be 0 or more, not {weight}.")
     return flat

@@ -1,4 +1,4 @@
-"""Evaluates ml-collections references after overrides and presets have set their keys."""
+"""Evaluates ml-collections references once overrides, a preset or a parent have set their keys."""
 
 import copy
 from collections.abc import Mapping
@@ -6,41 +6,54 @@ from typing import Any
 
 from ml_collections import FieldReference
 
-from posemb.config import keys, presets
+from posemb.config import keys, presets, sections
 from posemb.config.keys import Flat
 from posemb.config.values import fit
-from posemb.errors import UsageError
+from posemb.errors import require
 
 
-def following(config: Any, overrides: Mapping[str, Any] | None) -> Flat:
+def following(config: Any, overrides: Mapping[str, Any] | None, parent: Flat | None = None) -> Flat:
     """Flattens the config, with its references evaluated as if the overrides were applied.
 
-    The overrides themselves are not applied to the result, and `config` is not modified.
+    A key that is referred to but never assigned takes its value from the preset, or from `parent`,
+    which holds the keys of the model that `train.init_from` names. The overrides themselves are not
+    applied to the result, and `config` is not modified.
     """
-    flat = keys.flatten(config)
-    found = keys.flatten(config, keep_references=True).items()
-    originals = {key: value for key, value in found if isinstance(value, FieldReference)}
-    if not originals:
+    flat, unresolved = keys.flatten(config), keys.flatten(config, keep_references=True)
+    if not any(isinstance(value, FieldReference) for value in unresolved.values()):
         return flat
     changes = keys.flatten(overrides or {})
     changes = keys.checked({k: v for k, v in changes.items() if not k.startswith(keys.SWEEP)})
-    references, given = copy.deepcopy(originals), {}
-    if name := (flat | changes).get("model.preset"):
-        unset = {k for k, r in originals.items() if k == f"model.{getattr(r, 'unassigned', '')}"}
-        own = {k: v for k, v in (flat | changes).items() if k in keys.TYPES}
-        preset = presets.with_preset(name, {k: v for k, v in own.items() if k not in unset})
-        given = {key: preset[key] for key in unset & preset.keys()}
-    for key, value in (given | changes).items():
-        if key in references:
-            references[key].set(fit(key, value, keys.TYPES.get(key, Any)), type_safe=False)
-    for key in references.keys() - changes.keys():
-        try:
-            flat[key] = references[key].get()
-        except (ArithmeticError, TypeError, ValueError) as error:
-            raise UsageError(f"{key} is a reference that cannot be worked out: {error}.") from None
-    return flat
+    unassigned = {k for k, v in unresolved.items() if sections.is_unassigned(k, v)} - changes.keys()
+    supplied = _supplied(flat | changes, unassigned, parent)
+    # They are copied together, so that the copies refer to each other.
+    copies = copy.deepcopy(
+        {k: v for k, v in unresolved.items() if isinstance(v, FieldReference | list | tuple)}
+    )
+    for key, value in (supplied | changes).items():
+        if isinstance(copies.get(key), FieldReference):
+            copies[key].set(fit(key, value, keys.TYPES.get(key, Any)), type_safe=False)
+    return flat | {k: keys.dereferenced(k, v) for k, v in copies.items() if k not in changes}
 
 
-def layers(config: Any, overrides: Mapping[str, Any] | None) -> tuple[Flat, Flat]:
+def _supplied(flat: Flat, unassigned: set[str], parent: Flat | None) -> Flat:
+    """The values that a parent or a preset gives to the unassigned keys."""
+    source = parent or {}
+    if flat.get("train.init_from"):
+        key = min(unassigned, default=None)
+        require(
+            key is None or parent is not None,
+            f"The config refers to {key}, which train.init_from would supply, and this command "
+            f"works out references before it opens that model. Set {key} yourself.",
+        )
+    elif name := flat.get("model.preset"):
+        assigned = {k: v for k, v in flat.items() if k in keys.TYPES and k not in unassigned}
+        source = presets.with_preset(name, assigned)
+    return {key: source[key] for key in unassigned & source.keys()}
+
+
+def layers(
+    config: Any, overrides: Mapping[str, Any] | None, parent: Flat | None = None
+) -> tuple[Flat, Flat]:
     """Returns the config and its overrides as two flat dicts, both checked."""
-    return keys.checked(following(config, overrides)), keys.checked(overrides or {})
+    return keys.checked(following(config, overrides, parent)), keys.checked(overrides or {})

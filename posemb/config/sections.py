@@ -25,7 +25,7 @@ ASSIGNED = "assigned_defaults"
 
 
 class DefaultReference(FieldReference):
-    """A reference to a key that a preset may fill. `unassigned` names the key until it is set."""
+    """A reference to a key at its default. `unassigned` names the key until it is set."""
 
     unassigned: str | None
 
@@ -33,11 +33,20 @@ class DefaultReference(FieldReference):
         super().set(value, type_safe)
         self.unassigned = None
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # it restores only its own fields
+        self.unassigned = state["unassigned"]
+
 
 class _Dotted(ConfigDict):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         """Sets the options here, because `copy.deepcopy` calls the constructor without them."""
         super().__init__(*arguments, **{"type_safe": False} | options | {"allow_dotted_keys": True})
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, _Implied) and not value:
+            raise AttributeError(f"{name} is given the value of a key that was never set.")
+        super().__setattr__(name, value)
 
 
 class Section(_Dotted):
@@ -69,7 +78,12 @@ class Section(_Dotted):
 
 
 class Open(_Dotted):
-    """A section that takes nested mappings with dotted keys, which ConfigDict would refuse."""
+    """A section that takes any key: dotted, in nested mappings, or in sections not yet made."""
+
+    def __getattr__(self, name: str) -> Any:
+        if not (name.startswith("_") or name in self or self.is_locked):
+            self[name] = _Implied()
+        return super().__getattr__(name)
 
     def __setitem__(self, name: str, value: Any) -> None:
         if isinstance(value, dict):
@@ -77,6 +91,16 @@ class Open(_Dotted):
             for key, entry in entries.items():
                 value[key] = entry
         super().__setitem__(name, value)
+
+
+class _Implied(Open):
+    """A section that was made by reading its name, as `grid` is in `sweep.grid.seed = ...`."""
+
+
+def is_unassigned(key: str, value: Any) -> bool:
+    """Whether a preset or a parent may still supply this key, which another key refers to."""
+    is_reference = isinstance(value, DefaultReference)
+    return is_reference and key in INHERITED and key.endswith(f".{value.unassigned}")
 
 
 def is_default(key: str, value: Any) -> bool:

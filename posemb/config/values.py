@@ -18,6 +18,8 @@ from posemb.errors import UsageError, suggest
 WORDS = {"true": True, "false": False, "none": None, "null": None}
 TYPE_NAMES = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text"}
 DEEPEST = 16
+# Models compute in float32. This range leaves room to multiply and divide by a value.
+SMALLEST_FLOAT, LARGEST_FLOAT = 1e-30, 1e30
 QUOTED = re.compile(r""""(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+'""", re.DOTALL)
 # A quote inside a word, as in it's, does not start a quoted string.
 TOKEN = re.compile(rf"(?<![^\s,(\[])(?:{QUOTED.pattern})|.", re.DOTALL)
@@ -106,6 +108,11 @@ def _fit_scalar(value: Any, kind: type) -> Any:
         return value
     real = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if real and -1e300 < value < 1e300 and (kind is float or (kind is int and value % 1 == 0)):
+        if kind is float and value and not SMALLEST_FLOAT <= abs(value) <= LARGEST_FLOAT:
+            raise MisfitError(
+                f"For float32 to compute with it, its size must be from {SMALLEST_FLOAT:g} to "
+                f"{LARGEST_FLOAT:g}."
+            )
         return kind(value)
     raise MisfitError(f"It must be {TYPE_NAMES[kind]}.")
 

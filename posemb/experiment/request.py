@@ -103,7 +103,7 @@ class Request:
 
 
 def request(config: Any, overrides: Mapping[str, Any] | None, folder: RunFolder | None) -> Request:
-    base, changes = references.layers(config, overrides)
+    base, changes = references.layers(config, overrides, parent={})  # again below, with a parent
     if folder:
         base |= wandb_client.destination(base | changes)
     given = base | changes
@@ -126,6 +126,8 @@ def request(config: Any, overrides: Mapping[str, Any] | None, folder: RunFolder 
     else:
         assert folder is not None
         find = _finder_for_resumed(folder, given)
+    given |= references.layers(config, overrides, parent)[0] | changes
+    wanted = model_keys(given)
     _refuse_other_model(parent, wanted, given)
     # Resolve at the parent's length first, so that it becomes a new method's original length.
     changed = resolve(

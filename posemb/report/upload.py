@@ -17,12 +17,13 @@ from posemb.runs import wandb_client
 from posemb.runs.metrics import Metrics
 from posemb.runs.provenance import read_provenance
 from posemb.runs.results import RESULTS
-from posemb.runs.tracking import History, Line
+from posemb.runs.tracking import History, Line, start_run
 from posemb.runs.wandb_client import MODE
 from posemb.text import printable
 
 Options = dict[str, Any]  # a config's `wandb` section
 FINISH_SECONDS = 300
+MOST_FAILURES_IN_A_ROW = 3
 COMPLETE = "upload_complete"  # in a wandb run's summary
 
 
@@ -44,14 +45,27 @@ def destinations(runs: Sequence[epath.Path]) -> dict[epath.Path, Options]:
 def upload(
     runs: Mapping[epath.Path, Options], report: epath.Path, findings: Findings
 ) -> str | None:
-    """Uploads each finished run, then the summary run. Returns the summary's link, if online."""
+    """Uploads each finished run, then the summary run. Returns the summary's link, if online.
+
+    A run that fails does not stop the others, unless so many fail in a row that wandb must be down.
+    """
+    failures, in_a_row = [], 0
     for run, options in runs.items():
-        if _is_finished(run):
-            with _explained(report):
-                _upload_run(run, options, report, findings.tolerance)
-        else:
+        if not _is_finished(run):
             console.note(f"{run} is unfinished, so its history is not uploaded.")
-    return upload_summary(list(runs.values()), report, findings)
+            continue
+        try:
+            _upload_run(run, options, report, findings.tolerance)
+            in_a_row = 0
+        except Exception as error:  # wandb has many kinds, with no common base
+            failures.append(printable(f"{run.name}: {error}"))
+            in_a_row += 1
+            if in_a_row == MOST_FAILURES_IN_A_ROW:
+                raise _failure("; ".join(failures), report) from error
+    link = upload_summary(list(runs.values()), report, findings)
+    if failures:
+        raise _failure("; ".join(failures), report)
+    return link
 
 
 def publish(
@@ -76,7 +90,7 @@ def upload_summary(runs: Sequence[Options], report: epath.Path, findings: Findin
     groups = {options["group"] for options in runs}
     options = runs[0] | {"group": groups.pop() if len(groups) == 1 else None}
     answer, tables = "\n\n".join(findings.answer), wandb_summary.tables_of(findings)
-    with _explained(report):
+    try:
         return _send(
             options,
             report,
@@ -88,6 +102,8 @@ def upload_summary(runs: Sequence[Options], report: epath.Path, findings: Findin
             job_type="summary",
             notes=answer,
         )
+    except Exception as error:  # wandb has many kinds, with no common base
+        raise _failure(str(error), report) from error
 
 
 def _is_finished(run: epath.Path) -> bool:
@@ -158,7 +174,7 @@ def _send(
 @contextlib.contextmanager
 def _session(options: Options, report: epath.Path, **arguments: Any) -> Iterator[Any]:
     """Starts a wandb run and finishes it. On an error, wandb's own `with` prints a traceback."""
-    run = wandb_client.start(options, report, FINISH_SECONDS, **arguments)
+    run = start_run(options, report, FINISH_SECONDS, **arguments)
     try:
         yield run
     except BaseException:
@@ -168,12 +184,8 @@ def _session(options: Options, report: epath.Path, **arguments: Any) -> Iterator
     run.finish()
 
 
-@contextlib.contextmanager
-def _explained(report: epath.Path) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # wandb has many kinds, with no common base
-        raise RunError(
-            f"wandb failed ({error}). The report is in {report}. Check the network, then run "
-            "the command again: it sends what is missing."
-        ) from error
+def _failure(cause: str, report: epath.Path) -> RunError:
+    return RunError(
+        f"wandb failed ({cause}). The report is in {report}. Check the network, then run the "
+        "command again: it sends what is missing."
+    )

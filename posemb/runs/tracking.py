@@ -1,9 +1,10 @@
 """Mirrors a run to wandb. The files are the record, so no failure here may stop the work."""
 
 import contextlib
+import itertools
 import os
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from types import TracebackType
 from typing import Any, NamedTuple
 
@@ -14,6 +15,29 @@ from posemb.runs import wandb_client
 from posemb.runs.provenance import read_provenance
 
 FINISH_SECONDS = 60  # Slurm's warning leaves two minutes for this and a save
+DELETED = "previously created and deleted"  # in the server's refusal of an id
+
+
+def start_run(
+    options: Mapping[str, Any], folder: epath.Path, patience: float, id: str, **arguments: Any
+) -> Any:
+    """Starts the first of `id`, `id-2`, `id-3` and so on that was not deleted in wandb.
+
+    The client retries a deleted id for 90 seconds before it says so, so the folder remembers them.
+    """
+    record = folder / "wandb" / "deleted_ids.json"
+    deleted = storage.read_json(record) if record.exists() else []
+    for candidate in itertools.chain([id], (f"{id}-{n}" for n in itertools.count(2))):
+        if candidate in deleted:
+            continue
+        try:
+            return wandb_client.start(options, folder, patience, id=candidate, **arguments)
+        except Exception as error:  # wandb has many kinds, with no common base
+            if DELETED not in str(error):
+                raise
+        console.note(f"The wandb run {candidate} was deleted, so a new one takes its place.")
+        deleted.append(candidate)
+        storage.write_json(record, deleted)
 
 
 class Line(NamedTuple):
@@ -86,7 +110,7 @@ class Tracker:
 
     def _start(self) -> History:
         options, arguments = self.config["wandb"], self._arguments | {"config": self.config}
-        run = wandb_client.start(options, self.folder, FINISH_SECONDS, **arguments)
+        run = start_run(options, self.folder, FINISH_SECONDS, **arguments)
         if options["mode"] == "online":
             console.note(f"{self.folder.name}: in wandb at {run.url}")
         return History(run)

@@ -2,25 +2,26 @@
 
 import dataclasses
 import importlib.util
-import os
 import re
 
 import jax
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh
+from jaxlib import xla_client
 
 from posemb import mesh
 from posemb.errors import UsageError, require, require_choice
 
 MOST_DEVICES = 4096
-# JAX reserves this share of a GPU's memory, unless the environment names another.
-SHARE, SHARE_NAMES = 0.75, ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+# Shares of a GPU's memory: JAX's pool if it is fixed, and if it may grow to the whole card. CUDA's
+# context and its libraries' workspaces lie outside the pool.
+FIXED_SHARE, GROWN_SHARE = 0.75, 0.95
 
 
 @dataclasses.dataclass(frozen=True)
 class GPU:
     name: str
-    capability: str
+    capability: tuple[int, int]
     cores: int
     lanes: int  # float32 units in each core
     gigahertz: float
@@ -31,10 +32,12 @@ class GPU:
 
     def description(self) -> str:
         """XLA's GpuTargetConfigProto."""
+        major, minor = self.capability
+        extension = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
         return f"""
         platform_name: "CUDA" device_description_str: "{self.name}"
         gpu_device_info {{
-          cuda_compute_capability {{ {self.capability} }}
+          cuda_compute_capability {{ major: {major} minor: {minor} {extension} }}
           core_count: {self.cores} fpus_per_core: {self.lanes} clock_rate_ghz: {self.gigahertz}
           threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
           registers_per_core_limit: 65536 registers_per_block_limit: 65536
@@ -46,11 +49,11 @@ class GPU:
         }}"""
 
 
-HOPPER, AMPERE = "major: 9 minor: 0 feature_extension: ACCELERATED_FEATURES", "major: 8 minor: 0"
 GPUS = {
-    "h100": GPU("NVIDIA H100 80GB HBM3", HOPPER, 132, 128, 1.98, 228, 81_000, 3350, 50),
-    "a100": GPU("NVIDIA A100-SXM4-40GB", AMPERE, 108, 64, 1.41, 164, 40_300, 1555, 40),
-    "a100-80gb": GPU("NVIDIA A100-SXM4-80GB", AMPERE, 108, 64, 1.41, 164, 81_000, 2039, 40),
+    "h100": GPU("NVIDIA H100 80GB HBM3", (9, 0), 132, 128, 1.98, 228, 81_000, 3350, 50),
+    "a100": GPU("NVIDIA A100-SXM4-40GB", (8, 0), 108, 64, 1.41, 164, 40_300, 1555, 40),
+    "a100-80gb": GPU("NVIDIA A100-SXM4-80GB", (8, 0), 108, 64, 1.41, 164, 81_000, 2039, 40),
+    "l4": GPU("NVIDIA L4", (8, 9), 58, 128, 2.04, 100, 22_000, 300, 48),
 }
 
 
@@ -68,9 +71,23 @@ def named(spec: str, default_count: int = 1) -> mesh.Target:
     if kind == "tpu":
         return unspecified("tpu", count)
     gpu = GPUS[kind]
-    share = next((float(os.environ[name]) for name in SHARE_NAMES if os.environ.get(name)), SHARE)
+    room = int(_usable_share() * gpu.memory_mib) << 20
     devices = Mesh(np.array(_devices(gpu, count)), (mesh.AXIS,), axis_types=(AxisType.Auto,))
-    return mesh.Target(gpu.name, "gpu", devices, int(share * gpu.memory_mib) << 20)
+    return mesh.Target(gpu.name, "gpu", devices, room, gpu.capability)
+
+
+def _usable_share() -> float:
+    """The share of a card that JAX would use, read from the options that it gives its plugin."""
+    try:
+        options = xla_client.generate_pjrt_gpu_plugin_options()
+    except ValueError as error:
+        raise UsageError(
+            f"JAX refuses its settings for GPU memory ({error}). Correct XLA_CLIENT_MEM_FRACTION "
+            "or the XLA_PYTHON_CLIENT_* variables."
+        ) from None
+    pooled = options["allocator"] in ("default", "bfc") and options.get("preallocate", True)
+    grows = pooled and str(options.get("memory_fraction_policy")).endswith("+")
+    return GROWN_SHARE if grows else float(options.get("memory_fraction", FIXED_SHARE))  # type: ignore[arg-type]
 
 
 def unspecified(platform: str, count: int) -> mesh.Target:

@@ -17,16 +17,19 @@ from posemb.training import targets
 PTXAS = next(path for root in nvidia.__path__ for path in Path(root).glob("*/bin/ptxas"))
 
 
-def compiled(layer):
-    """The scratch of both passes, and each of our programs' instructions and spills."""
+def lowered_for(target, layer):
     shape = (layer.rows, layer.length, layer.heads, layer.width)
     shapes = dict.fromkeys("qkv", shape) | {"x": (*shape[:2], layer.heads * layer.width)}
     inputs = {name: jax.ShapeDtypeStruct(size, layer.dtype) for name, size in shapes.items()}
     inputs["parameters"] = parameters(layer.method)
-    with mesh.targeting(H100):
+    with mesh.targeting(target):
         function = jax.jit(lambda inputs: layer.both_passes("pallas", inputs))
-        lowered = function.lower(mesh.like_weights(inputs, split=False))
-    programs = {}
+        return function.lower(mesh.like_weights(inputs, split=False))
+
+
+def compiled(layer):
+    """The scratch of both passes, and each of our programs' instructions and spills."""
+    lowered, programs = lowered_for(H100, layer), {}
     with tempfile.TemporaryDirectory() as folder:
         # The pattern matches no pass, but turns on the dump of PTX.
         program = lowered.compile({"xla_dump_to": folder, "xla_dump_emitter_re": "ptx"})

@@ -1,6 +1,7 @@
 """What can be shown about GPUs and TPUs without one, and the real kernels where there is one."""
 
 import dataclasses
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -32,8 +33,9 @@ def case(*hooks, mask=CAUSAL, length=200, dtype="float32", heads=GROUPED, **more
     return Case(mask, frozenset(hooks), length, length, heads, dtype, **more)
 
 
-def absent(platform):
-    return mesh.targeting(targets.unspecified(platform, 1))
+def absent(platform, capability=None):
+    target = targets.unspecified(platform, 1)
+    return mesh.targeting(dataclasses.replace(target, capability=capability))
 
 
 @pytest.mark.parametrize(
@@ -67,6 +69,70 @@ def test_the_route(name, how, on_gpu, on_tpu):
     for platform, expected in (("gpu", on_gpu), ("tpu", on_tpu)):
         with absent(platform):
             assert backend_of(make(name), **{"dtype": "bfloat16"} | how) == expected
+
+
+def passed_over(capsys):
+    """The backends that the notes since the last call name, one for each note."""
+    console.note_once.cache_clear()
+    lines = capsys.readouterr().err.splitlines()
+    return [name for line in lines for name in backends.FUSED if f"{name} attention" in line]
+
+
+@pytest.mark.parametrize(
+    ("platform", "capability", "name", "expected"),
+    [
+        ("cpu", None, "alibi", []),
+        ("cpu", None, "xpos", []),
+        ("gpu", (8, 9), "alibi", []),
+        ("gpu", (8, 9), "fire", []),
+        ("gpu", (8, 9), "xpos", ["cudnn", "pallas"]),
+        ("gpu", (7, 5), "rope", ["cudnn", "pallas"]),
+        ("tpu", None, "kerple", ["splash"]),
+    ],
+)
+def test_a_fallback_is_said_once(capsys, platform, capability, name, expected):
+    passed_over(capsys)
+    with absent(platform, capability):
+        used = {backend_of(make(name), length, dtype="bfloat16") for length in (1024, 2048)}
+    assert sorted(passed_over(capsys)) == expected
+    assert not (expected and used & set(backends.FUSED))
+
+
+@pytest.mark.parametrize("backend", ["cudnn", "pallas"])
+def test_a_card_before_ampere_refuses_a_named_kernel(backend):
+    with absent("gpu", (7, 5)), pytest.raises(posemb.UsageError, match=rf"{backend}.*7\.5"):
+        backend_of(make("rope"), dtype="bfloat16", backend=backend)
+
+
+@pytest.mark.parametrize(("length", "expected"), [(1024, "cudnn"), (4096, "tiles")])
+def test_a_jax_without_triton_takes_the_next_backend(monkeypatch, capsys, length, expected):
+    for package, name in (
+        ("posemb.attention.kernels", "pallas"),
+        ("posemb.attention.kernels", "triton"),
+        ("jax.experimental.pallas", "triton"),
+    ):
+        monkeypatch.delitem(sys.modules, f"{package}.{name}", raising=False)
+        monkeypatch.delattr(sys.modules[package], name, raising=False)
+    monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
+    passed_over(capsys)
+    with absent("gpu"):
+        assert backend_of(make("alibi"), length, dtype="bfloat16") == expected
+        assert passed_over(capsys).count("pallas") == 1
+        with pytest.raises(posemb.UsageError, match="pallas"):
+            backend_of(make("alibi"), length, dtype="bfloat16", backend="pallas")
+
+
+def test_splash_takes_large_blocks_and_only_lengths_whose_tables_fit():
+    assert [splash.block_for(n) for n in (128, 500, 640, 32_896)] == [128, 512, 128, 512]
+    for length, expected in ((1 << 18, "splash"), ((1 << 18) + 1, "tiles"), (1 << 19, "tiles")):
+        with absent("tpu"):
+            assert backends.choose(case(length=length, dtype="bfloat16")) == expected
+
+
+@pytest.mark.parametrize("mask", [Mask(True), Mask(True, 257), Mask(False, 256)], ids=str)
+def test_splash_is_right_across_hidden_cut_and_visible_blocks(mask):
+    x = probe.sample(case(mask=mask, length=600, heads=((1, 16),) * 3))
+    close(jax.jit(splash.attend)(x), jax.jit(dense_reference)(x), 1e-4)
 
 
 def test_a_form_lapses_when_its_hook_is_changed():

@@ -1,4 +1,4 @@
-"""XLA, Triton and ptxas compile for an H100 on a machine that has none."""
+"""XLA, Triton and ptxas compile for an H100 and an L4 on a machine that has neither."""
 
 import json
 import os
@@ -33,13 +33,19 @@ def test_the_kernel_uses_tensor_cores_spills_nothing_and_is_linear_in_memory():
     assert found["long"]["scratch"] <= 1.1 * 64 * found["learned"]["scratch"]
 
 
+def test_the_kernel_fits_a_card_with_little_shared_memory():
+    finish(launch(module="tests.attention.for_l4", env=WITH_PLUGIN))
+
+
 def test_a_whole_step_and_evaluation_compile_for_eight(tmp_path):
     config = {"data.source": write_corpus(tmp_path / "text", count=200), "model.layers": 2}
     config |= {"train.fsdp": True, "eval.lengths": "512,4096", "eval.targets": 512}
     words = "train", "--dry-run", "--target", "h100:8", "--config", ROOT / "configs" / "gpu.py"
     said = finish(launch(*words, *flags(config), env=WITH_PLUGIN, cwd=tmp_path))
     assert re.search(r"training +causal\+bias on pallas", said)
-    step, evaluation = map(float, re.findall(r"peak ([\d.]+) GiB of 59.3 per device: fits", said))
+    step, evaluation = map(
+        float, re.findall(r"peak ([\d.]+) GiB of (?:59.3|75.1) per device: fits", said)
+    )
     assert 0.1 < step < 1
     assert 0.05 < evaluation < 1
     assert not (tmp_path / "runs").exists()

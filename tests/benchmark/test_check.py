@@ -5,7 +5,7 @@ import os
 import jax
 import pytest
 
-from posemb.attention import backends
+from posemb.attention import backends, device
 from posemb.attention.operands import dense_reference
 from posemb.benchmark import checks, proving
 from posemb.benchmark.attention import Layer
@@ -13,12 +13,29 @@ from posemb.cli.main import main
 from posemb.storage import locate
 
 
+class Here(proving.ChildProcess):
+    def __call__(self, function, *arguments):
+        return function(*arguments)
+
+
+@pytest.mark.slow
+def test_a_card_too_old_for_the_kernels_passes_without_them(tmp_path, monkeypatch):
+    monkeypatch.setattr(proving, "ChildProcess", Here)
+    monkeypatch.setattr(device, "platform", lambda: "gpu")
+    monkeypatch.setattr(type(jax.devices()[0]), "compute_capability", "7.5", raising=False)
+    monkeypatch.setattr(checks, "LAYERS", [Layer("alibi", 40)])
+    monkeypatch.setattr(checks, "LONG_LAYERS", [])
+    monkeypatch.setattr(checks, "ARCHITECTURES", {"encoder": "rope"})
+    monkeypatch.setattr(checks, "timing", lambda *_: [])
+    out = tmp_path / "check.json"
+    assert main(["bench", "--check", "--out", str(out)]) == 0
+    written = json.loads(out.read_text())
+    assert written["unsupported"].keys() == {"cudnn", "pallas"}
+    assert [row["name"].partition(":")[0] for row in written["checks"]] == ["tiles", "encoder"]
+
+
 @pytest.mark.slow
 def test_the_check_holds_trains_and_times_on_this_device(tmp_path, capsys, monkeypatch):
-    class Here(proving.ChildProcess):
-        def __call__(self, function, *arguments):
-            return function(*arguments)
-
     monkeypatch.setattr(proving, "ChildProcess", Here)
     monkeypatch.setattr(checks, "LAYERS", [Layer("fox", 70, kv_heads=2, packed=True)])
     monkeypatch.setattr(checks, "ARCHITECTURES", {"encoder_decoder": "relative"})

@@ -30,7 +30,11 @@ def test_every_public_name_resolves():
     [
         ([f"--config.{METHOD}=ropes"], "Did you mean 'rope'"),
         (["--config.model.widht", "8"], "Did you mean 'model.width'"),
-        (["--config.seed"], "needs a value"),
+        (["--config.seed"], "seed"),
+        (["--config.data.source"], "data.source"),
+        (["--noconfig.model.remat=true"], "model.remat"),
+        (["--flagfile"], "--flagfile"),
+        (["--flagfile=absent.txt"], "absent.txt"),
         (["--config.seed=1", "--config.seed=2"], "given twice"),
         (["--config", "absent.py"], "no config file"),
         (["--config.data.source=absent"], "no corpus"),

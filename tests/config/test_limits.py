@@ -1,7 +1,10 @@
-"""A size that cannot work is refused before anything is built from it."""
+"""Every stated limit works, and a value past it is refused before anything is built from it."""
 
 import itertools
 
+import jax
+import numpy as np
+import optax
 import pytest
 
 import posemb
@@ -13,9 +16,9 @@ from posemb.config.files import read_config
 from posemb.data.objectives import Objective, Spans
 from posemb.data.sampler import Sampler
 from posemb.evaluation.windows import Sliding, Text
-from posemb.models.parameters import count, parameters
+from posemb.models.parameters import count, parameters, rebuilder
 from tests.data.helpers import prepared
-from tests.helpers import FIXTURES, METHOD, METHODS, OPTION, ROOT, SMALL, flags, method_config
+from tests.helpers import FIXTURES, METHOD, METHODS, OPTION, ROOT, SMALL, close, flags, make, method_config, normal
 
 # These are limited by the corpus, by another key or by nothing that is built.
 UNBUILT = """
@@ -34,6 +37,79 @@ def test_every_whole_number_key_has_a_stated_limit():
         assert f"`{key}`" in stated
         with pytest.raises(posemb.UsageError, match=f"{key} can be at most {largest:,}"):
             resolve({key: largest + 1})
+
+
+def logits(changes):
+    model = posemb.build({"model.width": 16, "model.layers": 1, "model.heads": 2} | changes)
+    return np.asarray(jax.jit(lambda tokens: model(tokens))(np.arange(12)[None]))
+
+
+@pytest.mark.parametrize("backend", ["dense", "strips", "tiles", "splash"])
+@pytest.mark.parametrize("causal", [True, False])
+def test_the_largest_masks_hide_nothing(backend, causal):
+    method, x, most = make("rope", causal=causal), normal(1, 40, 4, 8), limits.INT32
+    masks = [{"window": most}, {"block": most}, {"window": 2, "sinks": most}]
+
+    def attend(x, backend, **sizes):
+        return posemb.attend(method, x, x, x, mask=posemb.Mask(causal, **sizes), backend=backend)
+
+    masks = masks[:1] if backend == "splash" else masks
+    plain, *masked = jax.jit(
+        lambda x: [attend(x, "dense"), *(attend(x, backend, **m) for m in masks)]
+    )(x)
+    for out in masked:
+        close(out, plain, 1e-5)
+
+
+def test_the_largest_caps_and_window_change_nothing():
+    caps = dict.fromkeys(
+        ("model.attention_softcap", "model.output_softcap", "model.clip_qkv"), 1e30
+    )
+    close(logits(caps | {"model.window": limits.INT32}), logits({}), 1e-5)
+
+
+@pytest.mark.parametrize("end", [0, 1])
+def test_a_model_at_the_ends_of_its_ranges_has_finite_gradients(end):
+    config = {key: ends[end] for key, ends in limits.RANGES.items()}
+    model = posemb.build(config | {"model.width": 16, "model.layers": 1, "model.experts": 2})
+    rebuild, tokens = rebuilder(model), np.arange(12)[None]
+    gradient = jax.grad(lambda values: jax.nn.log_softmax(rebuild(values)(tokens))[..., 0].mean())
+    assert np.isfinite(optax.tree.norm(jax.jit(gradient)(parameters(model))))
+
+
+@pytest.mark.parametrize(
+    ("method", "option"),
+    [("dual_chunk", "original_length"), ("yarn", "attention_factor"), ("fope", "gain")],
+)
+def test_an_option_works_at_its_limit_and_is_refused_past_it(method, option):
+    most = limits.LARGEST_OPTIONS[option]
+    assert np.isfinite(logits({METHOD: method, OPTION + option: most})).all()
+    with pytest.raises(posemb.UsageError, match=option):
+        resolve({METHOD: method, OPTION + option: most + 1})
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        *((key, 2 * most) for key, (_, most) in limits.RANGES.items()),
+        *((key, least / 2) for key, (least, _) in limits.RANGES.items() if least),
+        ("model.clip_qkv", 1e39),
+        ("train.learning_rate", 1e-50),
+        (OPTION + "base", 1e39),
+    ],
+)
+def test_a_number_outside_its_range_is_refused(key, value):
+    with pytest.raises(posemb.UsageError, match=key.rpartition(".")[2]):
+        resolve({key: value, "model.experts": 2})
+
+
+def test_recall_takes_as_many_ids_as_a_model_may_have():
+    most, key = limits.LARGEST["model.vocabulary_size"], "data.task_options.vocabulary"
+    task = resolve({"data.source": "task:recall", key: most}).task
+    assert most // 2 <= task.draw(np.random.default_rng(0), "test", 64, 64).prompt.max() < most
+    for size in (most + 1, 10**20):
+        with pytest.raises(posemb.UsageError, match="vocabulary"):
+            resolve({"data.source": "task:recall", key: size})
 
 
 @pytest.fixture

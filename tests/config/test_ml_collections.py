@@ -2,12 +2,14 @@
 
 import copy
 import json
+import sys
 from types import SimpleNamespace
 
 import pytest
 from ml_collections import ConfigDict, FrozenConfigDict
 
 import posemb
+from posemb.cli.main import split_overrides
 from posemb.cli.shared import changes_of
 from posemb.config import keys
 from posemb.config.experiment import resolve
@@ -119,3 +121,96 @@ def test_a_copy_leaves_the_start_token_to_a_parent_unless_it_was_assigned():
     assert "data.start_token" not in keys.flatten(config.to_dict())
     config.data.start_token = False
     assert keys.flatten(config.to_dict())["data.start_token"] is False
+
+
+def test_references_in_a_tuple_follow_an_override_and_a_sweeps_grid():
+    config = posemb.default_config()
+    length = config.train.get_ref("length")
+    config.eval.lengths = (length, 3 * length, 500)
+    assert resolve(config).settings.eval.lengths == (64, 192, 500)
+    assert resolve(config, {"train.length": "19"}).settings.eval.lengths == (19, 57, 500)
+    config.sweep.grid.train.length = (8, 16)
+    sweep = spec.parse(spec.merged(config, {}))
+    lengths = [resolve(sweep.base, point).settings.eval.lengths for point in sweep.points]
+    assert lengths == [(8, 24, 500), (16, 48, 500)]
+
+
+def test_a_reference_follows_a_parent_unless_its_key_was_set(run):
+    def sizes(config, overrides=None):
+        flat = request(config, overrides, None).experiment.flat
+        return flat["train.length"], flat["train.batch_size"], flat["train.steps"]
+
+    config = posemb.default_config()
+    config.train.init_from = str(run)
+    config.train.batch_size = 128 // config.train.get_ref("length")
+    config.train.steps = 2 * config.model.get_ref("width")
+    assert sizes(config) == sizes(copy.deepcopy(config)) == (8, 16, 32)
+    assert sizes(config, {"train.length": 32}) == (32, 4, 32)
+    with pytest.raises(posemb.UsageError, match=r"model\.width"):
+        spec.merged(config, {"sweep.seeds": "0,1"})
+    config.train.length = 64  # its default
+    assert sizes(config) == (64, 2, 32)
+
+
+def test_open_sections_are_made_as_they_are_named():
+    config = posemb.default_config()
+    grid = config.sweep.grid
+    config.sweep.grid.model.position_embedding_type = ("rope", "alibi")
+    grid.model.width = (16, 32)
+    config.eval.variants.narrow.model.window = 4
+    assert not config.model.position_options.base  # reading sets nothing
+    expected = {
+        f"sweep.grid.{METHOD}": ("rope", "alibi"),
+        "sweep.grid.model.width": (16, 32),
+        "eval.variants.narrow.model.window": 4,
+    }
+    for one in (config, copy.deepcopy(config), config.to_dict(), FrozenConfigDict(config)):
+        assert expected.items() <= keys.flatten(one).items()
+        assert not keys.under(keys.flatten(one), OPTION)
+    with pytest.raises(AttributeError, match="steps"):
+        config.train.steps = config.model.position_options.base
+    with pytest.raises(AttributeError, match="modle"):
+        config.modle.width = 8
+
+
+def test_a_config_imports_the_one_beside_it(tmp_path):
+    path = list(sys.path)
+    for width in (32, 256):
+        folder = tmp_path / str(width)
+        folder.mkdir()
+        (folder / "base.py").write_text(f"{FILE}\nWIDTH = {width}")
+        (folder / "child.py").write_text(
+            "import base\n"
+            "def get_config():\n"
+            "    config = base.get_config()\n"
+            "    config.model.width = base.WIDTH\n"
+            "    return config"
+        )
+        assert widths(read_config(folder / "child.py")) == (width, 2 * width)
+    assert sys.path == path
+
+
+def test_a_bare_flag_sets_a_boolean():
+    words = ["--config.model.remat", "--noconfig.model.tie_embeddings", "--config.train.fsdp"]
+    flat = resolve({"model.preset": "gpt2-tiny"}, split_overrides(words)[1]).flat
+    assert [flat[k] for k in ("model.remat", "model.tie_embeddings", "train.fsdp")] == [
+        True,
+        False,
+        True,
+    ]
+
+
+def test_flag_files_nest_and_a_later_flag_wins(tmp_path):
+    outer, inner = tmp_path / "outer.txt", tmp_path / "inner.txt"
+    inner.write_text("--config.seed=1\n--config.train.steps=5\n--config.model.width=8\n")
+    outer.write_text(
+        f"# a comment\n// another\n\n--flagfile={inner}\n  --config.seed=2\n--workdir=my runs\n"
+    )
+    words, overrides = split_overrides(
+        ["train", "--flagfile", str(outer), "--config.train.steps=7"]
+    )
+    assert words == ["train", "--workdir=my runs"]
+    assert overrides == {"seed": "2", "train.steps": "7", "model.width": "8"}
+    inner.write_text(f"--flagfile={outer}")
+    with pytest.raises(posemb.UsageError, match="flagfile"):
+        split_overrides([f"--flagfile={outer}"])

@@ -17,7 +17,7 @@ KEY, ENTITY = "0" * 40, "me"
 
 
 class Refusal(Exception):
-    """Its argument is an HTTP status."""
+    """Its arguments are an HTTP status, and perhaps a message."""
 
 
 @dataclasses.dataclass
@@ -61,11 +61,16 @@ class Server(ThreadingHTTPServer):
         self.unknown = []  # requests that it has no reply to
         self.fault = lambda kind: None  # gives the status with which to refuse a request
         self.most_lines = None  # of a run's history, after which it drops the rest
+        self.deleted = set()  # ids, which can never be used again
+        self.deleted_status = 409  # the site has answered with this, and with 400
         self.lock = threading.Lock()
 
     def of_kind(self, job_type):
         runs = (run for run in self.runs.values() if run.fields["jobType"] == job_type)
         return {run.fields["displayName"]: run for run in runs}
+
+    def delete(self, run):
+        self.deleted.add(self.runs.pop(run.id).id)
 
     def handle_error(self, request, address):
         """A client that has given up closes its connections."""
@@ -118,6 +123,8 @@ class Server(ThreadingHTTPServer):
 
     def UpsertBucket(self, **fields):
         name = fields["name"] or fields["id"]
+        if name in self.deleted:
+            raise Refusal(self.deleted_status, f"run {name} was previously created and deleted; try a new run id")
         run = self.runs.setdefault(name, Run(name))
         run.fields |= {key: value for key, value in fields.items() if value is not None}
         project = {"name": run.fields["project"], "entity": {"name": ENTITY}}
@@ -177,7 +184,7 @@ class Handler(BaseHTTPRequestHandler):
                     self.server.reply(self.path, body, self.headers["Authorization"]),
                 )
         except Refusal as refusal:
-            status, reply = refusal.args[0], {"errors": [{"message": f"refused: {refusal}"}]}
+            status, reply = refusal.args[0], {"errors": [{"message": str(refusal.args[-1])}]}
         except Exception as error:
             self.server.unknown.append(f"{self.path}: {error!r}")
             status, reply = 400, {}

@@ -119,6 +119,16 @@ def test_a_resumed_run_goes_on_and_loses_a_score_that_no_longer_holds(server, ru
     assert sent.curve("train/loss", "step") == [(1, 2.0), (2, 2.0)]
 
 
+def test_training_goes_on_in_a_new_run_if_its_own_was_deleted(server, run):
+    server.deleted_status = 400  # which the client does not retry
+    server.deleted.add(json.loads((run / "provenance.json").read_text())["wandb_id"])
+    for step in (1, 2):
+        with tracker_of(run) as tracker:
+            tracker.log_step({"step": step, "loss": 2.0})
+    (sent,) = server.runs.values()
+    assert sent.curve("train/loss", "step") == [(1, 2.0), (2, 2.0)]
+
+
 def test_an_outage_that_passes_loses_nothing(server, run):
     with tracker_of(run) as tracker:
         tracker.log_step({"step": 1, "loss": 2.0})

@@ -150,7 +150,8 @@ def test_an_interrupted_upload_is_completed_and_then_left_alone(
             broken.setattr(upload, "FINISH_SECONDS", 3)
         assert report(tmp_path) == 1
     assert "it sends what is missing" in capsys.readouterr().err
-    assert not [*server.runs.values()][-1].summary.get(upload.COMPLETE)
+    (cut,) = server.of_kind("upload" if lost == "lines" else "summary").values()
+    assert not cut.summary.get(upload.COMPLETE)
     assert report(tmp_path) == 0
     sent, summary = server.runs.values()
     assert [step for step, _ in sent.curve("train/tokens", "step")] == [5, 10]
@@ -181,3 +182,28 @@ def test_a_server_that_takes_no_preset_gets_plain_lines(server, runs, tmp_path, 
     (chart,) = summary.charts.values()
     assert (chart["panelDefId"], chart["fieldSettings"]["x"]) == ("wandb/line/v0", "log2 length")
     assert [p["log2 length"] for p in summary.table("fixed_targets_loss_abc_table")] == [3, 4, 5]
+
+
+@pytest.mark.slow
+def test_runs_that_were_deleted_in_wandb_are_sent_again_once(
+    server, runs, tmp_path, undrawn, monkeypatch
+):
+    monkeypatch.setenv("WANDB_INIT_TIMEOUT", "4")  # the client retries for this long
+    finished(write_run(runs, "rope", 0))
+    assert report(tmp_path) == 0
+    for sent in list(server.runs.values()):
+        server.delete(sent)
+    for _ in range(2):
+        assert report(tmp_path) == 0
+        assert server.runs.keys() == {f"{name}-2" for name in server.deleted}
+        assert len(server.of_kind("upload")["0"].curve("fixed_targets/loss")) == 3
+
+
+def test_a_run_that_fails_does_not_stop_the_others(server, runs, tmp_path, undrawn):
+    for name in ("rope", "alibi"):
+        finished(write_run(runs, name, 0))
+    server.fault = lambda kind: kind == "files" and len(server.runs) == 1 and 400
+    assert report(tmp_path) == 1
+    failed, *others = server.runs.values()
+    assert upload.COMPLETE not in failed.summary
+    assert [upload.COMPLETE in sent.summary for sent in others] == [True, True]

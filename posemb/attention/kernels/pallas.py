@@ -19,6 +19,8 @@ from posemb.position import Outputs
 
 Arrays = dict[str, Array]
 NARROWEST = 16  # the smallest dimension that Triton's matrix product takes
+# On these cards a program may have 163 KiB of shared memory or more. On the others it has 99.
+ROOMY_CARDS = ((8, 0), (9, 0), (10, 0), (10, 3))
 
 
 class Schedule(NamedTuple):
@@ -48,7 +50,10 @@ class Plan(NamedTuple):
 def default_schedule(x: Operands) -> Schedule:
     """Returns the largest blocks that fit a program's registers and shared memory, untuned."""
     width = _padded_width(max(x.q.shape[3], x.v.shape[3]))
-    size = width * (4 if x.q.dtype == jnp.float32 else 1)  # float32 cannot use the tensor cores
+    is_float32 = x.q.dtype == jnp.float32
+    size = width * (4 if is_float32 else 1)  # float32 cannot use the tensor cores
+    if (is_float32 or width > 64) and device.capability() not in (None, *ROOMY_CARDS):
+        size = max(2 * size, 256)
     if size > 256:
         return Schedule.of(Blocks(16, 16, warps=4, stages=1))
     if size > 128:

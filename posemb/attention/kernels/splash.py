@@ -9,6 +9,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.experimental.pallas.ops.tpu import splash_attention as library
 from jaxtyping import Array
 
 from posemb.attention import device
@@ -21,10 +23,9 @@ ADDED_AT_ONCE = 16  # channels that a TPU's matrix unit sums in one step
 
 
 def attend(x: Operands) -> Outputs:
-    from jax.experimental.pallas.ops.tpu.splash_attention import SegmentIds
-
     batch, length, heads, _ = x.q.shape
-    padding = -length % min(BLOCKS)
+    block = block_for(length)
+    padding = -length % block
     real = jnp.ones((batch, length), jnp.int32) if x.segments is None else x.segments
     ids = jnp.pad(real, ((0, 0), (0, padding)))
     inputs = [jnp.pad(a, ((0, 0), (0, padding), (0, 0), (0, 0))).swapaxes(1, 2) for a in _folded(x)]
@@ -32,20 +33,39 @@ def attend(x: Operands) -> Outputs:
     # The kernel's compiler supports only these two precisions.
     exact = x.q.dtype == jnp.float32 and device.precision(x.q.dtype) == "highest"
     with jax.default_matmul_precision("highest" if exact else "default"):
-        kernel = functools.partial(_kernel(x.mask, length + padding, heads), sinks=sinks)
-        out = jax.vmap(kernel)(*inputs, SegmentIds(ids, ids))
+        kernel = functools.partial(_kernel(x.mask, length + padding, block, heads), sinks=sinks)
+        out = jax.vmap(kernel)(*inputs, library.SegmentIds(ids, ids))
     out = out.swapaxes(1, 2)[:, :length].astype(x.v.dtype)
     return jnp.where((real != 0)[..., None, None], out, 0)
 
 
-def _kernel(mask: Mask, size: int, heads: int) -> Any:
-    from jax.experimental.pallas.ops.tpu import splash_attention as library
+def block_for(length: int) -> int:
+    """The largest block whose padding adds at most an eighth to the length."""
+    return next((block for block in BLOCKS if -length % block <= length // 8), min(BLOCKS))
 
-    block = next(b for b in BLOCKS if size % b == 0)
-    pattern: Any = (library.CausalMask if mask.causal else library.FullMask)((size, size))
-    if mask.window:
-        reach = mask.window - 1
-        pattern = library.LocalMask((size, size), (reach, 0 if mask.causal else reach), 0)
+
+class _Band(library.LocalMask):
+    """Knows from its corners whether a block is all hidden or all visible.
+
+    JAX reads every block on the host while it traces, and computing them all would take minutes.
+    """
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        (rows, columns), (back, ahead) = index, self.window_size
+        rows, columns = range(self.shape[0])[rows], range(self.shape[1])[columns]
+        least, most = rows[0] - columns[-1], rows[-1] - columns[0]  # query minus key
+        low, high = -(ahead or 0), self.shape[0] if back is None else back
+        hidden, visible = most < low or least > high, low <= least and most <= high
+        if hidden or visible:
+            return np.full((len(rows), len(columns)), visible)
+        return super().__getitem__(index)
+
+
+def _kernel(mask: Mask, size: int, block: int, heads: int) -> Any:
+    pattern: Any = library.FullMask((size, size))
+    if mask.causal or mask.window:
+        reach = mask.window - 1 if mask.window else None
+        pattern = _Band((size, size), (reach, 0 if mask.causal else reach), 0)
     sizes = library.BlockSizes(
         block, block, block_q_dkv=block, block_kv_dkv=block, block_q_dq=block, block_kv_dq=block
     )

@@ -7,7 +7,7 @@ A key's value is predicted but never shown again, or the last could be found by 
 
 import numpy as np
 
-from posemb.data.tasks import Problem, Task
+from posemb.data.tasks import MOST_IDS, Problem, Task
 from posemb.errors import require
 
 TOKENS_PER_PAIR = 16  # the paper has 4 pairs in 64 tokens, 8 in 128 and 16 in 256
@@ -19,6 +19,10 @@ class Recall(Task):
         self, vocabulary: int = 8192, pairs: int | None = None, random_filler: bool = False
     ) -> None:
         require(pairs is None or pairs > 0, f"recall's pairs must be above 0, not {pairs}.")
+        require(
+            4 <= vocabulary <= MOST_IDS,
+            f"recall's vocabulary must be from 4 to {MOST_IDS:,}, not {vocabulary}.",
+        )
         self.vocabulary, self.pairs, self.random_filler = vocabulary, pairs, random_filler
         self.shortest = 4 * pairs if pairs else TOKENS_PER_PAIR
 
