@@ -14,6 +14,7 @@ from posemb.text import format_of
 
 ON_TEXT = {"decoder": "causal_lm", "encoder": "masked_lm", "encoder_decoder": "continuation"}
 TASK_EXAMPLES = 256
+TARGETS, WINDOWS, WHOLE_WINDOWS = 8192, 32, 8
 TEXT = ("causal_lm", "prefix_lm", "masked_lm", "continuation", "span_corruption")
 
 
@@ -39,7 +40,7 @@ def _own_keys(flat: Flat) -> dict[str, tuple[tuple[str, ...], Any]]:
         "data.source_key": (("pairs",), None),
         "data.target_key": (("pairs",), None),
         "train.source_length": (("continuation", "pairs"), flat["train.length"]),
-        "eval.targets": (TEXT, 8192),
+        "eval.targets": (TEXT, _default_targets(flat)),
         "eval.targets_per_window": (TEXT[:-1], None),
         "eval.position_windows": (("causal_lm",), 64),
         "eval.controls": (("causal_lm",), None),
@@ -49,15 +50,35 @@ def _own_keys(flat: Flat) -> dict[str, tuple[tuple[str, ...], Any]]:
     }
 
 
-def with_objective(flat: Flat) -> Flat:
-    architecture, source = flat["model.architecture"], flat["data.source"]
-    is_task = source.startswith(tasks.PREFIX)
+def _implied(flat: Flat) -> str | None:
+    """The objective that the data calls for. Plain text serves several, and calls for none."""
+    source = flat["data.source"]
+    if source.startswith(tasks.PREFIX):
+        return "task"
     is_pairs = any(
         flat[f"data.{key}"] for key in ("target_source", "source_key", "target_key")
     ) or (format_of(source) in records.TABLES and not flat["data.text_key"])
-    name = flat["data.objective"] or (
-        "task" if is_task else "pairs" if is_pairs else ON_TEXT[architecture]
-    )
+    return "pairs" if is_pairs else None
+
+
+def objective_of(flat: Flat, trained: str | None = None) -> str:
+    """`trained` is the objective of the model's weights, which it keeps on plain text."""
+    on_text = trained if trained in TEXT else ON_TEXT[flat["model.architecture"]]
+    return flat["data.objective"] or _implied(flat) or on_text
+
+
+def _default_targets(flat: Flat) -> int:
+    """Enough for an interval, also where a few long windows would hold the usual number."""
+    lengths = flat["eval.lengths"] or (0,)
+    enough = [TARGETS, WINDOWS * (flat["eval.targets_per_window"] or min(lengths) // 4)]
+    if {"nonoverlapping", "sliding"} & set(flat["eval.protocols"] or ()):
+        enough.append(WHOLE_WINDOWS * max(lengths))
+    return max(enough)
+
+
+def with_objective(flat: Flat) -> Flat:
+    architecture, source = flat["model.architecture"], flat["data.source"]
+    name, is_task = objective_of(flat), source.startswith(tasks.PREFIX)
     require(
         is_task == (name == "task"),
         f"data.objective={name} cannot read data.source={source}. Unset it.",

@@ -16,7 +16,8 @@ class Train:
     unless you set `data.source`."""
     length: int = 64
     """Input tokens per row. It is the target's length for `continuation` and pairs, the source's
-    for `span_corruption`, and the longest prompt's for a task."""
+    for `span_corruption`, and the longest prompt's for a task. When a published model is scored,
+    it is the length that the model was last trained at."""
     source_length: int | None = None
     """The source's length for `continuation` and pairs. Unset, it is `train.length`."""
     batch_size: int = 16
@@ -88,8 +89,9 @@ class Eval:
     split: Literal["test", "validation"] = "test"
     """The split to score. Use `validation` while you are still choosing settings."""
     targets: int | None = None
-    """Tokens scored at each length, rounded up to whole windows. Unset, it is 8,192, and 0 scores
-    all the text. Pairs are always scored whole."""
+    """Tokens scored at each length, rounded up to whole windows. 0 scores all the text. Unset, it
+    is 8,192, or more if 32 windows need it (8 of the longest for `nonoverlapping` and `sliding`).
+    Pairs are always scored whole."""
     targets_per_window: int | None = None
     """Tokens scored at the end of each window. Unset, they are a quarter of the shortest length."""
     position_windows: int | None = None

@@ -111,6 +111,10 @@ def check_evaluation(
     origin.saved = without_stale_variants(origin, changes)
     found = open_for_evaluation(origin, changes)
     settings, corpus = found.asked.settings, None
+    if isinstance(origin, Published):
+        origin.require_as_recorded(folder)
+        if reads_data(found.asked):
+            origin.require_text(changes)
     if (reads_data(found.asked) and not settings.data.eval_source) or "data.source" in changes:
         corpus = origin.corpus(found.asked)
     trained = origin.trained
@@ -127,6 +131,7 @@ def check_evaluation(
 def _record_published(folder: RunFolder, origin: Published, values: Parameters) -> None:
     """Records a published model as a run of no steps, which names its weights and holds none."""
     folder.check_parent(origin.identity())
+    origin.require_as_recorded(folder)
     if not folder.holds_run:
         plain = origin.experiment({}).with_tokenizer(origin.tokenizer)
         unknown = Corpus("unknown", tokenizer=origin.tokenizer)

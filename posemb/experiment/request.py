@@ -1,6 +1,7 @@
 """Resolves a training config, on top of the parent model's config when fine-tuning."""
 
 import dataclasses
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from posemb.config import keys, lookup, references
 from posemb.config.data_keys import FREE_DATA_KEYS
 from posemb.config.experiment import Experiment, resolve
 from posemb.config.keys import Flat
+from posemb.config.objective import objective_of
 from posemb.config.schema import Settings
 from posemb.data.cache import Cache
 from posemb.data.corpus import Corpus
@@ -22,6 +24,7 @@ from posemb.runs import trust, wandb_client
 from posemb.runs.checkpoints import Checkpoints
 from posemb.runs.corpus import prepare_corpus, read_trained, stored_tokenizer
 from posemb.runs.folder import RunFolder
+from posemb.runs.published import Published
 from posemb.runs.stored import Stored, open_weights
 from posemb.runs.variants import varies_the_model
 from posemb.runs.weights import WeightSource, model_keys
@@ -120,6 +123,8 @@ def request(config: Any, overrides: Mapping[str, Any] | None, folder: RunFolder 
             not (folder and isinstance(origin, Stored) and origin.folder.path == folder.path),
             "A run cannot start from itself. Choose another workdir.",
         )
+        if isinstance(origin, Published):
+            origin.use_tokenizer(given.get("data.tokenizer"))
         trained = origin.experiment({}).flat if not isinstance(origin, Stored) else origin.saved
         parent = {k: v for k, v in trained.items() if not k.startswith(("eval.", "wandb."))}
         find = origin.finder(wanted | {k: v for k, v in given.items() if k == "data.source"})
@@ -160,6 +165,7 @@ def request(config: Any, overrides: Mapping[str, Any] | None, folder: RunFolder 
         | {k: parent[k] for k in TOKENIZER_KEYS}
         | {INIT_FROM: name}
     )
+    flat["data.objective"] = objective_of(keys.flatten(Settings()) | flat, parent["data.objective"])
     experiment = folder.resolve(flat) if folder else resolve(flat)
     return Request(experiment, folder, origin, parent, inherits_data="data.source" not in own)
 
@@ -222,6 +228,7 @@ def _refuse_other_model(parent: Flat, wanted: Flat, given: Flat) -> None:
     for key, value in fixed.items():
         # A hub's name is stored with its revision.
         same = parent[key] == value or str(parent[key]).partition("@")[0] == value
+        same = same or (key == "data.tokenizer" and parent[key] == os.path.abspath(value))
         require(
             same,
             f"{key} is {parent[key]!r} in train.init_from, and its weights need that. Unset it.",

@@ -10,24 +10,26 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from posemb import console, mesh
+from posemb import mesh
 from posemb.config.experiment import Experiment, resolve
 from posemb.config.keys import Flat
 from posemb.data.tokenizers.base import ByteTokenizer
-from posemb.errors import UsageError
+from posemb.errors import UsageError, require
 from posemb.models.parameters import Parameters, named, parameters
 from posemb.pretrained import families
 from posemb.pretrained.fields import Fields
-from posemb.pretrained.files import CONFIG, GENERATION, Files, locate
+from posemb.pretrained.files import ADAPTER, CONFIG, GENERATION, Files, locate
 from posemb.pretrained.layout import slots
 from posemb.pretrained.tensors import Tensors, require_no_faults
+
+HEAD = "lm_head.weight"
 
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
     files: Files
     family: families.Family
-    config: Flat  # model.*, and train.length: the length that it was trained at
+    config: Flat  # model.*, and train.length: the length that it was last trained at
     start_token: int | None  # a decoder's BOS token, or the one that T5's decoder starts from
     end_tokens: tuple[int, ...]
     generation: dict[str, Any]  # generation_config.json, with the token ids that it leaves out
@@ -41,6 +43,12 @@ class Checkpoint:
     def folder(self) -> Path:
         """The local folder that holds the config and the tokenizer's files."""
         return self.files.folder
+
+    @property
+    def objective(self) -> str | None:
+        """What it was trained to do with plain text, if that can be told."""
+        own = getattr(self.family, "objective", None)
+        return own(self.name, self.config) if own else "causal_lm"
 
     @functools.cached_property
     def revision(self) -> str:
@@ -96,20 +104,26 @@ def _shapes(tree: Parameters) -> dict[str, tuple[int, ...]]:
 
 
 def open_checkpoint(spec: str | os.PathLike[str]) -> Checkpoint:
-    """Opens `hf:NAME`, `hf:NAME@REVISION` or a folder. No weights are fetched or read yet."""
+    """Opens `hf:NAME`, `hf:NAME@REVISION` or a folder. No weights are read yet."""
     files = locate(spec)
+    require(
+        not (files.folder / ADAPTER).is_file(),
+        f"{files.name} has an adapter ({ADAPTER}), which posemb does not apply. Load it with PEFT, "
+        "call merge_and_unload().save_pretrained(NEW_FOLDER), and give that folder.",
+    )
     values = files.json(CONFIG)
-    generation = {}
-    try:
-        generation = files.json(GENERATION) if (files.folder / GENERATION).is_file() else {}
-    except UsageError as error:  # no score depends on it
-        console.note_once(f"Using only {CONFIG}'s start and end tokens. {error}")
+    generation = files.json(GENERATION) if (files.folder / GENERATION).is_file() else {}
     try:
         family, config = families.translate(values)
         resolve(config)
         start, ends = _special_tokens(family, config, values, generation)
     except UsageError as error:
         raise UsageError(f"Cannot import {files.name}. {error}") from None
+    if values.get("tie_word_embeddings") and not config["model.tie_embeddings"]:
+        # transformers 5 calls every T5 tied, so only the files tell whether a T5 1.1 is.
+        config["model.tie_embeddings"] = (
+            HEAD not in Tensors(files.name, files.shards(), str).headers
+        )
     padding = {name: values[name] for name in ["pad_token_id"] if values.get(name) is not None}
     ids = {"bos_token_id": start, "eos_token_id": list(ends)}
     return Checkpoint(files, family, config, start, ends, padding | generation | ids)

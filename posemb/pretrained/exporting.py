@@ -74,6 +74,7 @@ def export(
     # Some families' default id would lie outside a small vocabulary.
     padding = generation.get("pad_token_id")
     config["pad_token_id"] = padding if padding in range(model.shape.vocabulary) else None
+    config[families.TRAINED_LENGTH] = flat_config["train.length"]
     if len(shards) > 1:
         homes = {stored: file for file, shard in shards.items() for stored in shard}
         files[INDEX] = _json({"metadata": {}, "weight_map": homes})

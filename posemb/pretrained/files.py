@@ -14,9 +14,10 @@ from posemb.errors import UsageError, require
 
 HUB = "hf:"
 CONFIG, GENERATION = "config.json", "generation_config.json"
+ADAPTER = "adapter_config.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "spiece.model")
-SMALL_FILES = (CONFIG, GENERATION, INDEX, *TOKENIZER_FILES)
+SMALL_FILES = (CONFIG, GENERATION, ADAPTER, INDEX, *TOKENIZER_FILES)
 SHARD_NAME = re.compile(r"\w[\w.-]*\.safetensors")
 
 
@@ -62,6 +63,10 @@ class Files:
         require(not absent, f"{self.name} lacks {', '.join(absent)}, which its {INDEX} names.")
         return [self.folder / name for name in names]
 
+    def has_tokenizer(self) -> bool:
+        names = [*FILES, VOCABULARY]
+        return any((self.folder / name).is_file() for name in names) or self._fetch(names) != names
+
     def digest(self) -> str:
         """Hashes the config, the tokenizer and the weights."""
         small = [path for name in SMALL_FILES if (path := self.folder / name).is_file()]
@@ -87,10 +92,11 @@ class Files:
 
 def is_checkpoint(spec: str | os.PathLike[str]) -> bool:
     """Whether this names a Hugging Face model. A run's config.json has no `model_type`."""
-    if str(spec).startswith(HUB):
+    folder = os.path.expanduser(spec)
+    if str(spec).startswith(HUB) or os.path.isfile(os.path.join(folder, ADAPTER)):
         return True
     try:
-        found = json.loads(Path(os.path.expanduser(spec), CONFIG).read_bytes())
+        found = json.loads(Path(folder, CONFIG).read_bytes())
     except (OSError, ValueError, RecursionError):
         return False
     return isinstance(found, dict) and "model_type" in found

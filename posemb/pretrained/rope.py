@@ -1,7 +1,7 @@
 """Reads a checkpoint's RoPE and its scaling, in transformers' old and new spellings."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from posemb.config.keys import Flat
@@ -9,6 +9,7 @@ from posemb.pretrained.fields import Fields
 
 BASE, FRACTION = "rope_theta", "partial_rotary_factor"
 ORIGINAL = "original_max_position_embeddings"
+OLD, NEW = "rope_scaling", "rope_parameters"
 # transformers' rope_type, and our method.
 METHODS = {
     "default": "rope",
@@ -32,39 +33,39 @@ def settings(
     original: int | None = None,
     names: tuple[str, str] = (BASE, FRACTION),
     renamed: Mapping[str, str] | None = None,
-    scaling: Fields | None = None,
+    scalings: Sequence[Fields] = (),
 ) -> Flat:
     """The keywords are a family's defaults. With no `fraction`, it always rotates whole heads.
 
     `names` are its old spellings of the base and the fraction, and `renamed` those of the types.
-    `scaling` is the section to read, if it is not the usual one.
+    `scalings` are the sections to read, if they are not the usual ones.
     """
-    scaling = _scaling_section(fields) if scaling is None else scaling
-    kind = _kind(scaling, renamed or {})
     longest = fields.size("max_position_embeddings", length)
-    options = {"base": _setting(fields, scaling, BASE, names[0], base)}
-    share = _setting(fields, scaling, FRACTION, names[1], fraction or 1.0)
-    if kind == "proportional":
-        options["proportion"] = share
-    elif fraction is not None:
-        options["rotary_percentage"] = share
-    elif share != 1:
-        holder = scaling if FRACTION in scaling else fields
-        holder.refuse(FRACTION, "transformers rotates whole heads in this family")
-    trained = _trained_length(fields, scaling, kind, longest, original)
-    options |= _scaling_options(scaling, kind, trained, longest)
-    return {
-        "position_embedding_type": METHODS[kind],
-        **{f"position_options.{name}": v for name, v in options.items() if v is not None},
-        "length": trained,
-    }
 
+    def read(scaling: Fields) -> Flat:
+        kind = _kind(scaling, renamed or {})
+        options = {"base": _setting(fields, scaling, BASE, names[0], base)}
+        share = _setting(fields, scaling, FRACTION, names[1], fraction or 1.0)
+        if kind == "proportional":
+            options["proportion"] = share
+        elif fraction is not None:
+            options["rotary_percentage"] = share
+        elif share != 1:
+            holder = scaling if FRACTION in scaling else fields
+            holder.refuse(FRACTION, "transformers rotates whole heads in this family")
+        unscaled = _original_length(fields, scaling, kind, longest, original)
+        options |= _scaling_options(scaling, kind, unscaled, longest)
+        return {
+            "position_embedding_type": METHODS[kind],
+            **{f"position_options.{name}": v for name, v in options.items() if v is not None},
+            "length": max(longest, unscaled),
+        }
 
-def _scaling_section(fields: Fields) -> Fields:
-    old, new = fields.raw("rope_scaling"), fields.raw("rope_parameters")
-    if old and new and old != new:
-        fields.refuse("rope_scaling", "rope_parameters says otherwise, so keep only one")
-    return fields.section("rope_parameters" if new else "rope_scaling")
+    written = scalings or [fields.section(name) for name in (NEW, OLD) if fields.raw(name)]
+    first, *others = map(read, written or [fields.section(NEW)])
+    if any(other != first for other in others):
+        fields.refuse(OLD, f"{NEW} says otherwise, so keep only one")
+    return first
 
 
 def _kind(scaling: Fields, renamed: Mapping[str, str]) -> str:
@@ -85,26 +86,27 @@ def _setting(fields: Fields, scaling: Fields, name: str, old_name: str, default:
     return value
 
 
-def _trained_length(
+def _original_length(
     fields: Fields, scaling: Fields, kind: str, longest: int, default: int | None
 ) -> int:
+    """The length that a scaling starts from. The model was usually trained further under it."""
     inside, outside = scaling.optional_size(ORIGINAL), fields.optional_size(ORIGINAL, default)
     if kind == "default":
         return longest
-    trained = longest if kind == "dynamic" else outside or inside or longest
-    if inside not in (None, trained):
-        scaling.refuse(ORIGINAL, f"transformers would use {trained}, from outside this section")
-    return trained
+    original = longest if kind == "dynamic" else outside or inside or longest
+    if inside not in (None, original):
+        scaling.refuse(ORIGINAL, f"transformers would use {original}, from outside this section")
+    return original
 
 
-def _scaling_options(scaling: Fields, kind: str, trained: int, longest: int) -> Flat:
+def _scaling_options(scaling: Fields, kind: str, original: int, longest: int) -> Flat:
     if kind == "default":
         return {}
     if kind == "linear":
         return {"seq_len_interpolation_factor": scaling.positive("factor", float)}
-    implied = {"yarn": longest / trained, "longrope": longest / trained, "proportional": 1.0}
+    implied = {"yarn": longest / original, "longrope": longest / original, "proportional": 1.0}
     factor = scaling.positive("factor", float | None if kind in implied else float) or implied[kind]
-    options: Flat = {"factor": factor, "original_length": trained}
+    options: Flat = {"factor": factor, "original_length": original}
     if kind == "yarn":
         options |= _yarn(scaling, factor)
     if kind == "llama3":

@@ -68,7 +68,10 @@ def label_of(
 ) -> str:
     """The method, its chosen options, and a hash of all that decides the weights but the seed."""
     if parent and not experiment.settings.train.steps:
-        return parent["label"]
+        # A published model's length, objective and tokenizer are not all settled by its files.
+        objective, name = experiment.objective, parent["label"].rpartition(" #")[0]
+        described = [parent["revision"], objective.length, objective.name, corpus.tokenizer.digest]
+        return f"{name} #{fingerprint(described)[:8]}"
     origin = {"parent": parent["label"]} if parent else {}
     recipe = recorded(recipe_keys(experiment.flat)) | {"seed": None} | origin
     codes = [code.digest for code in training_code(experiment).values()]

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from posemb import console
-from posemb.attention import device
 from posemb.config import keys
 from posemb.config.data_keys import FREE_DATA_KEYS, SOURCE_KEYS
 from posemb.config.experiment import Experiment
@@ -35,7 +34,7 @@ CHANGEABLE = (
     "model.attention_backend",
 )
 EVALUATION_ONLY = ("eval.variants.", "eval.protocol", *(f"eval.{key}" for key in EVALUATOR_KEYS))
-LONG = 16384  # default lengths past this get a warning that they may be slow
+DESCRIBING = ("train.length", "data.tokenizer")  # a published model may misstate or lack these
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,21 +102,8 @@ class LoadedModel:
 
 
 def open_for_evaluation(origin: WeightSource, changes: Flat) -> LoadedModel:
-    """Applies `changes`, and warns of each default that may not suit a published model."""
     found = _checked(origin, changes)
     found.warn_of_missing_start()
-    if isinstance(origin, Published):
-        longest = origin.saved["eval.lengths"][-1]
-        if "eval.lengths" not in changes and longest > LONG:
-            console.note_once(
-                f"The default eval.lengths reach {longest:,} tokens, 4 times this model's length, "
-                "which needs documents that long and may take hours. Set them to choose others."
-            )
-        if "model.dtype" not in changes and device.platform() != "cpu":
-            console.note_once(
-                "Computing in float32. model.dtype=bfloat16 halves the memory and allows the fast "
-                "kernels, but can raise the loss."
-            )
     return found
 
 
@@ -137,9 +123,12 @@ def _usable(origin: WeightSource, changes: Flat) -> Flat:
 
 
 def _checked(origin: WeightSource, changes: Flat) -> LoadedModel:
-    trained = origin.experiment({}).flat if isinstance(origin, Published) else origin.saved
+    trained, given = origin.saved, changes
+    if isinstance(origin, Published):
+        origin.describe(changes)
+        trained, given = origin.experiment({}).flat, origin.with_defaults(changes)
     origin.saved = _usable(origin, changes)
-    wanted = completed(keys.flatten(Settings()) | origin.saved | changes)
+    wanted = completed(keys.flatten(Settings()) | origin.saved | given)
 
     def require_as_trained(now: Flat, of_options: bool) -> None:
         for key in (key for key in changes if key.startswith(keys.OPEN_PREFIXES) == of_options):
@@ -152,9 +141,7 @@ def _checked(origin: WeightSource, changes: Flat) -> LoadedModel:
             )
 
     require_as_trained(wanted, of_options=False)
-    if wanted["data.tokenizer"] != trained["data.tokenizer"]:
-        require(isinstance(origin, Stored), "A published model has its own tokenizer. Unset yours.")
-        assert isinstance(origin, Stored)
+    if isinstance(origin, Stored) and wanted["data.tokenizer"] != trained["data.tokenizer"]:
         require_same_tokenizer(origin.folder.path, origin.tokenizer, wanted["data.tokenizer"])
     asked = origin.experiment(changes).with_tokenizer(origin.tokenizer)
     require_as_trained(asked.flat, of_options=True)  # only their plug-in knows their defaults
@@ -170,11 +157,11 @@ def open_model(
     use_stored_method: bool = False,
     also: tuple[str, ...] = (),
 ) -> LoadedModel:
-    """Opens a model to run it. Only `model.*` keys, `eval.mask` and those in `also` may be set."""
+    """Opens a model to run it. It takes the keys that `load` does, and those in `also`."""
     changes = keys.checked(overrides or {})
     for key in changes:
         require(
-            key.startswith("model.") or key in ("eval.mask", *also),
+            key.startswith("model.") or key in ("eval.mask", *DESCRIBING, *also),
             f"{key} has no effect on a loaded model. Remove it.",
         )
     origin = open_weights(spec, use_stored_method)
@@ -197,6 +184,7 @@ def load(
         workdir: A run's folder, `hf:NAME`, or the folder of a Hugging Face checkpoint.
         overrides: Dotted `model.*` keys or `eval.mask`, and their values. They may change the
             position method, its options, the mask and the precision, but not the weights' shapes.
+            A published model also takes `train.length` and, if it has none, `data.tokenizer`.
         use_stored_method: Run the copies of user-written files that are stored in the run's
             folder, in place of the originals. Read them first if the folder is someone else's.
 

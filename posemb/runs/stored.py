@@ -160,7 +160,6 @@ def open_weights(spec: str | os.PathLike[str], use_stored_method: bool = False) 
         folder = RunFolder(spec)
         if folder.config()["train.steps"]:
             return Stored(folder, use_stored_method)
-        parent = folder.provenance()["parent"]
-        origin = Published(parent["name"], parent["revision"])
+        origin = Published.recorded_in(folder)
     require(not use_stored_method, "A published model has no stored method. Remove that option.")
     return origin

@@ -97,6 +97,8 @@ def search(
     opening = with_start_token(objective, found.asked.settings.eval.start_token).opening
 
     config = {key: value for key, value in changes.items() if varies_the_model(key)}
+    if "train.length" in changes:  # the factors suit only this original length
+        config[f"{prefix}original_length"] = original
     config[f"{prefix}factor"] = factor
     found = open_model(model, changes | config | stand_in, use_stored_method, also=OTHER_KEYS)
     examples = with_start(spans.windows(length), opening)

@@ -43,6 +43,8 @@ def scaled(**fields):
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5.*whole heads"),
         ("llama", {"rope_theta": 10.0}, "rope_theta=10.0: transformers would use 50"),
         ("llama", {"rope_scaling": {"type": "linear", "factor": 2}}, "rope_scaling=.*keep only"),
+        # With both sections, transformers reads the older, whose base is then its default.
+        ("llama", {"rope_scaling": {"rope_type": "default"}}, "rope_scaling=.*keep only"),
         ("llama", {"rope_parameters": [1]}, "rope_parameters must be a JSON object"),
         ("llama", scaled(rope_type="mrope"), 'rope_parameters.rope_type="mrope"'),
         ("llama", scaled(rope_type="linear"), "rope_parameters.factor cannot be None"),
@@ -65,7 +67,8 @@ def scaled(**fields):
         ("smollm3", {"no_rope_layers": [1, 0]}, "no_rope_layers=.*cover the 3 layers"),
         ("smollm3", {"no_rope_layers": GONE, "no_rope_layer_interval": 1}, "interval=1"),
         ("olmo3-yarn", {"rope_theta": 1e6}, "rope_theta=1000000.0: transformers 4 gives"),
-        ("olmo3", scaled(rope_type="yarn", factor=2), "rope_parameters.factor=2"),
+        ("olmo3", scaled(rope_type="yarn", factor=2), r"rope_parameters=.*full_attention.*does$"),
+        ("gemma3_text", scaled(rope_type="default", rope_theta=9), "rope_parameters="),
         ("olmo3", {"rope_scaling": {"rope_type": "linear", "factor": 2}}, "rope_scaling="),
         ("olmo3", {"layer_types": ["sliding_attention"] * 4}, "layer_types.*needs a full"),
         ("gemma2", {"sliding_window_size": 9}, "sliding_window_size=9"),
@@ -120,10 +123,57 @@ def test_older_spellings_mean_the_same():
     assert translated("gpt_neox-sequential", **both) == translated("gpt_neox-sequential")
 
 
-@pytest.mark.parametrize("case", ["llama-yarn", "llama-llama3", "phi3-longrope", "llama-dynamic"])
-def test_the_training_length_is_the_one_before_scaling(case):
-    config = translated(case)
-    assert config["train.length"] == config[OPTION + "original_length"] == 16
+YARN = {"factor": 4.0, "original_max_position_embeddings": 32768}
+
+
+@pytest.mark.parametrize("family", ["llama", "olmo3", "gemma3_text"])
+def test_one_scaling_may_be_written_in_both_spellings(family):
+    old = {"model_type": family, "rope_theta": 5e5, "rope_scaling": YARN | {"type": "yarn"}}
+    new = YARN | {"rope_type": "yarn", "rope_theta": 5e5}
+    both = old | {"rope_parameters": new if family == "llama" else {"full_attention": new}}
+    assert families.translate(both) == families.translate(old)
+
+
+def test_an_unscaled_olmo_3_may_have_one_section_for_all_layers():
+    plain = {"rope_type": "default", "rope_theta": 70}
+    nested = scaled(full_attention=plain, sliding_attention=plain)
+    assert translated("olmo3", **scaled(**plain)) == translated("olmo3", **nested)
+
+
+LLAMA_3 = {"rope_type": "llama3", "factor": 8, "original_max_position_embeddings": 8192}
+LLAMA_3 |= {"low_freq_factor": 1, "high_freq_factor": 4}
+ADDED_YARN = {"rope_scaling": YARN | {"rope_type": "yarn"}}
+
+
+def stating(family, longest, **fields):
+    return {"model_type": family, "max_position_embeddings": longest} | fields
+
+
+# The lengths are those of the publishers' reports and model cards.
+@pytest.mark.parametrize(
+    ("values", "trained", "unscaled"),
+    [
+        pytest.param(stating("llama", 131072, rope_scaling=LLAMA_3), 131072, 8192, id="Llama 3.1"),
+        pytest.param(CONFIGS["allenai/Olmo-3.1-32B-Instruct"], 65536, 8192, id="OLMo 3"),
+        pytest.param(CONFIGS["microsoft/Phi-4-mini-instruct"], 131072, 4096, id="Phi-4-mini"),
+        pytest.param(CONFIGS["google/gemma-3-4b-it"], 131072, None, id="Gemma 3"),
+        pytest.param(CONFIGS["Qwen/Qwen3-8B"], 32768, None, id="Qwen3"),
+        pytest.param(stating("qwen3", 131072, **ADDED_YARN), 32768, 32768, id="Qwen3 with YaRN"),
+        pytest.param(stating("qwen2", 131072), 32768, None, id="Qwen2.5"),
+        pytest.param(stating("mistral", 32768, sliding_window=4096), 8192, None, id="Mistral v0.1"),
+        pytest.param(stating("mistral", 32768, sliding_window=None), 32768, None, id="v0.2"),
+        pytest.param(stating("mistral", 1024000, sliding_window=None), 131072, None, id="NeMo"),
+    ],
+)
+def test_the_training_length_is_the_one_last_trained_at(values, trained, unscaled):
+    config = families.translate(values)[1]
+    assert (config["train.length"], config.get(OPTION + "original_length")) == (trained, unscaled)
+
+
+def test_t5_sets_every_option_of_its_method():
+    config = translated("t5")
+    assert {key for key in resolve(config).flat if key.startswith(OPTION)} <= config.keys()
+    assert None not in config.values()
 
 
 def test_a_value_that_a_method_refuses_is_blamed_on_the_checkpoint(tmp_path):
@@ -145,12 +195,16 @@ def test_start_and_end_tokens(tmp_path):
     assert tokens(copy_of("llama", tmp_path, bos_token_id=272)) == (None, (2, 7))
 
 
-def test_what_no_score_depends_on_does_not_stop_an_import(tmp_path, capsys):
+def test_a_default_token_outside_the_vocabulary_is_not_used(tmp_path):
     folder = copy_of("gpt2", tmp_path, bos_token_id=GONE, eos_token_id=GONE)  # 50,256 of 272
-    (folder / "generation_config.json").write_text("{")
     checkpoint = open_checkpoint(folder)
     assert (checkpoint.start_token, checkpoint.end_tokens) == (None, ())
-    assert "Cannot read generation_config.json" in capsys.readouterr().err
+
+
+def test_damaged_generation_settings_are_refused(tmp_path):
+    (copy_of("gpt2", tmp_path) / "generation_config.json").write_text("{")
+    with pytest.raises(UsageError, match=r"generation_config\.json"):
+        open_checkpoint(tmp_path)
 
 
 @pytest.mark.parametrize("name", ["full_attn_mod", "interpolate_factor"])

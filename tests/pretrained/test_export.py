@@ -40,6 +40,7 @@ def test_an_export_has_the_same_logits_past_the_original_length(case, tmp_path):
     export(model, flat, None, tmp_path)
     family = json.loads((tmp_path / "config.json").read_text())["model_type"]
     assert family.removeprefix("gpt_") == case.partition("-")[0]
+    assert open_checkpoint(tmp_path).config["train.length"] == flat["train.length"]
     logits = jax.jit(lambda: model(TOKENS))()
     assert gap(*load(tmp_path), {"tokens": TOKENS, "logits": np.asarray(logits)}) < TOLERANCE
 

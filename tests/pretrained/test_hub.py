@@ -7,6 +7,7 @@ import huggingface_hub
 import pytest
 from huggingface_hub import errors
 
+import posemb
 from posemb.errors import UsageError
 from posemb.pretrained import is_checkpoint, open_checkpoint
 from tests.helpers import FIXTURES as RUN_FIXTURES
@@ -50,6 +51,33 @@ def test_a_model_with_only_pickles_is_refused_and_they_are_not_fetched(monkeypat
     with pytest.raises(UsageError, match=r"hf:owner/model has no model.safetensors.*Pickled"):
         open_checkpoint("hf:owner/model").files.shards()
     assert {file for *_, sent in requests for file in sent} == {"config.json"}
+
+
+@pytest.mark.parametrize("beside_weights", [True, False])
+def test_a_model_with_an_adapter_is_refused(beside_weights, monkeypatch, tmp_path):
+    repository = copy_of("llama", tmp_path / "tuned") if beside_weights else tmp_path
+    (repository / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    serve(monkeypatch, repository, tmp_path / "cache")
+    for spec in (repository, "hf:owner/model"):
+        with pytest.raises(UsageError, match=r"adapter_config\.json"):
+            posemb.load(spec)
+
+
+@pytest.mark.parametrize(
+    ("case", "name", "objective"),
+    [
+        ("t5", "google-t5/t5-small", "span_corruption"),
+        ("t5_gated", "google/t5-v1_1-small", "span_corruption"),
+        ("t5_gated", "google/t5-small-lm-adapt", "continuation"),
+        ("t5_gated", "google/flan-t5-small", "continuation"),
+        ("t5_gated", "owner/model", None),
+    ],
+)
+def test_a_t5_s_objective_is_known_by_its_shape_or_name(
+    case, name, objective, monkeypatch, tmp_path
+):
+    serve(monkeypatch, FIXTURES / case, tmp_path)
+    assert open_checkpoint(f"hf:{name}").objective == objective
 
 
 def refusal(kind):

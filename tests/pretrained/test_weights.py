@@ -14,8 +14,12 @@ from posemb.pretrained import open_checkpoint
 from tests.helpers import close
 from tests.pretrained.checkpoints import (
     FIXTURES,
+    TOLERANCE,
     copy_of,
     edit_weights,
+    expected,
+    gap,
+    load,
     load_fixture,
     weights_of,
 )
@@ -59,6 +63,22 @@ def test_buffers_tied_copies_and_names_without_the_prefix_are_accepted(tmp_path)
     close(reload(tmp_path, "gpt2"), load_fixture("gpt2")[1], 0)
     edit_weights(tmp_path, lambda tensors: tensors.pop("wte.weight"))
     close(reload(tmp_path, "gpt2"), load_fixture("gpt2")[1], 0)
+
+
+def test_an_unscaled_t5_is_tied_if_it_stores_no_head(tmp_path):
+    def share(tensors):
+        tensors["lm_head.weight"] = tensors["shared.weight"].copy()
+
+    tied, copied = (copy_of("t5_gated", tmp_path / name) for name in ("tied", "copied"))
+    edit_weights(tied, lambda tensors: tensors.pop("lm_head.weight"))
+    edit_weights(copied, share)
+    inputs, (run, weights) = expected("t5_gated"), load(copied)
+    inputs["logits"] = np.asarray(run(weights, inputs["tokens"], inputs["source"]))
+    assert gap(*load(tied), inputs) < TOLERANCE
+    config = json.loads((tied / "config.json").read_text()) | {"tie_word_embeddings": False}
+    (tied / "config.json").write_text(json.dumps(config))
+    with pytest.raises(UsageError, match=r"missing: lm_head\.weight"):
+        weights_of(tied)
 
 
 def test_a_tied_copy_that_differs_is_refused(tmp_path):

@@ -14,9 +14,8 @@ from posemb.data.tokenizers.loading import load_tokenizer
 from posemb.data.tokenizers.subwords import JSON_FILE
 from posemb.experiment.train import checked_job
 from posemb.models.parameters import parameters
-from posemb.runs.loading import open_for_evaluation, open_model
+from posemb.runs.loading import open_model
 from posemb.runs.results import RESULTS
-from posemb.runs.stored import open_weights
 from tests.helpers import METHOD, OPTION, SMALL, close, flags, snapshot, softmax
 from tests.pretrained.checkpoints import copy_of, edit_weights, expected
 from tests.pretrained.round_trips import SETTINGS, checkpoint
@@ -215,20 +214,3 @@ def test_a_prompt_holds_special_tokens_on_request(chat, monkeypatch, capsys):
     assert prompts == [list(b"a<|turn|>"), [97, 258]]
     assert main([*words, "caf\udce9"]) == 2
     assert "not UTF-8" in capsys.readouterr().err
-
-
-def test_defaults_that_may_not_suit_a_published_model_are_named(chat, llama, monkeypatch):
-    def notes(folder, **changes):
-        said = []
-        monkeypatch.setattr("posemb.console.note_once", said.append)
-        return open_for_evaluation(open_weights(folder), changes).asked.settings, " ".join(said)
-
-    assert notes(llama)[1] == ""
-    copy_of("llama", chat, max_position_embeddings=32768)
-    monkeypatch.setattr("posemb.attention.device.platform", lambda: "gpu")
-    settings, said = notes(chat)
-    assert (settings.eval.lengths[-1], settings.eval.start_token) == (131072, False)
-    for words in ("eval.start_token=true", "reach 131,072 tokens", "model.dtype=bfloat16"):
-        assert words in said
-    chosen = {"eval.start_token": False, "eval.lengths": (64,), "model.dtype": "float32"}
-    assert notes(chat, **chosen)[1] == ""

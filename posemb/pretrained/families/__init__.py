@@ -12,6 +12,7 @@ from posemb.pretrained.fields import Fields
 from posemb.pretrained.layout import Sources
 
 NAMES = sorted(m.name for m in pkgutil.iter_modules(__path__) if not m.name.startswith("_"))
+TRAINED_LENGTH = "posemb_train_length"  # an export has it, since no other field must hold that
 
 
 class Family(Protocol):
@@ -19,6 +20,7 @@ class Family(Protocol):
 
     To be exported, it also needs `config(shape, flat)`, its nearest config.json to our model. If
     it is part of a larger model, its `text_name(stored)` strips the prefixes of tensors' names.
+    Unless it is a causal language model, its `objective(name, config)` says what it is.
     """
 
     PREFIX: str  # of every tensor's name but the head's
@@ -51,10 +53,10 @@ def translate(values: Mapping[str, Any]) -> tuple[Family, Flat]:
     """Translates config.json into posemb's config keys, and returns them with the family."""
     fields = Fields(values)
     family = find(fields.raw("model_type"))
-    settings = {"architecture": "decoder"} | family.settings(fields)
+    settings: Flat = {"architecture": "decoder"} | family.settings(fields)
+    length = fields.size(TRAINED_LENGTH, settings.pop("length"))
     problems = fields.problems()
     require(
         not problems, "\n  ".join(["Its config.json could give other results here:", *problems])
     )
-    length = settings.pop("length")
     return family, {f"model.{key}": v for key, v in settings.items()} | {"train.length": length}

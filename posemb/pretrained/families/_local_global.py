@@ -17,18 +17,33 @@ def settings(
     if all(local):
         fields.refuse("layer_types", f"posemb needs a {GLOBAL} layer, for scalings to apply to")
     fields.only(rope.ORIGINAL, None)  # transformers reads it only within a section here
-    by_kind = fields.section("rope_parameters")
-    if GLOBAL in by_kind:
-        fields.only("rope_scaling", None)
-    scaling = by_kind.section(GLOBAL) if GLOBAL in by_kind else fields.section("rope_scaling")
-    plain = by_kind.section(LOCAL)
+    full, plain = _sections(fields, one_base=base == local_base)
+    scalings = [*full, fields.section(rope.OLD)] if fields.raw(rope.OLD) or not full else full
     plain.only("rope_type", "default")
-    found = rope.settings(fields, length=length, base=base, scaling=scaling)
+    found = rope.settings(fields, length=length, base=base, scalings=scalings)
     local_base = plain.positive(rope.BASE, float, local_base)
     if not any(local):
         return found
     plan = {"position_layers": pattern("MR"[one] for one in local), "plain_rope_base": local_base}
     return found | plan | windows(window, local)
+
+
+def _sections(fields: Fields, one_base: bool) -> tuple[list[Fields], Fields]:
+    """The global layers' section of `rope_parameters`, if it has one, and the local layers'."""
+    parameters = fields.section(rope.NEW)
+    if GLOBAL in parameters or LOCAL in parameters or not fields.raw(rope.NEW):
+        full = [parameters.section(GLOBAL)] if GLOBAL in parameters else []
+        return full, parameters.section(LOCAL)
+    # transformers 5.0 to 5.12 save an OLMo 3 with one section, and apply it to every layer.
+    if one_base and parameters.raw("rope_type") == "default" and rope.BASE in parameters:
+        return [parameters], parameters
+    parameters.ignore(*parameters)
+    fields.refuse(
+        rope.NEW,
+        "versions of transformers differ in which layers they apply it to, so write it as "
+        f'{{"{GLOBAL}": {{...}}}} to scale only the global ones, as the publisher does',
+    )
+    return [], Fields({})
 
 
 def config(shape: ModelConfig, flat: Flat) -> Flat:

@@ -1,6 +1,6 @@
 """Names and rules that several families have in common."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from posemb.config.keys import Flat
 from posemb.models.config import WINDOW_PATTERNS, ModelConfig
@@ -19,6 +19,18 @@ def learned_positions(rows: int) -> Flat:
         "position_options.max_position_embeddings": rows,
         "length": rows,
     }
+
+
+def as_published(rotary: Flat, trained_at: Mapping[int, int], adds_yarn: bool = False) -> Flat:
+    """Corrects the training length in RoPE's settings by what a family's publisher reports.
+
+    `trained_at` maps each limit that overstates the length to the true one. With `adds_yarn`, the
+    publisher trained without YaRN, and tells users to add it to config.json for longer inputs.
+    """
+    length = rotary["length"]
+    if adds_yarn and rotary["position_embedding_type"] == "yarn":
+        length = rotary["position_options.original_length"]
+    return rotary | {"length": trained_at.get(length, length)}
 
 
 def activation_name(shape: ModelConfig, names: dict[str, str]) -> str:

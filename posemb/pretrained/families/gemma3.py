@@ -2,7 +2,6 @@
 
 import re
 
-from posemb import console
 from posemb.config.keys import Flat
 from posemb.pretrained.families import gemma3_text
 from posemb.pretrained.fields import Fields
@@ -28,7 +27,4 @@ def settings(fields: Fields) -> Flat:
 
 
 def text_name(stored: str) -> str | None:
-    if not IMAGES.match(stored):
-        return TEXT.sub("", stored)
-    console.note_once("Reading only this Gemma 3's text model, without its image encoder.")
-    return None
+    return None if IMAGES.match(stored) else TEXT.sub("", stored)

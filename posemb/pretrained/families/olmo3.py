@@ -13,7 +13,7 @@ sources = olmo2.sources
 
 def settings(fields: Fields) -> Flat:
     block = olmo2.block_settings(fields)
-    if fields.raw(rope.BASE, BASE) != BASE and not fields.raw("rope_parameters"):
+    if fields.raw(rope.BASE, BASE) != BASE and not fields.raw(rope.NEW):
         fields.refuse(
             rope.BASE,
             "transformers 4 gives it to the local layers too and transformers 5 does not, so "

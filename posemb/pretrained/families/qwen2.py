@@ -6,9 +6,11 @@ It is exported as a Llama, since transformers forces Qwen's own tokenizer on thi
 from posemb.config.keys import Flat
 from posemb.pretrained import rope
 from posemb.pretrained.families import _llama
+from posemb.pretrained.families._shared import as_published
 from posemb.pretrained.fields import Fields
 
 PREFIX, START, END = "model.", None, None
+TRAINED_AT = {131072: 32768}  # the Qwen2 and Qwen2.5 reports, arXiv 2407.10671 and 2412.15115
 sources = _llama.sources
 
 
@@ -19,7 +21,7 @@ def settings(fields: Fields) -> Flat:
         **block,
         "biases": "qkv",
         **window(fields, block["layers"]),
-        **rope.settings(fields, length=32768),
+        **as_published(rope.settings(fields, length=32768), TRAINED_AT, adds_yarn=True),
     }
 
 

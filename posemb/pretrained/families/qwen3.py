@@ -4,9 +4,11 @@ from posemb.config.keys import Flat
 from posemb.models.config import ModelConfig
 from posemb.pretrained import rope, rope_export
 from posemb.pretrained.families import _llama, qwen2
+from posemb.pretrained.families._shared import as_published
 from posemb.pretrained.fields import Fields
 
 PREFIX, START, END = "model.", None, None
+TRAINED_AT = {40960: 32768}  # the Qwen3 report, arXiv 2505.09388
 sources = _llama.sources
 
 
@@ -19,7 +21,7 @@ def settings(fields: Fields) -> Flat:
         **block,
         "qk_norm": True,
         **qwen2.window(fields, block["layers"]),
-        **rope.settings(fields, length=32768),
+        **as_published(rope.settings(fields, length=32768), TRAINED_AT, adds_yarn=True),
     }
 
 

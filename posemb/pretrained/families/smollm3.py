@@ -4,7 +4,7 @@ from posemb.config.keys import Flat
 from posemb.models.config import ModelConfig
 from posemb.pretrained import rope, rope_export
 from posemb.pretrained.families import _llama
-from posemb.pretrained.families._shared import pattern
+from posemb.pretrained.families._shared import as_published, pattern
 from posemb.pretrained.fields import Fields
 
 PREFIX, START, END = "model.", 128000, 128001
@@ -29,7 +29,7 @@ def settings(fields: Fields) -> Flat:
         **_llama.bias_settings(fields),
         **_llama.switched_window(fields, block["layers"], None, lambda n: not turned[n]),
         "position_layers": None if all(turned) else pattern("NM"[one] for one in turned),
-        **rope.settings(fields, length=32768, base=2e6),
+        **as_published(rope.settings(fields, length=32768, base=2e6), {}, adds_yarn=True),
     }
 
 

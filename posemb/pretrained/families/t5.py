@@ -1,5 +1,7 @@
 """T5, and with a gated feed-forward layer and a head of its own, T5 1.1 and Flan-T5."""
 
+import re
+
 from posemb.config.keys import Flat
 from posemb.models.config import ModelConfig
 from posemb.pretrained.families._shared import GATED, PLAIN, embeddings
@@ -10,13 +12,18 @@ PREFIX, START, END = "", 0, 1
 TRAINED_LENGTH = 512  # the published models'; later configs do not say
 TOKENS = Source("shared", copies=("encoder.embed_tokens", "decoder.embed_tokens"))
 PROJECTIONS = {"query": "q", "key": "k", "value": "v", "output": "o"}
+# These share T5 1.1's config. Flan-T5 was tuned from the models that were adapted to continue text.
+OBJECTIVES = {
+    r"hf:google/t5-v1_1-\w+": "span_corruption",
+    r"hf:google/(flan-t5-\w+|t5-\w+-lm-adapt)": "continuation",
+}
 
 
 def settings(fields: Fields) -> Flat:
     width, layers = fields.size("d_model", 512), fields.size("num_layers", 6)
     fields.only("num_decoder_layers", layers, None)
     # A tied head reads scaled states. transformers 5 writes "tied" for every T5, and goes by the
-    # scale to tell the two kinds apart.
+    # scale to tell the two kinds apart. `open_checkpoint` ties an unscaled head that is not stored.
     tied = fields.get("tie_word_embeddings", bool, True)
     scaled = fields.get("scale_decoder_outputs", bool, tied)
     buckets = fields.size("relative_attention_num_buckets", 32)
@@ -37,8 +44,15 @@ def settings(fields: Fields) -> Flat:
         "position_embedding_type": "relative",
         "position_options.num_buckets": buckets,
         "position_options.max_distance": fields.size("relative_attention_max_distance", 128),
+        "position_options.gain": 1.0,
         "length": fields.size("n_positions", TRAINED_LENGTH),
     }
+
+
+def objective(name: str, config: Flat) -> str | None:
+    if config["model.activation"] == "relu":  # the first T5
+        return "span_corruption"
+    return next((own for names, own in OBJECTIVES.items() if re.fullmatch(names, name)), None)
 
 
 def _activation(fields: Fields) -> str:
