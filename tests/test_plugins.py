@@ -135,7 +135,8 @@ def test_the_order_of_an_evaluator_s_options_does_not_matter(tiny, tmp_path):
 def test_a_start_token_never_overwrites_a_prompt(tiny, tmp_path):
     code = EXAMPLES + "return [posemb.Problem('a', 'b')]"
     job = checked_job(config_with(tiny, tmp_path, "evaluator", code), tmp_path / "run", None)
-    setup = dataclasses.replace(job.plan.setup, start_token=True)
+    objective = dataclasses.replace(job.plan.setup.objective, start_token=True)
+    setup = dataclasses.replace(job.plan.setup, objective=objective)
     batch = Protocol.of(job.plan.protocols["Mine"].plugin, {}, setup).series.at(8).batch(0, 1)
     assert (batch.tokens.tolist(), batch.targets[batch.scored].tolist()) == ([[256, 97]], [98])
 

@@ -24,6 +24,7 @@ SOURCE_KEYS = (
     *("data.source", "data.target_source", "data.split", "data.data_dir", "data.encoding"),
     *("data.text_key", "data.source_key", "data.target_key", "data.tokenizer"),
     *("data.validation_source", "data.validation_target_source", "data.validation_split"),
+    "data.special_tokens",
 )
 PATH_KEYS = (
     *("data.source", "data.target_source", "data.eval_source", "data.eval_target_source"),
@@ -73,8 +74,12 @@ class Data:
     packing: Literal["concatenate", "documents"] | None = None
     """With `documents`, attention never crosses from one document of a row to the next. Unset, it
     is `concatenate`. It applies to `causal_lm` and `masked_lm`."""
-    start_token: bool = False
-    """Opens every row that a decoder reads with a start token."""
+    start_token: bool | None = None
+    """Opens every row that a decoder reads with a start token. Unset, it is on for a task and for
+    a published model whose tokenizer adds one, and a fine-tuned model follows its parent."""
+    special_tokens: bool | None = None
+    """Reads text that spells one of a loaded tokenizer's special tokens, such as `</s>`, as that
+    token. Unset, it is on, and a fine-tuned model follows its parent."""
     cache_dir: str | None = None
     """A local folder for tokenised text. Unset, it is `$POSEMB_CACHE_DIR` or
     `~/.cache/posemb/data`."""

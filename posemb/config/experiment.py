@@ -8,7 +8,7 @@ import jax
 from flax import nnx
 
 from posemb import console, mesh
-from posemb.config import keys, limits, lookup, plugin_options, presets, references, stacks
+from posemb.config import keys, limits, lookup, plugin_options, presets, references, stacks, tokens
 from posemb.config.keys import Flat
 from posemb.config.masks import sized_mask
 from posemb.config.options import checked_options, construct, derived_options
@@ -44,7 +44,8 @@ class Experiment:
     tokenizer: Tokenizer | None = None  # None until the corpus is prepared or the run is opened
 
     def with_tokenizer(self, tokenizer: Tokenizer) -> "Experiment":
-        return dataclasses.replace(self, tokenizer=tokenizer)
+        reader = tokenizer.reading(self.settings.data.special_tokens)
+        return dataclasses.replace(self, tokenizer=reader)
 
     @property
     def methods(self) -> dict[str, Plugin]:
@@ -71,9 +72,14 @@ class Experiment:
         assert data.objective is not None
         sizes = (train.length, train.source_length or 0, data.mask_rate or 0, data.mean_span or 0)
         ids = (max(tokenizer.vocabulary_size, task.vocabulary if task else 0), tokenizer.specials)
-        rows = data.start_token, data.min_length
+        rows = bool(data.start_token), data.min_length
         architecture = self.settings.model.architecture
         return Objective(data.objective, architecture, *sizes, task, *ids, *rows)
+
+    @property
+    def as_evaluated(self) -> Objective:
+        """The objective that scoring and generation follow, which `eval.start_token` can change."""
+        return tokens.as_evaluated(self.objective, self.settings)
 
     @property
     def shape(self) -> ModelConfig:

@@ -4,6 +4,7 @@ from typing import Any
 
 from posemb.config.keys import Flat
 from posemb.config.schema import Settings
+from posemb.config.tokens import with_tokens
 from posemb.data import records, tasks, tfds
 from posemb.data.objectives import ARCHITECTURES
 from posemb.data.sources import Source
@@ -45,7 +46,7 @@ def _own_keys(flat: Flat) -> dict[str, tuple[tuple[str, ...], Any]]:
         "eval.position_windows": (("causal_lm",), 64),
         "eval.controls": (("causal_lm",), None),
         "eval.diagnostic_windows": (("causal_lm",), 0),
-        "eval.start_token": (("causal_lm",), None if flat["data.start_token"] else False),
+        "eval.start_token": (("causal_lm",), None),
         "train.validation_lengths": ((*TEXT, "task"), None),
     }
 
@@ -100,7 +101,7 @@ def with_objective(flat: Flat) -> Flat:
     if is_task and flat["eval.examples"] is None:
         flat["eval.examples"] = TASK_EXAMPLES
     _check_values(flat)
-    return flat
+    return with_tokens(flat)
 
 
 def _check_values(flat: Flat) -> None:
@@ -116,20 +117,6 @@ def _check_values(flat: Flat) -> None:
         keyed or not (flat["data.source_key"] or flat["data.target_key"]),
         "Parallel files have no keys. Unset data.source_key and data.target_key.",
     )
-    if flat["data.start_token"]:
-        require(
-            flat["model.architecture"] == "decoder",
-            "data.start_token is for model.architecture=decoder. Unset it.",
-        )
-        require(
-            flat["train.steps"],
-            "data.start_token says how a model is trained. For a published one, set "
-            "eval.start_token=true instead.",
-        )
-        require(
-            flat["eval.start_token"] is None,
-            "data.start_token already adds the token in evaluation too. Unset eval.start_token.",
-        )
     if flat["data.objective"] == "span_corruption":
         require(
             3 <= flat["train.length"] <= min(flat["eval.lengths"], default=3),

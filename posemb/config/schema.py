@@ -109,7 +109,8 @@ class Eval:
     stride: int | None = None
     """Tokens between the windows of `sliding`. Unset, it is half the shortest length."""
     start_token: bool | None = None
-    """Opens every window with the tokenizer's start token, for `causal_lm`."""
+    """Opens every window with the tokenizer's start token, for `causal_lm`. Unset, it follows
+    `data.start_token`."""
     mask: Literal["window", "sinks", "block"] | None = None
     """Hides distant keys in evaluation and generation, with sizes that follow the training
     length."""

@@ -99,6 +99,11 @@ class Objective:
         return self._spare if max(used) < self._spare else max(self._spare + 2, *used) + 1
 
     @property
+    def target_vocabulary(self) -> int:
+        """The ids that may be written. A start token that was added to them is never a target."""
+        return dataclasses.replace(self, start_token=False).vocabulary
+
+    @property
     def continues(self) -> bool:
         """Whether the model just continues its input, with no start and end tokens of an answer."""
         of_sequences = self.task and not self.task.answer_length(self.length)

@@ -1,6 +1,7 @@
 """Turns documents of bytes into documents of tokens, once, in the cache."""
 
 import dataclasses
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,8 +12,10 @@ from posemb.data.cache import Cache, entry_name, fingerprint
 from posemb.data.documents import Documents, Offsets, Pairs, decoded, digest_of, mapped
 from posemb.data.tokenizers.base import ByteTokenizer, Tokenizer
 from posemb.data.tokenizers.pieces import Piece
+from posemb.errors import UsageError
 
 TOKENS, PLACES = "tokens.bin", "places.bin"
+HAS_SPECIALS = "has_special_tokens"  # an empty file, in an entry whose text spelled any
 PLACE = np.dtype([("start", "<i8"), ("size", "<i8"), ("exact", "<i8")])
 BATCH_CHARACTERS, BATCH_PIECES = 1 << 20, 1 << 12
 
@@ -22,26 +25,36 @@ def tokenised(
 ) -> Documents:
     """Tokenises the documents. `most` keeps only that many tokens, in the source's order."""
     order, index = np.argsort(text.starts, kind="stable"), text.index.copy()
-    stream = text.stream
+    stream, reading, digest = text.stream, _reading(tokenizer), tokenizer.digest
     if len(text) and not isinstance(tokenizer, ByteTokenizer):
         limit = most and fingerprint([most, digest_of(order.tobytes())])
         folder = cache.entry(
-            entry_name("tokens", text.fingerprint, tokenizer.digest, limit),
+            entry_name("tokens", text.fingerprint, tokenizer.digest, limit, *reading),
             lambda empty: _write(text, tokenizer, most, cache, empty),
         )
         stream, places = mapped(folder / TOKENS, _dtype(tokenizer)), mapped(folder / PLACES, PLACE)
         for name in ("start", "size", "exact"):
             index[name] = places[name]
+        # Any other text has the same ids either way, so its scores stay comparable.
+        if (folder / HAS_SPECIALS).exists():
+            digest = fingerprint([digest, *reading])
     if most is not None:
         sizes = index["size"][order]
         room = min(most, int(sizes.sum()))  # a user's number may not fit in an array
         index["size"][order] = np.clip(room - (np.cumsum(sizes) - sizes), 0, sizes)
         index = index[index["size"] > 0]
-    return dataclasses.replace(text, stream=stream, index=index, tokenizer=tokenizer.digest)
+    return dataclasses.replace(text, stream=stream, index=index, tokenizer=digest)
 
 
 def tokenised_pairs(pairs: Pairs, tokenizer: Tokenizer, cache: Cache) -> Pairs:
     return Pairs(*(tokenised(side, tokenizer, cache) for side in (pairs.sources, pairs.targets)))
+
+
+def _reading(tokenizer: Tokenizer) -> list[object]:
+    """What decides the ids of a text that spells special tokens, beyond the tokenizer's digest."""
+    if not tokenizer.reads_specials:
+        return []
+    return [sorted(tokenizer.markers.items()), tokenizer.metadata.spaces_each_stretch]
 
 
 def _dtype(tokenizer: Tokenizer) -> np.dtype:
@@ -58,6 +71,8 @@ def _write(
     places, written = np.zeros(len(text), PLACE), 0
     sizes, exact = places["size"], places["exact"]
     exact[:] = True
+    markers = tokenizer.markers if tokenizer.reads_specials else {}
+    spells_marker = re.compile("|".join(map(re.escape, markers))).search
     with (
         (folder / TOKENS).open("wb") as file,
         console.counting_bytes("Tokenising", text.total) as advance,
@@ -65,6 +80,9 @@ def _write(
         for numbers, pieces in _batches(text, order, tokenizer):
             found = tokenizer.encode_pieces(pieces)
             for number, piece, ids in zip(numbers, pieces, found, strict=True):
+                if markers and spells_marker(piece.text):
+                    _require_rows(tokenizer, ids)
+                    (folder / HAS_SPECIALS).touch()
                 if exact[number] and not tokenizer.spells(ids, piece.text, not sizes[number]):
                     exact[number] = False
                 sizes[number] += len(ids)
@@ -75,6 +93,15 @@ def _write(
                 break
     places["start"][order] = np.cumsum(sizes[order]) - sizes[order]
     places.tofile(folder / PLACES)
+
+
+def _require_rows(tokenizer: Tokenizer, ids: list[int]) -> None:
+    """A checkpoint can add tokens beyond its SentencePiece model, and they spell no bytes."""
+    if (last := max(ids, default=0)) >= tokenizer.vocabulary_size:
+        raise UsageError(
+            f"The text holds {tokenizer.decode([last])!r}, which is not in the SentencePiece model "
+            "itself. Use the tokenizer as a tokenizer.json, or set data.special_tokens=false."
+        )
 
 
 def _batches(

@@ -12,22 +12,12 @@ from posemb.data.documents import Documents, Pairs
 from posemb.data.objectives import ARCHITECTURES, Objective
 from posemb.data.tasks import Problem
 from posemb.data.tokenizers.base import Tokenizer
-from posemb.errors import require
 from posemb.evaluation.examples import Examples, Scores, Series
 from posemb.evaluation.on_text import OnText
 from posemb.plugins import Kind, subclass_of
 
 Metrics = Mapping[str, tuple[ArrayLike, ArrayLike]]
 Model = Callable[..., Any]  # from token ids to logits
-
-
-def with_start_token(objective: Objective, wanted: bool | None) -> Objective:
-    """Applies `eval.start_token`. A model that was trained with a start token always keeps it."""
-    require(
-        not wanted or objective.own.start is not None,
-        "This tokenizer has no start token. Unset eval.start_token.",
-    )
-    return dataclasses.replace(objective, start_token=objective.start_token or bool(wanted))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,14 +27,14 @@ class OtherModel:
     identity: str  # changes with anything that changes its scores
     tokenizer: Tokenizer
     length: int  # its training length
-    score: Callable[[Examples], Scores]
+    score: Callable[..., Scores]  # of examples; `start_token=False` leaves their first input alone
 
 
 @dataclasses.dataclass(frozen=True)
 class Setup:
-    """An evaluator's inputs. The fields from `lengths` to `start_token` are `eval.*` keys."""
+    """An evaluator's inputs. The fields from `lengths` to `memory_mib` are `eval.*` keys."""
 
-    objective: Objective
+    objective: Objective  # with a start token, if inputs are to have one
     tokenizer: Tokenizer
     data: Documents | Pairs | None  # a task has none
     lengths: tuple[int, ...]
@@ -54,16 +44,9 @@ class Setup:
     stride: int | None = None
     examples: int | None = None
     memory_mib: int | None = None
-    start_token: bool | None = None
     cache: Cache = dataclasses.field(default_factory=Cache.at)
     # Opens a second model, given a run's folder or hf:NAME, and optionally a dtype.
     open_model: Callable[..., OtherModel] | None = None
-
-    @property
-    def as_evaluated(self) -> Objective:
-        """The objective, with a start token if `data.start_token` or `eval.start_token` is set."""
-        started = self.objective.start_token or bool(self.start_token)
-        return dataclasses.replace(self.objective, start_token=started)
 
     @property
     def text(self) -> OnText:
@@ -140,7 +123,8 @@ class Evaluator:
 
         Args:
             model: `model(tokens)` gives logits.
-            examples: What was scored. `examples.batch(first, rows).tokens` gives the inputs.
+            examples: What was scored. `examples.batch(first, rows).tokens` gives the inputs, with
+                the start token if the model gets one.
             scores: `.loss` (in nats), `.correct`, `.mask` and `.targets`, which are NumPy arrays
                 of shape `[examples, targets]`. The others are zero where `.mask` is false.
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -82,6 +82,10 @@ class WithBOS:
 
     examples: Examples
     token: int
+
+    def __getattr__(self, name: str) -> Any:
+        """An evaluator's `metrics` may read whatever else it put on its own examples."""
+        return getattr(self.examples, name)
 
     @property
     def widths(self) -> Widths:

@@ -49,7 +49,7 @@ class Measurement:
 class Measurer:
     def __init__(self, scorer: AnyScorer, plan: Plan, keep_tokens: bool = False) -> None:
         self.scorer, self.plan, self.setup = scorer, plan, plan.setup
-        self.start_token, self.keep_tokens = plan.setup.as_evaluated.opening, keep_tokens
+        self.start_token, self.keep_tokens = plan.setup.objective.opening, keep_tokens
         self._totals: dict[tuple[str, int], Totals | None] = {}
 
     def measure(self, name: str, length: int) -> Measurement:
@@ -78,7 +78,8 @@ class Measurer:
     def control(self, name: str, title: str, control: Control) -> Measurement:
         scorer: AnyScorer | None = self.scorer
         if control.window:
-            scorer = self.scorer.windowed(control.window, self.setup.objective.start_token)
+            distance = None if self.start_token is None else control.examples.widths.tokens - 1
+            scorer = self.scorer.windowed(control.window, distance)
         if scorer is None:
             return Measurement(summary("unsupported"))
         return self._measure(self.plan.protocols[name], title, control.examples, scorer, False)
@@ -99,7 +100,8 @@ class Measurer:
         if (row := summary(sums.by_example))["status"] != "ok":
             return Measurement(row)
         try:
-            metrics = _metrics(protocol, scorer, examples, sums.scores, *paired)
+            scored = with_start(examples, self.start_token)
+            metrics = _metrics(protocol, scorer, scored, sums.scores, *paired)
         except NonFiniteError:
             return Measurement(summary("non_finite"))
         except OutOfMemoryError:

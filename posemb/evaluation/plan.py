@@ -82,7 +82,7 @@ def _own_examples(plugin: Plugin, evaluator: Evaluator, hook: str) -> Callable[[
         if not isinstance(found, Sequence):
             require(hasattr(found, "batch"), f"{where} must be a list of posemb.Problem.")
             return found
-        objective, encode = setup.as_evaluated, setup.tokenizer.encode
+        objective, encode = setup.objective, setup.tokenizer.encode
         require(
             objective.name in ("causal_lm", "pairs", "task") and not objective.classes,
             f"{where} are problems, which a model of {objective.name} cannot be asked.",

@@ -64,17 +64,13 @@ class Prompting:
     tokenizer: Tokenizer
     memory_mib: int | None = None
 
-    def encode(self, text: str) -> Ids:
-        """As in transformers, text that spells a special token becomes that token."""
-        return self.tokenizer.encode(text, special_tokens=True)
-
-    def prompt(self, ids: Ids, opened: bool = True) -> Prompt:
+    def prompt(self, ids: Ids) -> Prompt:
         """Adds the special tokens that the model saw around a prompt in training."""
         objective = self.objective
         if objective.architecture == "encoder_decoder":
             is_ended = ids[-1:].tolist() == [objective.end]
             return Prompt(joined(objective.start), ids if is_ended else joined(ids, objective.end))
-        if opened and objective.opening is not None and ids[:1].tolist() != [objective.opening]:
+        if objective.opening is not None and ids[:1].tolist() != [objective.opening]:
             ids = joined(objective.opening, ids)
         return Prompt(ids if objective.continues else joined(ids, objective.start))
 
@@ -145,7 +141,7 @@ class Prompting:
             sources=sources or None,
             sampling=sampling,
             stop=self._ends,
-            allowed=self.objective.vocabulary,
+            allowed=max(self.objective.target_vocabulary, *(end + 1 for end in self._ends), 0),
             seed=seed,
         )
         hidden, until = {*self.tokenizer.markers.values(), *self._ends}, [*filter(None, until)]

@@ -41,11 +41,18 @@ class TransformerScorer:
     def __call__(self, examples: Examples, done: Done, keep_tokens: bool) -> Sums:
         return self._scorer(self.values, examples, done, keep_tokens)
 
-    def _windowed(self, window: int, keeps_start: bool) -> "TransformerScorer":
+    def _windowed(self, window: int, start_distance: int | None) -> "TransformerScorer":
+        """`start_distance` is how far a start token, if there is one, lies from the last input.
+
+        Each layer that would see that token keeps it: hiding it would raise the loss whatever the
+        distant text, and showing it to another layer could lower the loss.
+        """
         narrowed = rebuilder(self.model)(self.values)
-        if keeps_start:  # hiding the start token would raise the loss whatever the distant text
+        if start_distance is not None:
             narrowed.stack.masks = tuple(
-                dataclasses.replace(mask, sinks=1) if mask.reach is None else mask
+                dataclasses.replace(mask, sinks=mask.sinks or 1)
+                if mask.reach is None or mask.reach >= start_distance
+                else mask
                 for mask in narrowed.stack.masks
             )
             for _, module in nnx.iter_modules(narrowed):
@@ -67,7 +74,7 @@ class FunctionScorer:
     def supports(self, widths: Widths) -> bool:
         return widths.tokens <= (self.max_length or widths.tokens)
 
-    def windowed(self, window: int, keeps_start: bool) -> None:
+    def windowed(self, window: int, start_distance: int | None) -> None:
         """Returns None, since a plain function's attention cannot be limited to a window."""
 
     def __call__(self, examples: Examples, done: Done, keep_tokens: bool) -> Sums:

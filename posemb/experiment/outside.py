@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from posemb import hosts, lock, mesh
-from posemb.config import keys
+from posemb.config import keys, tokens
 from posemb.config.experiment import Experiment, resolve
 from posemb.data.cache import fingerprint
 from posemb.data.tokenizers.base import Tokenizer
@@ -78,10 +78,10 @@ def evaluate_model(
     experiment = _experiment(function, keys.checked(overrides or {}), workdir, tokenizer)
     settings, corpus = experiment.settings, None
     if experiment.task or (reads_data(experiment) and not settings.data.eval_source):
-        corpus = prepare_corpus(settings, tokenizer=tokenizer, task=experiment.task)
+        corpus = prepare_corpus(settings, tokenizer=experiment.tokenizer, task=experiment.task)
     plan = plan_evaluation(experiment, corpus)
     scorer = _scorer(function, experiment, plan, max_length)
-    started = ["start_token"] * settings.data.start_token
+    started = ["start_token"] if settings.data.start_token else []
     label = f"{name} #{fingerprint([name, tokenizer.digest, settings.train.length, *started])[:8]}"
     with contextlib.ExitStack() as stack:
         scratch = workdir is None and stack.enter_context(tempfile.TemporaryDirectory())
@@ -116,7 +116,9 @@ def _experiment(
     if isinstance(function, Transformer):
         stacks = [stack for stack in keys.STACKS if getattr(function, stack)]
         base["model.architecture"] = "_".join(stacks)
-    return resolve(base, changes).with_tokenizer(tokenizer)
+    changes = tokens.with_tokens_of(tokenizer, base.get("model.architecture", "decoder"), changes)
+    reader = tokenizer.reading(changes.pop(tokens.SPECIALS))  # data.tokenizer does not name it
+    return resolve(base, changes).with_tokenizer(reader)
 
 
 def _scorer(function: Model, experiment: Experiment, plan: Plan, longest: int | None) -> AnyScorer:

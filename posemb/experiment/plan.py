@@ -18,7 +18,7 @@ from posemb.data.tokenizers.base import Tokenizer
 from posemb.data.trained import Trained
 from posemb.errors import UsageError, require
 from posemb.evaluation import on_answers
-from posemb.evaluation.evaluator import OtherModel, Setup, with_start_token
+from posemb.evaluation.evaluator import OtherModel, Setup
 from posemb.evaluation.examples import Examples, Scores, with_start
 from posemb.evaluation.on_text import OnText
 from posemb.evaluation.plan import Plan, Protocol
@@ -43,7 +43,7 @@ def plan_evaluation(
     options = settings.eval
     assert tokenizer is not None
     assert options.lengths is not None
-    with_start_token(experiment.objective, options.start_token)  # fails before any data is read
+    objective = experiment.as_evaluated  # fails before any data is read
     data, split = None, "evaluation" if settings.data.eval_source else options.split
     if reads_data(experiment) and settings.data.eval_source:
         data = other_data(settings, tokenizer, trained or Trained())
@@ -56,14 +56,13 @@ def plan_evaluation(
         )
     sizes = options.targets, options.targets_per_window, options.stride, options.examples
     setup = Setup(
-        on_answers.with_task_options(experiment.objective, options.task_options, options.lengths),
+        on_answers.with_task_options(objective, options.task_options, options.lengths),
         tokenizer,
         data,
         options.lengths,
         split,
         *sizes,
         options.memory_mib,
-        options.start_token,
         cache=Cache.at(settings.data.cache_dir),
         open_model=open_other_model,
     )
@@ -139,7 +138,7 @@ def open_other_model(spec: str, dtype: str | None = None) -> OtherModel:
         found = open_model(spec, {"model.dtype": dtype} if dtype else {})
     except UsageError as error:
         raise UsageError(f"An evaluator's model, {spec}, cannot be opened. {error}") from None
-    origin, objective, settings = found.origin, found.asked.objective, found.asked.settings
+    origin, objective, settings = found.origin, found.asked.as_evaluated, found.asked.settings
     require(
         objective.name == "causal_lm",
         f"An evaluator's model must be of causal_lm, and {spec} is of {objective.name}. "
@@ -148,12 +147,13 @@ def open_other_model(spec: str, dtype: str | None = None) -> OtherModel:
 
     scorer = functools.cache(lambda: scorer_of(found.asked, found.values))
 
-    def score(examples: Examples) -> Scores:
+    def score(examples: Examples, start_token: bool = True) -> Scores:
         require(
             scorer().supports(examples.widths),
             f"{spec} cannot read {examples.widths.tokens:,} tokens. Choose another model.",
         )
-        scores = scorer()(with_start(examples, objective.opening), None, True).scores
+        opened = with_start(examples, objective.opening) if start_token else examples
+        scores = scorer()(opened, None, True).scores
         assert scores is not None
         return scores
 
@@ -165,4 +165,4 @@ def open_other_model(spec: str, dtype: str | None = None) -> OtherModel:
     identity = fingerprint(
         [label, known["revision"], origin.tokenizer.digest, settings.model.dtype]
     )
-    return OtherModel(identity, origin.tokenizer, objective.length, score)
+    return OtherModel(identity, found.tokenizer, objective.length, score)

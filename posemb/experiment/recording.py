@@ -61,7 +61,7 @@ class Recording:
     def _places(self) -> list[Row]:
         """One row of results.csv for each protocol and length, with its numbers still blank."""
         without = "none" * (self.settings.data.objective in ("causal_lm", "prefix_lm"))
-        start = "every_window" if self.plan.setup.as_evaluated.start_token else without
+        start = "every_window" if self.plan.setup.objective.start_token else without
         return [
             dict.fromkeys(RESULTS.columns)
             | self.common

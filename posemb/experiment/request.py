@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from posemb import storage
-from posemb.config import keys, lookup, references
+from posemb.config import keys, lookup, references, tokens
 from posemb.config.data_keys import FREE_DATA_KEYS
 from posemb.config.experiment import Experiment, resolve
 from posemb.config.keys import Flat
@@ -140,10 +140,10 @@ def request(config: Any, overrides: Mapping[str, Any] | None, folder: RunFolder 
     ).flat
     own = {key: value for key, value in given.items() if not key.startswith("model.")}
     inherited = {key: parent[key] for key in (*TOKENIZER_KEYS, "train.length")}
-    inherited["data.start_token"] = parent["data.start_token"]
-    # Resolving would take a model with no steps for a published one, and blame its start token.
+    own = {key: value for key, value in own.items() if value is not None or key not in tokens.KEYS}
+    inherited |= {key: parent.get(key) for key in tokens.KEYS}
     require(
-        own.get("train.steps") != 0 or not (folder or inherited["data.start_token"]),
+        own.get("train.steps") != 0 or not folder,
         "train.steps is 0. To score a model as it is, use `posemb eval`.",
     )
     require(

@@ -13,10 +13,10 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from posemb import console, hosts
+from posemb.config import tokens
 from posemb.data.examples import Ids, Widths
 from posemb.data.objectives import joined
 from posemb.errors import require
-from posemb.evaluation.evaluator import with_start_token
 from posemb.evaluation.prompting import Prompt, Prompting, by_shape
 from posemb.evaluation.scorers import TransformerScorer
 from posemb.evaluation.scoring import progress_bar
@@ -26,7 +26,7 @@ from posemb.models.sampling import Sampling
 from posemb.runs.loading import open_model
 from posemb.runs.published import Published
 
-START = "eval.start_token"
+SETTABLE = (tokens.EVAL_START, tokens.SPECIALS, "eval.memory_mib")
 NEUTRAL_OPTIONS = {
     "num_beams": 1,
     "repetition_penalty": 1,
@@ -44,9 +44,8 @@ class PosembLM(TemplateLM):
 
     Args:
         model: A run's folder, `hf:NAME`, or the folder of a Hugging Face checkpoint.
-        overrides: As for `posemb.load`, and also `eval.start_token` and `eval.memory_mib`, which
-            sets the size of a batch. A published model gets a start token if its tokenizer adds
-            one, unless `eval.start_token` is false.
+        overrides: As for `posemb.load`, and also `eval.start_token`, `data.special_tokens` and
+            `eval.memory_mib`, which sets the size of a batch.
         window: How many tokens of a document are read at a time, in tasks that measure
             perplexity. The default is the training length.
         use_stored_method: As for `posemb.load`.
@@ -62,20 +61,15 @@ class PosembLM(TemplateLM):
     ) -> None:
         super().__init__()
         hosts.check()
-        found = open_model(model, overrides, use_stored_method, also=(START, "eval.memory_mib"))
-        objective, options = found.asked.objective, found.asked.settings.eval
+        found = open_model(model, overrides, use_stored_method, also=SETTABLE)
+        objective, options = found.asked.as_evaluated, found.asked.settings.eval
         require(
             objective.architecture != "encoder",
             "An encoder neither scores nor writes a continuation. Choose another model.",
         )
         require(window is None or window > 1, f"The window must be 2 or more, not {window}.")
-        tokenizer, is_published = found.origin.tokenizer, isinstance(found.origin, Published)
-        started = options.start_token
-        if is_published and START not in found.changes:
-            started = objective.name == "causal_lm" and tokenizer.adds_start
-        objective = with_start_token(objective, started)
-        self._found, self._is_published = found, is_published
-        self._prompting = Prompting(objective, tokenizer, options.memory_mib)
+        self._found, self._is_published = found, isinstance(found.origin, Published)
+        self._prompting = Prompting(objective, found.tokenizer, options.memory_mib)
         self.window, self._window = window, window or objective.length
         self.backend = "causal" if objective.continues else "seq2seq"  # how a pair is tokenised
 
@@ -88,8 +82,12 @@ class PosembLM(TemplateLM):
         """The model's label, variant and window, which the harness adds to its results."""
         _ = self._scorer  # a run's step is settled when its weights are read
         weights, variant = self._found.origin.identity(), self._found.variants[0].name
-        started = self._prompting.objective.start_token
-        return weights | {"variant": variant, "window": self._window, "start_token": started}
+        return weights | {
+            "variant": variant,
+            "window": self._window,
+            "start_token": self._prompting.objective.start_token,
+            "special_tokens": self._prompting.tokenizer.reads_specials,
+        }
 
     @property
     def eot_token_id(self) -> int | None:
@@ -106,11 +104,11 @@ class PosembLM(TemplateLM):
             if token is not None and token < objective.vocabulary:
                 return token
         console.note_once("This tokenizer has no start token, so a newline is the empty context.")
-        return int(self._prompting.encode(".\n")[-1])
+        return int(self._prompting.tokenizer.encode(".\n")[-1])
 
     def tok_encode(self, string: str, add_special_tokens: Any = None, **_: Any) -> list[int]:
-        """Tokenises text with no special tokens. Those are added when the prompt is built."""
-        ids = self._prompting.encode(string).tolist()
+        """Tokenises text and adds no token. Those are added when the prompt is built."""
+        ids = self._prompting.tokenizer.encode(string).tolist()
         if self._prompting.tokenizer.unknown in ids:
             console.note_once("Warning: this tokenizer reads some of the text as unknown tokens.")
         return ids

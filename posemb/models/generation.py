@@ -78,8 +78,8 @@ def generate(
 
     Args:
         model: A decoder, a prefix LM or an encoder-decoder, as `posemb.load` returns.
-        prompts: Sequences of token ids, of any lengths but 0. For an encoder-decoder, each begins
-            with its start token.
+        prompts: Sequences of token ids, of any lengths but 0. Each begins with the tokenizer's
+            `start_ids` or, for an encoder-decoder, with its decoder's start token.
         max_new_tokens: The most tokens to generate for each prompt.
         sources: For an encoder-decoder, one sequence of token ids for each prompt.
         prefixes: For a prefix LM, how many of each prompt's first tokens see each other. By default

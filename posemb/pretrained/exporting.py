@@ -1,5 +1,6 @@
 """Writes a decoder as a folder that transformers loads with the same logits."""
 
+import contextlib
 import json
 import math
 import os
@@ -13,21 +14,19 @@ import jax
 import numpy as np
 import safetensors.numpy
 
-from posemb import console
 from posemb.config.keys import OPTIONS, Flat
+from posemb.config.tokens import SPECIALS, START
 from posemb.data.tokenizers.base import Tokenizer
-from posemb.data.tokenizers.subwords import JSON_FILE, MODEL_FILE, steady
 from posemb.errors import RunError, UsageError, require
 from posemb.models.config import ModelConfig
 from posemb.models.parameters import named, parameters
 from posemb.models.transformer import Transformer
-from posemb.pretrained import expressing, families, rope_export
+from posemb.pretrained import expressing, families, rope_export, tokenizer_export
 from posemb.pretrained.checkpoint import without_tokenizer
 from posemb.pretrained.files import CONFIG, GENERATION, INDEX, WEIGHTS
 from posemb.pretrained.layout import Slot, slots
 
-# These tie tokenizer_config.json to its own class, code or files.
-LEFT_BEHIND = ("auto_map", "backend", "name_or_path", "special_tokens_map_file", "tokenizer_file")
+STAGING = ".partial"  # the folder within `out` that files are written to first
 SHARD_BYTES = 5 * 10**9
 TURNED = re.compile(r"decoder\.blocks\.(\d+)\.attention\.(query|key)(_norm)?\.")
 # One weight file: maps each stored tensor's name to the slots of our parameters within it.
@@ -39,7 +38,7 @@ def check_export(shape: ModelConfig, flat_config: Flat, out: str | os.PathLike[s
     expressing.config_json(shape, flat_config)
     folder = Path(os.path.abspath(os.path.expanduser(out)))
     require(
-        not folder.exists() or (folder.is_dir() and not any(folder.iterdir())),
+        not folder.exists() or (folder.is_dir() and set(os.listdir(folder)) <= {STAGING}),
         f"{folder} exists and is not an empty folder. Choose another, or remove it.",
     )
     return folder
@@ -53,7 +52,10 @@ def export(
     start_token: int | None = None,
     end_tokens: Sequence[int] = (),
 ) -> Path:
-    """`flat_config` is the resolved config that built `model`. Weights keep their dtype."""
+    """`flat_config` is the resolved config that built `model`. Weights keep their dtype.
+
+    Under its `data.start_token`, the exported tokenizer puts `start_token` before every text.
+    """
     folder = check_export(model.shape, flat_config, out)
     config = expressing.config_json(model.shape, flat_config)
     ours, (family, imported) = named(parameters(model)), families.translate(config)
@@ -68,7 +70,11 @@ def export(
     files, generation = {}, {}
     if tokenizer:
         length = config.get("max_position_embeddings") or flat_config["train.length"]
-        files = _tokenizer_files(tokenizer, start_token, end_tokens, length)
+        tokens = tokenizer_export.Tokens(
+            start_token, end_tokens, bool(flat_config[START]), flat_config[SPECIALS] is False
+        )
+        files, settings = tokenizer_export.files_and_config(tokenizer, tokens, length)
+        files["tokenizer_config.json"] = _json(settings)
         generation = tokenizer.metadata.generation
     files[GENERATION] = _json(generation | ids)
     # Some families' default id would lie outside a small vocabulary.
@@ -80,22 +86,38 @@ def export(
         files[INDEX] = _json({"metadata": {}, "weight_map": homes})
     # config.json comes last, so that an export that was cut short cannot be loaded.
     files[CONFIG] = _json(config | ids | {"dtype": dtype.name})
+    with _staged(folder, [*shards, *files]) as staging:
+        for file, shard in shards.items():
+            tensors = dict(_tensors(shard, ours, model.shape, flat_config, dtype))
+            safetensors.numpy.save_file(tensors, staging / file, metadata={"format": "pt"})
+            del tensors
+        for name, content in files.items():
+            (staging / name).write_bytes(content)
+        for file in shards:
+            shutil.copymode(staging / CONFIG, staging / file)  # safetensors makes its files private
+    return folder
+
+
+@contextlib.contextmanager
+def _staged(folder: Path, names: list[str]) -> Iterator[Path]:
+    """Moves the files into `folder` once all are written, so a stopped export can be run again."""
+    staging = folder / STAGING
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        shutil.rmtree(staging, ignore_errors=True)
+        staging.mkdir(parents=True)
     except OSError as error:
         raise UsageError(f"Cannot create {folder} ({error.strerror}). Choose another.") from None
     try:
-        for file, shard in shards.items():
-            tensors = dict(_tensors(shard, ours, model.shape, flat_config, dtype))
-            safetensors.numpy.save_file(tensors, folder / file, metadata={"format": "pt"})
-            del tensors
-        for name, content in files.items():
-            (folder / name).write_bytes(content)
-        for file in shards:
-            shutil.copymode(folder / CONFIG, folder / file)  # safetensors makes its files private
+        yield staging
+        for name in names:
+            (staging / name).rename(folder / name)
     except (OSError, safetensors.SafetensorError) as error:
-        raise RunError(f"Cannot write to {folder} ({error}). Remove it and try again.") from None
-    return folder
+        raise RunError(f"Cannot write to {folder} ({error}). Fix that and try again.") from None
+    finally:
+        if not (folder / names[-1]).exists():
+            for name in names:
+                (folder / name).unlink(missing_ok=True)
+        shutil.rmtree(staging, ignore_errors=True)
 
 
 def _shards(family: families.Family, imported: Flat, dtype: np.dtype) -> dict[str, Shard]:
@@ -137,54 +159,6 @@ def _paired_by_halves(array: np.ndarray, head_width: int, turned: int) -> np.nda
     """Moves channels (2k, 2k + 1) of each head to (k, k + turned/2), which leaves q.k alone."""
     order = [*range(0, turned, 2), *range(1, turned, 2), *range(turned, head_width)]
     return array.reshape(*array.shape[:-1], -1, head_width)[..., order].reshape(array.shape)
-
-
-def _tokenizer_files(
-    tokenizer: Tokenizer, start: int | None, ends: Sequence[int], length: int
-) -> dict[str, bytes]:
-    metadata, files = tokenizer.metadata, tokenizer.files
-    # Naming an ordinary token as special would change how transformers splits text.
-    names = {i: name for name, i in tokenizer.special_ids.items()}
-    roles = {"bos_token": start, "eos_token": ends[0] if ends else None}
-    config: dict[str, Any] = {role: names[i] for role, i in roles.items() if i in names}
-    config["clean_up_tokenization_spaces"] = False
-    config["model_input_names"] = ["input_ids", "attention_mask"]
-    config |= {key: value for key, value in metadata.config.items() if key not in LEFT_BEHIND}
-    # Under any other class, transformers would rebuild the tokenizer in that family's own way.
-    config["tokenizer_class"] = "PreTrainedTokenizerFast"
-    if isinstance(config.get("model_max_length"), int):
-        config["model_max_length"] = max(config["model_max_length"], length)
-    # Training adds no token to a text, so only a published model's weights can expect one.
-    if not metadata.generation:
-        as_trained = {"add_bos_token": False, "add_eos_token": False, "legacy": True}
-        config |= {key: value for key, value in as_trained.items() if key in config}
-        if as_json := tokenizer.to_json():
-            spec = steady(json.loads(as_json)) | {"post_processor": None}
-            files = {JSON_FILE: json.dumps(spec, ensure_ascii=False).encode()}
-    if MODEL_FILE in files and not _converts_exactly(files[MODEL_FILE]):
-        config["tokenizer_class"] = "SentencePieceBackend"
-        console.note_once(
-            "Load this tokenizer with transformers' SentencePieceBackend. For some families "
-            "AutoTokenizer chooses another class, which gives other ids."
-        )
-        config["special_tokens_pattern"] = "bos" if config.get("add_bos_token") else "none"
-    return files | {"tokenizer_config.json": _json(config)}
-
-
-def _converts_exactly(content: bytes) -> bool:
-    """Whether transformers' fast form of this SentencePiece model gives the same ids.
-
-    It has no model of whole words, and it normalises user-defined pieces such as a newline. The
-    slow form has the right ids always, but decodes a byte as <0xC3>, so it comes second.
-    """
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
-
-    model = ModelProto.FromString(content)
-    own = "".join(piece.piece for piece in model.pieces if piece.type == piece.USER_DEFINED)
-    altered = model.normalizer_spec.precompiled_charsmap and not (
-        own.isascii() and own.isprintable()
-    )
-    return not altered and model.trainer_spec.model_type != model.trainer_spec.WORD
 
 
 def _json(value: dict[str, Any]) -> bytes:

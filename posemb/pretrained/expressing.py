@@ -49,6 +49,18 @@ def config_json(shape: ModelConfig, flat: Flat) -> dict[str, Any]:
     return configs[name]
 
 
+def loaded_by(config: dict[str, Any]) -> str:
+    """The versions of transformers that read this config.json as it is meant.
+
+    Versions 5.0 to 5.12 give all of OLMo 3's layers one RoPE, and 4 ignores `rope_parameters`.
+    """
+    if config["model_type"] == "olmo3" and config.get("rope_parameters"):
+        return "Only transformers 5.13 and later"
+    if config["model_type"] == "olmo3" and config.get("rope_scaling"):
+        return "Only transformers 4.57, or 5.13 and later,"
+    return "transformers"
+
+
 def _obstacles(shape: ModelConfig, flat: Flat, config: dict[str, Any]) -> dict[str, str]:
     """Maps each config key whose value this config.json would lose to the reason."""
     imported = families.translate(config)[1]

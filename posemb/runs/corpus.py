@@ -45,6 +45,7 @@ def prepare_corpus(
             source.holds_records(source.files(str(cache.root))[0]),
             f"data.text_key does nothing for the plain text of {data.source}. Unset it.",
         )
+    chosen = chosen and chosen.reading(data.special_tokens)
     recipe = chosen or Recipe(data.tokenizer, data.vocabulary_size)
     validation = source_of(settings, "validation") if data.validation_source else None
     corpus = load_corpus(source, recipe, cache, held_out_of(settings), data.max_tokens, validation)
@@ -70,7 +71,7 @@ def require_same_tokenizer(folder: epath.Path, stored: Tokenizer, wanted: Tokeni
     elif wanted in TRAINED or (wanted == was and not _is_present(wanted)):
         same = wanted == was
     else:
-        same = loading.load_tokenizer(wanted).digest == stored.digest
+        same = loading.load_tokenizer(wanted).files == stored.files  # the run keeps its special ids
     require(
         same,
         f"The tokenizer asked for differs from the one that {folder} was trained with "

@@ -68,6 +68,12 @@ class LoadedModel:
     def model(self) -> Transformer:
         return rebuilder(self.variants[0].experiment.abstract_model())(self.values)
 
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        """It reads text as this model does, and its `start_ids` are this model's."""
+        assert self.asked.tokenizer is not None
+        return self.asked.tokenizer.bound(self.asked.as_evaluated.opening)
+
     @property
     def start_token(self) -> int | None:
         """The token that opens a text or, for a model that answers, follows the prompt."""
@@ -87,23 +93,9 @@ class LoadedModel:
         own = None if objective.continues else objective.end
         return tuple(dict.fromkeys(token for token in (*ends, own) if token is not None))
 
-    def warn_of_missing_start(self) -> None:
-        if (
-            isinstance(self.origin, Published)
-            and self.asked.objective.name == "causal_lm"
-            and "eval.start_token" not in self.changes
-            and self.origin.tokenizer.adds_start
-        ):
-            console.note_once(
-                "Warning: transformers puts this model's start token before a text, and posemb "
-                "does not, so results will differ. Set eval.start_token=true to add it, or false "
-                "to silence this."
-            )
-
 
 def open_for_evaluation(origin: WeightSource, changes: Flat) -> LoadedModel:
     found = _checked(origin, changes)
-    found.warn_of_missing_start()
     return found
 
 
@@ -190,6 +182,7 @@ def load(
 
     Returns:
         The model, an NNX module that maps `tokens[B, T]` to `logits[B, T, V]`, and its tokenizer.
+        The model takes ids as they are, so begin each input with the tokenizer's `start_ids`.
     """
     found = open_model(workdir, overrides, use_stored_method)
-    return found.model, found.origin.tokenizer
+    return found.model, found.tokenizer

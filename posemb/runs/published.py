@@ -15,6 +15,7 @@ from posemb.config.keys import Flat
 from posemb.config.objective import TEXT, objective_of
 from posemb.config.schema import Settings
 from posemb.data.objectives import Objective
+from posemb.config.tokens import with_tokens_of
 from posemb.data.tokenizers.base import Tokenizer
 from posemb.data.tokenizers.loading import load_tokenizer
 from posemb.errors import require
@@ -122,6 +123,7 @@ class Published(WeightSource):
         return defaults | changes | {OBJECTIVE: objective}
 
     def experiment(self, changes: Flat) -> Experiment:
+        changes = with_tokens_of(self.tokenizer, self.saved["model.architecture"], changes)
         return super().experiment(self.with_defaults(changes))
 
     def require_text(self, changes: Flat) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 from pathlib import Path
 
-from posemb.config import keys, stacks
+from posemb.config import keys, stacks, tokens
 from posemb.config.experiment import Experiment, resolve
 from posemb.config.keys import Flat
 from posemb.config.lookup import find_method
@@ -135,7 +135,10 @@ def mask_of(settings: Settings) -> str:
 
 def text_variant(settings: Settings) -> list[str]:
     """The words that a variant's name gets for other text, a start token or task options."""
-    source, words = settings.data.eval_source, ["start_token"] * bool(settings.eval.start_token)
+    source, words = (
+        settings.data.eval_source,
+        ["start_token"] if tokens.adds_start(settings) else [],
+    )
     words += [f"task.{name}={value}" for name, value in sorted(settings.eval.task_options.items())]
     if source and source.startswith(tfds.PREFIX):
         return [f"eval_source={source}", f"eval_split={settings.data.eval_split or 'test'}", *words]

@@ -26,7 +26,6 @@ from posemb.data.reading import read_source
 from posemb.data.tokenising import tokenised
 from posemb.data.trained import COPY_PASSAGES, COPY_SHARE
 from posemb.errors import RunError, require, require_positive
-from posemb.evaluation.evaluator import with_start_token
 from posemb.evaluation.examples import with_start
 from posemb.evaluation.windows import Nonoverlapping, Text, say_if_short
 from posemb.methods._rotary import Rotary
@@ -76,12 +75,11 @@ def search(
         require(key not in changes, f"The search sets {key}. Remove it.")
     stand_in = {f"{prefix}long_factor": "linear"}  # until the search has factors
     found = open_model(model, changes | stand_in, use_stored_method, also=OTHER_KEYS)
-    objective = found.asked.objective
+    objective = found.asked.as_evaluated
     require(
         objective.name == "causal_lm",
         f"The search needs a causal language model, not one of {objective.name}.",
     )
-    found.warn_of_missing_start()
     options = keys.under(found.asked.flat, _options_prefix(found.asked.flat) or OPTIONS)
     dims, original = found.asked.build_position("decoder").dims, options["original_length"]
     _require_rope(found.origin.experiment({}), is_placed)
@@ -94,7 +92,7 @@ def search(
     count = windows or max(WINDOWS, -(-TARGETS // length))
     spans = Nonoverlapping(text, count * length)
     say_if_short("The validation text", len(spans.starts), count, "windows")
-    opening = with_start_token(objective, found.asked.settings.eval.start_token).opening
+    opening = objective.opening
 
     config = {key: value for key, value in changes.items() if varies_the_model(key)}
     if "train.length" in changes:  # the factors suit only this original length
@@ -166,7 +164,7 @@ def validation_text(found: LoadedModel) -> Documents:
             f"The validation text overlaps {name}, so the factors would be fitted to the test. "
             f"Set {SOURCE} to other text.",
         )
-    return tokenised(text, origin.tokenizer, cache)
+    return tokenised(text, found.tokenizer, cache)
 
 
 def starting_points(dims: Dims, options: Flat, factor: float) -> dict[str, Candidate]:

@@ -70,7 +70,7 @@ def test_streaming_is_refused_where_it_cannot_renumber_even_inside_a_wrapper(con
 def test_the_windowed_control_keeps_a_start_token_whatever_backend_was_named(tiny, tmp_path):
     changes = {"data.start_token": True, "model.attention_backend": "pallas"}
     job = checked_job(tiny, tmp_path, changes)
-    scorer = TransformerScorer(job.model, parameters(job.model), None, False).windowed(8, True)
+    scorer = TransformerScorer(job.model, parameters(job.model), None, False).windowed(8, 31)
     batch = job.plan.protocols["fixed_targets"].series.at(32).batch(0, 1)
     assert "pallas" not in backends_for(scorer.abstract_model, batch).values()
 

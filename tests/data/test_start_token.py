@@ -114,12 +114,24 @@ def test_every_row_that_a_run_scores_begins_with_it(tiny, tmp_path, monkeypatch)
 
 def test_the_windowed_control_hides_old_text_but_not_the_start_token():
     model = small_model("nope")
-    scorer = TransformerScorer(model, parameters(model), None, False).windowed(4, True)
+    scorer = TransformerScorer(model, parameters(model), None, False).windowed(4, 11)
     rows = np.tile(np.arange(12), (3, 1))
     rows[1, 0] = rows[2, 1:8] = 99
     same, other_start, other_text = np.asarray(jax.jit(lambda x: scorer.model(x))(rows))[:, -1]
     close(other_text, same)
     assert np.abs(other_start - same).max() > 1e-2
+
+
+@pytest.mark.parametrize(("own_window", "sees_start"), [(4096, True), (12, True), (11, False)])
+def test_the_windowed_control_shows_the_start_token_only_if_the_model_sees_it(
+    own_window, sees_start
+):
+    model = small_model("nope", **{"model.window": own_window})
+    scorer = TransformerScorer(model, parameters(model), None, False).windowed(4, 11)
+    rows = np.tile(np.arange(12), (2, 1))
+    rows[1, 0] = 99
+    same, other_start = np.asarray(jax.jit(lambda x: scorer.model(x))(rows))[:, -1]
+    assert (np.abs(other_start - same).max() > 1e-4) == sees_start
 
 
 @pytest.mark.parametrize(
@@ -128,7 +140,6 @@ def test_the_windowed_control_hides_old_text_but_not_the_start_token():
         ({"model.architecture": "encoder"}, "is for model.architecture=decoder"),
         ({"model.architecture": "encoder_decoder"}, "is for model.architecture=decoder"),
         ({"eval.start_token": False}, "Unset eval.start_token"),
-        ({"train.steps": 0, "train.init_from": "hf:a/b"}, "set eval.start_token=true instead"),
     ],
 )
 def test_it_is_refused_where_it_would_be_ignored(change, message):

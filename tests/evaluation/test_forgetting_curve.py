@@ -60,7 +60,7 @@ def test_copying_ends_where_half_the_input_is_past_the_models_reach(tokenizer, n
     assert found["gap"][64].excludes(0)
 
 
-@pytest.mark.parametrize(("option", "start"), [(True, bytes([START])), (False, b"")])
+@pytest.mark.parametrize(("option", "start"), [(True, bytes([START])), (False, b""), (None, b"")])
 def test_the_inputs_are_a_span_after_itself_and_after_another_documents(
     option, start, noise, tmp_path
 ):
@@ -102,7 +102,7 @@ def test_a_transformer_that_looks_at_one_distance_copies_at_one_length(
     [
         ({"eval.lengths": 2}, "needs 3 tokens"),
         ({"eval.examples": 1}, "needs two spans"),
-        ({OPTION + "start_token": False}, "has no start token"),
+        ({OPTION + "start_token": True}, "has no start token"),
     ],
 )
 def test_what_cannot_give_a_curve_is_refused(change, message, noise):

@@ -10,6 +10,7 @@ from posemb.data.documents import INDEX, Documents
 from posemb.data.tokenizers.base import ByteTokenizer
 from posemb.data.tokenizers.loading import load_tokenizer
 from posemb.evaluation.evaluators.longppl import LongPPL, inside, openings, spans_of
+from posemb.evaluation.scoring import Scorer
 from posemb.evaluation.windows import Text
 from posemb.runs.results import DOCUMENTS
 from tests.evaluation.authors import AUTHORS, ON_STORIES, model_named
@@ -53,7 +54,8 @@ def judged(tmp_path):
 def test_key_tokens_and_longppl_equal_those_of_the_authors_code(case, tmp_path):
     tested, evaluator = (model_named(case[role], tmp_path) for role in ("tested", "evaluator"))
     changes = ON_STORIES | asking(evaluator, tuple(map(int, case["expected"])), **case["options"])
-    rows = posemb.evaluate(tmp_path / "run", changes | {"eval.start_token": False}, model=tested)
+    changes |= {"eval.start_token": False, "eval.protocol_options.longppl.open_blocks": False}
+    rows = posemb.evaluate(tmp_path / "run", changes, model=tested)
     units = DOCUMENTS.read(tmp_path / "run")
     assert len(units) == 4
     for unit in units:
@@ -64,6 +66,20 @@ def test_key_tokens_and_longppl_equal_those_of_the_authors_code(case, tmp_path):
         counts, values = np.array(list(case["expected"][str(row["length"])].values())).T
         assert row["tokens"] == counts.sum()
         assert row["loss"] == pytest.approx(np.average(np.log(values), weights=counts), abs=2e-4)
+
+
+@pytest.mark.parametrize("open_blocks", [True, False])
+def test_the_evaluator_model_gets_its_start_token_in_every_block(open_blocks, judged, monkeypatch):
+    firsts, real = [], Scorer.__call__
+
+    def watched(self, values, examples, *rest):
+        firsts.append(set(examples.batch(0, len(examples)).tokens[:, 0].tolist()))
+        return real(self, values, examples, *rest)
+
+    monkeypatch.setattr(Scorer, "__call__", watched)
+    judged({"eval.examples": 1}, open_blocks=open_blocks)
+    whole, blocks = firsts
+    assert (blocks == whole) == open_blocks
 
 
 def test_the_evaluator_model_runs_again_only_if_its_losses_could_differ(

@@ -12,13 +12,18 @@ import posemb
 from posemb import UsageError
 from posemb.data.cache import Cache
 from posemb.data.tokenizers.loading import load_tokenizer
+from posemb.evaluation.evaluators.ruler import Ruler
 from posemb.evaluation.prompting import Prompting
 from posemb.evaluation.ruler_tasks import SYNTHETIC, questions
+from posemb.evaluation.ruler_tasks import TASKS as ALL_TASKS
+from posemb.experiment.evaluate import check_evaluation
+from posemb.runs.folder import RunFolder
 from posemb.runs.results import EVALUATOR_METRICS, RESULTS
 from tests.harness.cases import TEXT, checkpoint
 
 pytestmark = pytest.mark.slow
 TASKS = "eval.protocol_options.ruler.tasks"
+MEAN = "mean_of_2_tasks"
 RULER = {"eval.protocols": "ruler", "wandb.mode": "disabled"}
 
 
@@ -54,17 +59,32 @@ def test_a_published_model_writes_and_scores_as_in_the_harness(
 
     monkeypatch.setattr(Prompting, "write", keeping)
     sizes = {"eval.lengths": (400,), "eval.examples": 4, "eval.memory_mib": 1024}
+    sizes["eval.protocol_options.ruler.fit_length"] = False
     posemb.evaluate(tmp_path, RULER | sizes | {TASKS: names}, model=retriever)
     assert texts == [[one["text"] for one in expected["ruler"][name]] for name in names]
     scores = {name: [one["score"] for one in expected["ruler"][name]] for name in names}
-    scores["ruler"] = [*scores[names[0]], *scores[names[1]]]
-    assert 0 < np.mean(scores["ruler"]) < 1
+    scores[MEAN] = [*scores[names[0]], *scores[names[1]]]
+    assert 0 < np.mean(scores[MEAN]) < 1
     units = [unit for unit in EVALUATOR_METRICS.read(tmp_path) if unit["count"]]
     assert {n: [u["total"] for u in units if u["metric"] == n] for n in scores} == scores
     assert {unit["better"] for unit in units} == {"higher"}
     (row,) = RESULTS.read(tmp_path)
-    assert (row["protocol"], row["length"], row["metric"]) == ("ruler", 400, "ruler")
-    assert row["metric_value"] == pytest.approx(np.mean(scores["ruler"]))
+    assert (row["protocol"], row["length"], row["metric"]) == ("ruler", 400, MEAN)
+    assert row["metric_value"] == pytest.approx(np.mean(scores[MEAN]))
+
+
+def test_prompts_and_answers_fit_the_length_and_nearly_fill_it(retriever, tmp_path):
+    def width(**options):
+        asked = RULER | {TASKS: "ruler_fwe", "eval.lengths": (512,), "eval.examples": 8}
+        asked |= {f"eval.protocol_options.ruler.{name}": value for name, value in options.items()}
+        _, plan = check_evaluation(RunFolder(tmp_path), asked, retriever)
+        return plan.protocols["ruler"].series.at(512).widths.tokens
+
+    assert 0.9 * 512 < width() <= 512 < width(fit_length=False)
+
+
+def test_only_the_mean_of_all_tasks_is_called_ruler():
+    assert (Ruler(ALL_TASKS).rates[0], Ruler().rates[0]) == ("ruler", "mean_of_6_tasks")
 
 
 def test_a_length_past_a_table_gets_a_status(tmp_path):

@@ -4,6 +4,8 @@ experiments/pretrained/check_export.py loads the same cases in transformers itse
 """
 
 import json
+import re
+import signal
 from types import SimpleNamespace
 
 import jax
@@ -13,9 +15,10 @@ import safetensors.numpy
 
 from posemb.config.experiment import resolve
 from posemb.data.tokenizers.loading import load_tokenizer
-from posemb.errors import UsageError
+from posemb.errors import Stopped, UsageError
 from posemb.models.parameters import rebuilder
 from posemb.pretrained import export, open_checkpoint
+from posemb.pretrained.expressing import loaded_by
 from tests.helpers import close
 from tests.pretrained.checkpoints import (
     FIXTURES,
@@ -130,6 +133,36 @@ def test_nothing_is_overwritten(tmp_path):
         with pytest.raises(UsageError, match="exists and is not an empty folder"):
             export(model, flat, None, out)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+@pytest.mark.parametrize("step", ["shutil.copymode", "pathlib.Path.rename"])
+def test_an_export_that_was_stopped_can_be_run_again(step, tmp_path, monkeypatch):
+    def stop(*arguments):
+        raise Stopped(signal.SIGTERM)
+
+    model, flat = random_model(LLAMA)
+    with monkeypatch.context() as patched:
+        patched.setattr(step, stop)
+        with pytest.raises(Stopped):
+            export(model, flat, None, tmp_path)
+    assert not any(tmp_path.iterdir())
+    (tmp_path / ".partial").mkdir()  # what a process leaves if it is killed outright
+    (tmp_path / ".partial" / "model-00001-of-00002.safetensors").touch()
+    export(model, flat, None, tmp_path)
+    written = {path.name for path in tmp_path.iterdir()}
+    assert written == {"config.json", "generation_config.json", "model.safetensors"}
+
+
+@pytest.mark.parametrize(
+    ("fields", "versions"),
+    [
+        ({}, []),
+        ({"rope_scaling": {"factor": 2}}, ["4.57", "5.13"]),
+        ({"rope_parameters": {"": 0}}, ["5.13"]),
+    ],
+)
+def test_the_versions_that_read_a_scaled_olmo_3_are_named(fields, versions):
+    assert re.findall(r"\d\.\d+", loaded_by({"model_type": "olmo3"} | fields)) == versions
 
 
 def test_the_tokenizer_and_its_special_tokens_go_along(tmp_path):

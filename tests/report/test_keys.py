@@ -67,7 +67,7 @@ def test_a_variant_gives_back_its_changes_step_and_text(name, options, step, sou
     changes = variants_of(resolve(SMALL | prefixed(options) | listed), trained.flat)[-1].name
     text = text_variant(
         SimpleNamespace(
-            data=SimpleNamespace(eval_source=source, eval_split=None),
+            data=SimpleNamespace(eval_source=source, eval_split=None, start_token=False),
             eval=SimpleNamespace(split=split, start_token=start, task_options={}),
         )
     )

@@ -196,21 +196,8 @@ def test_the_export_of_a_model_of_answers_names_the_token_that_ends_one(tmp_path
     checked_job(config, tmp_path / "run", None).run(evaluate=False)
     assert main(["export", "--workdir", str(tmp_path / "run"), "--out", str(tmp_path / "out")]) == 0
     written = json.loads((tmp_path / "out" / "config.json").read_text())
-    assert (written["bos_token_id"], written["eos_token_id"]) == (256, 257)
+    assert (written["bos_token_id"], written["eos_token_id"]) == (258, 257)
 
 
-def test_a_prompt_holds_special_tokens_on_request(chat, monkeypatch, capsys):
-    prompts = []
-
-    def stream(model, given, *_, **__):
-        prompts.append(given[0].tolist())
-        return iter([[np.array([65])]])
-
-    monkeypatch.setattr("posemb.cli.writing.stream", stream)
-    words = ["generate", "--model", str(chat), "--prompt"]
-    assert main([*words, "a<|turn|>"]) == 0
-    assert "<|turn|> will be read as plain text. Pass --special-tokens" in capsys.readouterr().err
-    assert main([*words, "a<|turn|>", "--special-tokens"]) == 0
-    assert prompts == [list(b"a<|turn|>"), [97, 258]]
-    assert main([*words, "caf\udce9"]) == 2
-    assert "not UTF-8" in capsys.readouterr().err
+def test_a_prompt_that_is_not_utf_8_is_refused(chat):
+    assert main(["generate", "--model", str(chat), "--prompt", "caf\udce9"]) == 2

@@ -7,7 +7,6 @@ import posemb
 from posemb.config.experiment import resolve
 from posemb.config.files import read_config
 from posemb.experiment.request import request
-from posemb.experiment.train import checked_job
 from posemb.models.parameters import parameters
 from posemb.runs.folder import RunFolder
 from tests.helpers import METHOD, OPTION, close, snapshot, write_corpus
@@ -56,15 +55,6 @@ def test_what_does_not_fit_the_parent_is_refused_by_name(child, tmp_path, change
     with pytest.raises(posemb.UsageError, match=message):
         posemb.train(child | change, tmp_path / "child")
     assert not (tmp_path / "child").exists()
-
-
-def test_no_steps_from_a_parent_with_a_start_token_points_to_eval(tiny, tmp_path):
-    job = checked_job(tiny | {"data.start_token": True}, tmp_path / "parent", None)
-    job.folder.begin(job.experiment, job.corpus, 0, None)
-    config = {"train.init_from": str(tmp_path / "parent"), "train.steps": 0}
-    for folder in (RunFolder(tmp_path / "child"), None):
-        with pytest.raises(posemb.UsageError, match="use `posemb eval`"):
-            request(config, None, folder)
 
 
 def test_a_default_config_leaves_to_the_parent_only_what_was_not_assigned(run, tmp_path):

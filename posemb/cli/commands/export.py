@@ -19,6 +19,7 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
     from posemb import console, hosts, storage
     from posemb.errors import require
     from posemb.pretrained import check_export, export
+    from posemb.pretrained.expressing import loaded_by
     from posemb.runs.loading import open_model
 
     require("://" not in arguments.out, "--out must be a local folder. Copy it from there.")
@@ -38,11 +39,8 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
         found.start_token,
         found.end_tokens,
     )
-    family = storage.read_json(storage.locate(folder) / "config.json")["model_type"]
-    console.note(f"transformers will load it as a model of the {family} family.")
-    if experiment.objective.start_token:
-        console.note(
-            f"This model was trained with token {found.start_token} before every input. Put it "
-            "there yourself, unless the exported tokenizer adds it."
-        )
+    config = storage.read_json(storage.locate(folder) / "config.json")
+    console.note(
+        f"{loaded_by(config)} will load it as a model of the {config['model_type']} family."
+    )
     print(f"Wrote {folder}")

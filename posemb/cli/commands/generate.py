@@ -1,6 +1,6 @@
 """Continue a text with a run's model or a published one."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 
 from posemb.cli.shared import Overrides, add_config, add_model, changes_of, keep_compiled_programs
 
@@ -15,8 +15,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument(
         "--special-tokens",
-        action="store_true",
-        help="read a special token in the prompt, such as </s>, as that token and not as text",
+        action=BooleanOptionalAction,
+        help="whether the prompt's </s> and the like are special tokens or plain text; default: as "
+        "the model's data.special_tokens",
     )
     parser.add_argument(
         "--max-new-tokens",

@@ -34,20 +34,21 @@ class Specials:
 
 
 class Tokenizer(abc.ABC):
-    """Encoding adds no special token. By default, text that looks like one stays plain text."""
+    """Encoding adds no special token. A model's tokenizer reads text as that model's corpus was."""
 
     vocabulary_size: int
     specials = Specials()
     special_ids: Mapping[str, int] = MappingProxyType({})
     metadata = Metadata()
     narrowed = False  # whether `within` cut off its last ids, which no text may then use
-    adds_start = False  # whether transformers would put the start token before a text
+    reads_specials = False  # whether text that spells a special token becomes that token
+    _model_start: tuple[int, ...] | None = None  # set by `bound`
     unknown: int | None = None  # the id that stands for text outside the vocabulary
     cuts_anywhere = False  # whether no token ever spans two characters
 
     @abc.abstractmethod
     def encode_whole(self, texts: Sequence[str]) -> list[list[int]]:
-        """Encodes each text in one call, which takes memory in proportion to its length."""
+        """Encodes each as plain text in one call, which takes memory in proportion to it."""
 
     @abc.abstractmethod
     def _decode(self, ids: list[int]) -> str: ...
@@ -68,16 +69,53 @@ class Tokenizer(abc.ABC):
 
     @property
     def markers(self) -> Mapping[str, int]:
-        """The tokens that `encode` produces only with `special_tokens=True`."""
+        """The tokens that `encode` produces only if it reads special tokens."""
         return self.special_ids
 
-    def _encode_with_specials(self, text: str) -> list[int]:
-        return self.encode_whole([text])[0]
+    @property
+    def template_ids(self) -> tuple[int, ...]:
+        """The ids that transformers puts before a text."""
+        return ()
 
-    def encode(self, text: str, *, special_tokens: bool = False) -> Ids:
+    @property
+    def adds_start(self) -> bool:
+        """Whether transformers puts the start token before a text, and nothing else."""
+        return self.template_ids == (self.specials.start,)
+
+    @property
+    def is_bound(self) -> bool:
+        return self._model_start is not None
+
+    @property
+    def start_ids(self) -> tuple[int, ...]:
+        """The ids that go before each input of this tokenizer's model: a start token, or none."""
+        return self.template_ids if self._model_start is None else self._model_start
+
+    def bound(self, start: int | None) -> Self:
+        """A copy for a model whose inputs open with `start`, whatever the template says."""
+        other = copy.copy(self)
+        other._model_start = () if start is None else (start,)
+        return other
+
+    def reading(self, special_tokens: bool | None) -> Self:
+        """This tokenizer under `data.special_tokens`. None leaves it as it is."""
+        if special_tokens in (None, self.reads_specials) or not self.markers:
+            return self
+        other = copy.copy(self)
+        other.reads_specials = not self.reads_specials
+        return other
+
+    def _encode_with_specials(self, texts: Sequence[str]) -> list[list[int]]:
+        return self.encode_whole(texts)
+
+    def _encode(self, texts: Sequence[str]) -> list[list[int]]:
+        return (self._encode_with_specials if self.reads_specials else self.encode_whole)(texts)
+
+    def encode(self, text: str, *, special_tokens: bool | None = None) -> Ids:
         """Returns the text's token ids as an int32 array, with no start or end token added.
 
-        With `special_tokens`, text such as `</s>` becomes that token, as in transformers.
+        `special_tokens` says whether text such as `</s>` becomes that token, as in transformers.
+        The tokenizer of a loaded model follows its `data.special_tokens` by default.
         """
         try:
             text.encode()
@@ -86,11 +124,9 @@ class Tokenizer(abc.ABC):
                 f"Character {error.start + 1} of the text is a byte that is not UTF-8. Convert "
                 "the text to UTF-8, for example with iconv."
             ) from None
-        if special_tokens:
-            found = [self._checked(self._encode_with_specials(text))]
-        else:
-            found = self.encode_pieces(list(self.pieces([text], "The text")))
-        return np.fromiter(itertools.chain.from_iterable(found), np.int32)
+        reader = self.reading(special_tokens)
+        parts = reader.encode_pieces(list(reader.pieces([text], "The text")))
+        return np.fromiter(itertools.chain.from_iterable(parts), np.int32)
 
     def decode(self, ids: Iterable[int]) -> str:
         """Returns the text of these ids. Unknown ids and invalid UTF-8 become U+FFFD."""
@@ -102,10 +138,10 @@ class Tokenizer(abc.ABC):
         )
 
     def pieces(self, blocks: Iterable[str], name: str) -> Iterator[Piece]:
-        return pieces_of(blocks, None if self.cuts_anywhere else self.encode_whole, name)
+        return pieces_of(blocks, None if self.cuts_anywhere else self._encode, name)
 
     def encode_pieces(self, pieces: Sequence[Piece]) -> list[list[int]]:
-        found = self.encode_whole([piece.context + piece.text for piece in pieces])
+        found = self._encode([piece.context + piece.text for piece in pieces])
         pairs = zip(found, pieces, strict=True)
         return [self._checked(ids[piece.context_tokens :]) for ids, piece in pairs]
 
@@ -126,7 +162,8 @@ class Tokenizer(abc.ABC):
         if self.narrowed and (last := max(ids, default=0)) >= self.vocabulary_size:
             raise UsageError(
                 f"The text holds the token {self._decode([last])!r}, whose id {last} is past the "
-                f"model's {self.vocabulary_size} embeddings. Take it out of the text."
+                f"model's {self.vocabulary_size} embeddings. Take it out of the text or, if it is "
+                "a special token, set data.special_tokens=false."
             )
         return ids
 

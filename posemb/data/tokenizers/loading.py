@@ -180,7 +180,12 @@ def _with_specials(tokenizer: Tokenizer, config: dict[str, Any]) -> Tokenizer:
         sentinels = tuple(reversed(range(size, size + config.get("extra_ids", 100))))
     if sentinels and start is None:
         start = ids.get("<pad>")
-    tokenizer.specials = Specials(config.get("decoder_start_token_id", start), end, mask, sentinels)
+    # The template shows what a model saw before each text. A name or a spelling only suggests it.
+    if tokenizer.template_ids and not config.get("is_encoder_decoder"):
+        start = tokenizer.template_ids[0]
+    else:
+        start = config.get("decoder_start_token_id", start)
+    tokenizer.specials = Specials(start, end, mask, sentinels)
     return tokenizer
 
 

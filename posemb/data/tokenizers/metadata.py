@@ -32,6 +32,11 @@ class Metadata:
         return {token["content"]: int(i) for i, token in self.config.get(ADDED, {}).items()}
 
     @property
+    def spaces_each_stretch(self) -> bool:
+        """Whether SentencePiece puts a space after a special token, as it does before a text."""
+        return bool(self.config.get("legacy", True))
+
+    @property
     def end_tokens(self) -> tuple[int, ...]:
         ends = self.generation.get("eos_token_id")
         return (ends,) if isinstance(ends, int) else tuple(ends or ())

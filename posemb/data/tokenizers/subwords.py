@@ -1,7 +1,6 @@
 """Tokenizers kept in a file: a tokenizer.json, or a SentencePiece model."""
 
 import functools
-import itertools
 import json
 import re
 from collections.abc import Sequence
@@ -79,12 +78,19 @@ class JsonTokenizer(Tokenizer):
         encoder.encode_special_tokens = True
         return encoder
 
-    @property
-    def adds_start(self) -> bool:  # type: ignore[override]
-        return self._whole.encode("").ids[:1] == [self.specials.start]
+    @functools.cached_property
+    def template_ids(self) -> tuple[int, ...]:
+        # A stand-in that surely has a token for the text shows where the template puts a text.
+        lib = library()
+        stand_in = lib.Tokenizer(lib.models.WordLevel({"a": 0}, unk_token="a"))
+        if self._whole.post_processor:
+            stand_in.post_processor = self._whole.post_processor
+        encoding = stand_in.encode("a")
+        return tuple(encoding.ids[: encoding.special_tokens_mask.index(0)])
 
-    def _encode_with_specials(self, text: str) -> list[int]:
-        return self._whole.encode(text, add_special_tokens=False).ids
+    def _encode_with_specials(self, texts: Sequence[str]) -> list[list[int]]:
+        encodings = self._whole.encode_batch_fast(list(texts), add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
 
     def encode_whole(self, texts: Sequence[str]) -> list[list[int]]:
         found = self._encoder.encode_batch_fast(list(texts), add_special_tokens=False)
@@ -134,8 +140,9 @@ class SentencePieceTokenizer(Tokenizer):
         return self._model.encode(list(texts))
 
     @property
-    def adds_start(self) -> bool:  # type: ignore[override]
-        return bool(self.metadata.config.get("add_bos_token"))
+    def template_ids(self) -> tuple[int, ...]:
+        start = self.specials.start
+        return (start,) if start is not None and self.metadata.config.get("add_bos_token") else ()
 
     @property
     def markers(self) -> dict[str, int]:
@@ -144,18 +151,22 @@ class SentencePieceTokenizer(Tokenizer):
         unknown = {self._model.id_to_piece(self._model.unk_id()): self._model.unk_id()}
         return {**self.special_ids, **unknown, **sentinels, **self.metadata.added_ids}
 
-    def _encode_with_specials(self, text: str) -> list[int]:
+    @functools.cached_property
+    def _unspaced(self) -> Any:
         import sentencepiece
 
+        return sentencepiece.SentencePieceProcessor(model_proto=self._content + NO_OPENING_SPACE)
+
+    def _encode_with_specials(self, texts: Sequence[str]) -> list[list[int]]:
         ids = self.markers
-        # Unless a checkpoint says otherwise, every stretch of text gets a space before it.
-        change = b"" if self.metadata.config.get("legacy", True) else NO_OPENING_SPACE
-        later = sentencepiece.SentencePieceProcessor(model_proto=self._content + change)
+        later = self._model if self.metadata.spaces_each_stretch else self._unspaced
         spelled = "|".join(map(re.escape, sorted(ids, key=len, reverse=True)))
-        first, *rest = re.split(f"({spelled})", text)
-        pairs = zip(rest[::2], rest[1::2], strict=True)
-        parts = ([ids[name], *later.encode(part)] for name, part in pairs)
-        return [*self._model.encode(first), *itertools.chain.from_iterable(parts)]
+        stretches = [re.split(f"({spelled})", text) for text in texts]
+        encoded = self._model.encode([first for first, *_ in stretches])
+        for tokens, (_, *rest) in zip(encoded, stretches, strict=True):
+            for name, part in zip(rest[::2], rest[1::2], strict=True):
+                tokens += [ids[name], *later.encode(part)]
+        return encoded
 
     def _decode(self, ids: list[int]) -> str:
         return self._model.decode(ids)

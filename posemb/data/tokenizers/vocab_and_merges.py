@@ -48,13 +48,14 @@ def as_tokenizer_json(
     split = {"type": "Split", "pattern": {"Regex": words}, "behavior": "Isolated", "invert": False}
     steps = [split, to_bytes] if words else [to_bytes]
     start = metadata.token("bos_token") or END
+    template = opening_template(start, vocabulary[start]) if config.get("add_bos_token") else None
     spec = {
         "version": "1.0",
         "added_tokens": _added_tokens(vocabulary, metadata),
         "normalizer": {"type": "NFC"} if composes else None,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
         "model": {"type": "BPE", "vocab": vocabulary, "merges": pairs},
-        "post_processor": _opening(start, vocabulary) if config.get("add_bos_token") else None,
+        "post_processor": template,
         "decoder": to_bytes,
     }
     return json.dumps(spec).encode()
@@ -71,12 +72,13 @@ def _added_tokens(vocabulary: dict[str, int], metadata: Metadata) -> list[dict[s
     ]
 
 
-def _opening(token: str, vocabulary: dict[str, int]) -> dict[str, Any]:
+def opening_template(token: str, number: int) -> dict[str, Any]:
+    """The post-processor that puts this token before each text."""
     start = {"SpecialToken": {"id": token, "type_id": 0}}
     first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
     return {
         "type": "TemplateProcessing",
         "single": [start, first],
         "pair": [start, first, start, second],
-        "special_tokens": {token: {"id": token, "ids": [vocabulary[token]], "tokens": [token]}},
+        "special_tokens": {token: {"id": token, "ids": [number], "tokens": [token]}},
     }

@@ -1,6 +1,7 @@
 """A task's own problems at each length, with the answers written by the model."""
 
 import functools
+from typing import cast
 
 import numpy as np
 from jaxtyping import Bool
@@ -40,11 +41,10 @@ class ByLength(Evaluator):
 
     def metrics(self, model: Model, examples: Examples, scores: Scores) -> Metrics:
         """Exact match from greedy decoding, or the error rate for a task with no answer part."""
-        assert isinstance(examples, LazyExamples)
         if self.rates:
             return {"error_rate": ((scores.mask & ~scores.correct).sum(1), scores.mask.sum(1))}
         if isinstance(model, Transformer) and model.decoder:
-            exact = greedy_exact_match(model, examples, self.setup.memory_mib)
+            exact = greedy_exact_match(model, cast(LazyExamples, examples), self.setup.memory_mib)
             return {} if exact is None else {"exact_match": (exact, 1)}
         return {}
 

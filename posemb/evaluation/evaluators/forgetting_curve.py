@@ -29,7 +29,7 @@ class ForgettingCurve(Evaluator):
     higher_is_better = ("copy_accuracy", "lm_accuracy", "gap")
     rates = ("copy_accuracy", "lm_accuracy")
 
-    def __init__(self, start_token: bool = True) -> None:
+    def __init__(self, start_token: bool | None = None) -> None:
         self.start_token = start_token
 
     @functools.cached_property
@@ -54,19 +54,21 @@ class ForgettingCurve(Evaluator):
 
     @functools.cached_property
     def _start(self) -> Ids:
-        """The start token, or nothing."""
-        setup = self.setup
-        token = setup.objective.start if setup.objective.start_token else setup.objective.own.start
+        """The model's start token, or nothing. The option asks for the tokenizer's regardless."""
+        objective = self.setup.objective
         require(
-            self.start_token or token is not None,
-            "This model has no start token, so forgetting_curve adds none. Unset its start_token.",
-        )
-        require(
-            self.start_token or not setup.as_evaluated.start_token,
+            self.start_token is not False or not objective.start_token,
             "data.start_token or eval.start_token opens every input with a start token. Unset "
             "forgetting_curve's start_token.",
         )
-        return np.array([token] if self.start_token and token is not None else [], np.int32)
+        token = objective.opening
+        if token is None and self.start_token:
+            token = objective.own.start
+            require(
+                token is not None,
+                "This tokenizer has no start token. Unset forgetting_curve's start_token.",
+            )
+        return np.array([] if token is None else [token], np.int32)
 
     def _span_length(self, length: int) -> int:
         return (length + 1) // 2 - len(self._start)

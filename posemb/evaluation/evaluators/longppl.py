@@ -53,12 +53,14 @@ class LongPPL(Evaluator):
         skip: int = 0,
         evaluator_length: int | None = None,
         evaluator_dtype: Literal["float32", "bfloat16"] | None = None,
+        open_blocks: bool = True,
     ) -> None:
         require_positive(short_context=short_context, block=block, max_loss=max_loss)
         require_positive(min_gain=min_gain, evaluator_length=evaluator_length)
         self.evaluator, self.short_context, self.block = evaluator, short_context, block
         self.min_gain, self.max_loss, self.skip = min_gain, max_loss, skip
         self.evaluator_length, self.evaluator_dtype = evaluator_length, evaluator_dtype
+        self.open_blocks = open_blocks
         # The first block's short context is all that precedes it, so it has no key token.
         self.first_key = short_context + block
 
@@ -79,8 +81,20 @@ class LongPPL(Evaluator):
         )
         starts = self._starts
         texts = self._text.fingerprint(starts, np.full_like(starts, self._text.longest))
-        digest = fingerprint([texts, self._model.identity])[:12]
+        digest = fingerprint([texts, self._model.identity, *self._conventions])[:12]
         return Series(digest, self._keyed, self.setup.objective.length, like=self._unkeyed)
+
+    @functools.cached_property
+    def _conventions(self) -> list[str]:
+        """How the evaluator model's inputs differ from the plain text of the passages."""
+        theirs = self._model.tokenizer
+        skipped = len(self._opening)
+        own = np.concatenate([passage.evaluator_ids[skipped:] for passage in self._passages])
+        holds = {
+            "opened blocks": self.open_blocks and theirs.start_ids,
+            "special tokens": np.isin(own, list(theirs.markers.values())).any(),
+        }
+        return [name for name, is_so in holds.items() if is_so]
 
     @functools.cached_property
     def keys(self) -> Bool[np.ndarray, "passages tokens"]:
@@ -139,9 +153,15 @@ class LongPPL(Evaluator):
         return openings(self._text, self.setup.examples or PASSAGES, self.skip)
 
     @functools.cached_property
+    def _opening(self) -> Ids:
+        """A start token that the evaluator's tokenizer adds. Any other replaces the first input."""
+        theirs = self._model.tokenizer
+        return np.array(theirs.start_ids if theirs.adds_start else (), np.int32)
+
+    @functools.cached_property
     def _passages(self) -> list[Passage]:
         found, ours, theirs = [], self.setup.tokenizer, self._model.tokenizer
-        opening = np.array([theirs.specials.start] if theirs.adds_start else [], np.int32)
+        opening = self._opening
         for start in self._starts:
             ids = self._text.stream[start : start + self._text.longest + 1].astype(np.int32)
             text = ours.decode(ids).strip("\ufffd")  # either end may cut a character
@@ -156,7 +176,8 @@ class LongPPL(Evaluator):
     def _cached_losses(self, ids: Ids, width: int, title: str) -> Float[np.ndarray, "2 tokens"]:
         """Caches losses and not key tokens, so that new thresholds need no new pass."""
         cache, content = self.setup.cache, hashlib.sha256(ids.astype("<i4").tobytes()).hexdigest()
-        name = entry_name("longppl", self._model.identity, content, self.short_context, self.block)
+        blocks = self.short_context, self.block, self.open_blocks
+        name = entry_name("longppl", self._model.identity, content, *blocks)
 
         def read() -> np.ndarray | None:
             folder = cache.find(name)
@@ -181,7 +202,8 @@ class LongPPL(Evaluator):
         blocks = dataclasses.replace(
             whole, starts=starts, sizes=sizes, length=self.first_key - 1, last=self.block
         )
-        losses = np.array([one.loss[one.mask] for one in map(self._model.score, (whole, blocks))])
+        scores = self._model.score(whole), self._model.score(blocks, start_token=self.open_blocks)
+        losses = np.array([one.loss[one.mask] for one in scores])
         require(
             np.isfinite(losses).all(),
             f"The evaluator {self.evaluator} has losses that are not finite. Choose another.",

@@ -25,7 +25,7 @@ TITLES = {
     "multi_key": ("Retrieval among four keys", "evaluation length"),
     "forgetting_curve": ("The forgetting curve", "length of the whole input"),
     "longppl": ("LongPPL: key tokens only", "evaluation length"),
-    "ruler": ("RULER", "length of the prompt and the answer"),
+    "ruler": ("RULER's tasks", "length of the prompt and the answer"),
     "source_length": ("Growing source", "source length"),
     "target_length": ("Growing target", "target length"),
     "by_length": ("Unseen problems", "prompt length"),
