@@ -8,7 +8,8 @@ from typing import Any, Literal
 from posemb import plugins
 from posemb.data import objectives, tasks, tfds
 from posemb.data.files import absolute
-from posemb.data.sources import BUILTIN
+from posemb.data.sources import BUILTIN, Rows
+from posemb.data.splits import SplitBy
 from posemb.data.tokenizers.loading import BYTES, HUB
 from posemb.data.tokenizers.training import SIZED, TRAINED
 from posemb.errors import UsageError, require, require_positive, suggest
@@ -17,12 +18,12 @@ from posemb.paths import is_remote
 # These leave the trained weights as they are.
 FREE_DATA_KEYS = (
     *("data.eval_source", "data.eval_target_source", "data.eval_split", "data.eval_text_key"),
-    "data.cache_dir",
+    *("data.cache_dir", "data.overlap"),
 )
 # A run identifies its corpus and tokenizer by content, so these may change if the files move.
 SOURCE_KEYS = (
     *("data.source", "data.target_source", "data.split", "data.data_dir", "data.encoding"),
-    *("data.text_key", "data.source_key", "data.target_key", "data.tokenizer"),
+    *("data.text_key", "data.source_key", "data.target_key", "data.rows", "data.tokenizer"),
     *("data.validation_source", "data.validation_target_source", "data.validation_split"),
     "data.special_tokens",
 )
@@ -58,9 +59,18 @@ class Data:
     """The same for `data.eval_source`, if it differs."""
     encoding: str | None = None
     """The encoding of files that have no byte-order mark. Unset, it is UTF-8."""
+    rows: Rows | None = None
+    """Whether the records of a file are `documents`, or the `lines` of one document. Unset, it is
+    `auto`, which joins them if they keep their line endings and many are blank, as in WikiText."""
+    split_by: SplitBy | None = None
+    """How documents are held out: by a `hash` of each, or at even steps of rank by `size`, which
+    any added file shifts. Unset, it is `hash`."""
+    overlap: Literal["skip", "score"] | None = None
+    """What evaluation and validation do with passages that were trained on. Unset, it is `skip`.
+    Use `score` to compare with figures that others measured on the whole of a benchmark."""
     test_documents: int | None = None
-    """Documents, or distinct sources of pairs, held out for the test. Unset, it is a tenth of them,
-    and at most 10,000."""
+    """Documents, or distinct sources of pairs, held out for the test. Unset, it is about a tenth of
+    them, more in a small corpus, and at most 10,000."""
     validation_documents: int | None = None
     """The same for validation, which needs at least 1."""
     tokenizer: str = BYTES

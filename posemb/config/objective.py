@@ -32,6 +32,9 @@ def _own_keys(flat: Flat) -> dict[str, tuple[tuple[str, ...], Any]]:
         "data.validation_target_source": (("pairs",), None),
         "data.test_documents": ((*TEXT, "pairs"), None),
         "data.validation_documents": ((*TEXT, "pairs"), None),
+        "data.overlap": ((*TEXT, "pairs"), "skip"),
+        "data.split_by": (TEXT, "hash"),
+        "data.rows": (TEXT, "auto"),
         "data.text_key": (TEXT, None),
         "data.eval_text_key": (TEXT, None),
         "data.max_tokens": (TEXT, None),
@@ -139,9 +142,10 @@ def source_of(settings: Settings, purpose: str = "train") -> Source:
         keys = (data.source_key or "source", data.target_key or "target")
     fields = records.Fields(keys, data.encoding or "utf-8")
     data_dir = data.data_dir if location.startswith(tfds.PREFIX) else None
-    return Source(location, fields, targets, split, data_dir)
+    return Source(location, fields, targets, split, data_dir, data.rows)
 
 
 def held_out_of(settings: Settings) -> HeldOut:
     data = settings.data
-    return HeldOut(data.test_documents, 0 if data.validation_source else data.validation_documents)
+    validation = 0 if data.validation_source else data.validation_documents
+    return HeldOut(data.test_documents, validation, data.split_by)

@@ -5,12 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from posemb import console
-from posemb.data import overlap
 from posemb.data.cache import Cache, fingerprint
 from posemb.data.documents import Documents, Pairs
 from posemb.data.reading import read_source
 from posemb.data.sampler import Sampler
-from posemb.data.sources import BUILTIN, Source
+from posemb.data.sources import Source
 from posemb.data.splits import HeldOut, split_documents, split_pairs
 from posemb.data.tokenising import tokenised, tokenised_pairs
 from posemb.data.tokenizers.base import ByteTokenizer, Tokenizer
@@ -63,7 +62,8 @@ def load_corpus(
     content, trained = stored.content, Trained.of(stored, held_out, cache)
     given: dict[str, Any] = {}
     if validation:
-        given["validation"] = trained.unseen(read_source(validation, cache), "validation", cache)
+        key = "data.validation_source"
+        given["validation"] = trained.without_copies(read_source(validation, cache), key, cache)
     if isinstance(content, Pairs):
         plain = split_pairs(content, held_out) | given
         tokenizer = _trained(tokenizer, [plain["train"].sources, plain["train"].targets], cache)
@@ -74,10 +74,6 @@ def load_corpus(
         shares = ", ".join(f"{n}0% {name}" for name, n in held_out.tenths.items() if n)
         console.note_once(f"With fewer than 3 documents, each is cut by range: {shares}.")
     text = split_documents(content, held_out) | given
-    if source.location != BUILTIN:  # its overlap is known, and a user cannot change it
-        for name in ("validation", "test")[len(given) :]:
-            if found := overlap.remembered(text["train"], text[name], cache):
-                console.note_once(f"Warning: {found.in_words(text[name], name)}")
     tokenizer = _trained(tokenizer, [text["train"]], cache)
     splits = {
         name: tokenised(documents, tokenizer, cache, max_tokens if name == "train" else None)

@@ -38,6 +38,13 @@ def decoded(text: Int[np.ndarray, " bytes"]) -> Iterator[str]:
     return codecs.iterdecode(blocks, "utf-8")
 
 
+def character_start(text: Int[np.ndarray, " bytes"], place: int) -> int:
+    """Returns the first offset from `place` on that is not inside a UTF-8 character."""
+    while place < len(text) and text[place] & 0xC0 == 0x80:
+        place += 1
+    return int(place)
+
+
 def mapped(path: Path, dtype: Any) -> np.ndarray:
     if not path.stat().st_size:  # an empty file cannot be mapped
         return np.zeros(0, dtype)
@@ -46,10 +53,14 @@ def mapped(path: Path, dtype: Any) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Documents:
-    """An ordered selection of the documents in `stream`, which may hold others too."""
+    """An ordered selection of the documents in `stream`, which may hold others too.
+
+    A row is a document or, where passages have been cut out, one of its parts. Those are
+    neighbours, and share a file and a line.
+    """
 
     stream: Int[np.ndarray, " tokens"]
-    index: np.ndarray  # one row of dtype INDEX per document
+    index: np.ndarray  # of dtype INDEX
     files: list[str]
     tokenizer: str = "bytes"  # the digest of the tokenizer that made `stream`
 
@@ -92,12 +103,34 @@ class Documents:
         row = self.index[number]
         return self.files[row["file"]] + (f", line {row['line']}" if row["line"] else "")
 
+    def parts(self, rows: Offsets, starts: Offsets, ends: Offsets) -> "Documents":
+        """Returns these ranges of untokenised rows, in whole characters."""
+        index = self.index[rows]
+        for number in np.flatnonzero(ends - starts < index["size"]):
+            part, text = index[number], self[rows[number]]
+            start, end = character_start(text, starts[number]), character_start(text, ends[number])
+            part["digest"] = digest_of(f"{part['digest']} bytes {start} {end}".encode())
+            part["start"], part["size"] = part["start"] + start, end - start
+        return dataclasses.replace(self, index=index[index["size"] > 0])
+
+    @functools.cached_property
+    def owners(self) -> Offsets:
+        """Each row's document, as the number of that document's first row."""
+        files, lines = self.index["file"], self.index["line"]
+        is_first = (np.diff(files, prepend=-1) != 0) | (np.diff(lines, prepend=-1) != 0)
+        return np.maximum.accumulate(np.where(is_first, np.arange(len(self)), 0))
+
     def holding(self, places: Offsets) -> Offsets:
-        """Returns the number of the document that holds each offset of the stream, or -1."""
+        """Returns the document that holds each offset of the stream, as in `owners`, or -1."""
+        rows = self.rows_at(places)
+        return np.where(rows >= 0, self.owners[rows], -1)
+
+    def rows_at(self, places: Offsets) -> Offsets:
+        """Returns the row that holds each offset of the stream, or -1."""
         order, starts = self._in_stream_order
-        numbers = order[np.maximum(np.searchsorted(starts, places, "right") - 1, 0)]
-        offsets = places - self.starts[numbers]
-        return np.where((offsets >= 0) & (offsets < self.sizes[numbers]), numbers, -1)
+        rows = order[np.maximum(np.searchsorted(starts, places, "right") - 1, 0)]
+        offsets = places - self.starts[rows]
+        return np.where((offsets >= 0) & (offsets < self.sizes[rows]), rows, -1)
 
     @functools.cached_property
     def _in_stream_order(self) -> tuple[Offsets, Offsets]:

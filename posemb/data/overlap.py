@@ -1,130 +1,188 @@
-"""Finds long passages that evaluation text shares with training text, before tokenisation."""
+"""Finds the passages that a text shares with training text, before tokenisation."""
 
-import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import UInt
+from jaxtyping import Bool, Float, UInt
 
 from posemb import console
 from posemb.data.cache import Cache, entry_name
 from posemb.data.documents import Documents, Offsets
 
-PASSAGE, SHORT_PASSAGE = 256, 32  # bytes
-# A passage is sampled if its first 8 bytes have a low hash, so both texts sample the same ones.
-# On average this many start per passage length, so 98% of overlaps of twice that length are found.
-SAMPLED = 4
-SKETCHED = 1 << 13
 MIX = np.uint64(0x9E3779B97F4A7C15)
 BLOCK = 1 << 18
-FOUND = "found.json"
+SEEN, HASHES = "seen.npy", "hashes.npy"
+SKETCHED, SKETCH_PASSAGE, SKETCH_EVERY = 1 << 13, 256, 64
 
 Hashes = UInt[np.ndarray, " passages"]
+Bytes = UInt[np.ndarray, " bytes"]
 
 
-class Shared(NamedTuple):
-    share: float  # the fraction of the evaluation text that is shared
-    document: int  # with `offset`, it locates one shared passage
-    offset: int
-    passages: int  # how many distinct passages are shared
-    size: int  # the bytes in each passage
+class Probe(NamedTuple):
+    """Passages of `size` bytes, one every `stride`, are looked for at every offset of training.
 
-    def in_words(self, other: Documents, name: str, whose: str = "the") -> str:
-        words = bytes(other[self.document][self.offset :][:60]).decode(errors="ignore")
-        return (
-            f"about {float(f'{100 * self.share:.2g}'):g}% of the {name} text lies in passages of "
-            f"{self.size} bytes or more that {whose} training text has too, such as {words!r} in "
-            f"{other.name(self.document)}. The loss is too low there."
-        )
+    So a shared stretch of `size + stride` bytes is always found, to within `stride` at each end.
+    """
+
+    size: int
+    stride: int
+
+
+LONG, SHORT = Probe(192, 64), Probe(32, 16)
+
+
+class Probed(NamedTuple):
+    """The passages of `text` that were looked up, in its order, and whether training has each."""
+
+    text: Documents
+    rows: Offsets
+    offsets: Offsets  # within the row
+    seen: Bool[np.ndarray, " passages"]
+
+    @property
+    def share(self) -> float:
+        return float(self.seen.sum() / max(len(self.seen), 1))
+
+    @property
+    def shares(self) -> Float[np.ndarray, " rows"]:
+        """The share of each row's passages that training has."""
+        totals = np.bincount(self.rows, minlength=len(self.text))
+        return np.bincount(self.rows, self.seen, len(self.text)) / np.maximum(totals, 1)
+
+    @property
+    def example(self) -> str:
+        """Quotes the first shared passage of the row that has the most."""
+        row = int(np.bincount(self.rows, self.seen).argmax())
+        offset = self.offsets[self.seen & (self.rows == row)][0]
+        words = bytes(self.text[row][offset:][:60]).decode(errors="ignore")
+        return f"{words!r} in {self.text.name(row)}"
 
 
 def is_mostly_short(documents: Documents) -> bool:
-    """Whether most of the text is in documents too short for a long passage to be noticed."""
-    return 2 * int(documents.sizes[documents.sizes < 2 * PASSAGE].sum()) > documents.total
+    """Whether most of the text is in documents that can hardly hold a long passage."""
+    return 2 * int(documents.sizes[documents.sizes < 2 * sum(LONG)].sum()) > documents.total
 
 
-def remembered(
-    train: Documents, other: Documents, cache: Cache, size: int = PASSAGE
-) -> Shared | None:
-    """Returns `shared_passages`, computing it only if the cache lacks it."""
+def probed(train: Documents, text: Documents, cache: Cache, probe: Probe = LONG) -> Probed:
+    """Looks the passages of `text` up in `train`, unless the cache has the answer."""
+    counts = np.maximum((text.sizes - probe.size) // probe.stride + 1, 0)
+    rows = np.repeat(np.arange(len(text)), counts)
+    offsets = (np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]) * probe.stride
+    if not len(rows):
+        return Probed(text, rows, offsets, np.zeros(0, bool))
 
     def build(folder: Path) -> None:
-        (folder / FOUND).write_text(json.dumps(shared_passages(train, other, size)))
+        np.save(folder / SEEN, _look_up(train, text, text.starts[rows] + offsets, probe.size))
 
-    entry = cache.entry(entry_name("overlap", train.fingerprint, other.fingerprint, size), build)
-    found = json.loads((entry / FOUND).read_bytes())
-    return found and Shared(*found)
+    entry = cache.entry(entry_name("shared", train.fingerprint, text.fingerprint, *probe), build)
+    return Probed(text, rows, offsets, np.load(entry / SEEN))
 
 
-def shared_passages(train: Documents, other: Documents, size: int = PASSAGE) -> Shared | None:
-    return _shared((hashes for _, hashes in _passages(train, size)), other, size)
+def _look_up(
+    train: Documents, text: Documents, places: Offsets, size: int
+) -> Bool[np.ndarray, " passages"]:
+    """Whether `train` has the passage at each of these places in the stream of `text`."""
+    # Hashing every passage of training would be slow. A table of the hashes of just the first and
+    # last 8 bytes rules nearly all of them out.
+    whole, ends = range(0, size, 8), (0, size - 8)
+    bits = min(max(len(places).bit_length() + 5, 22), 28)
+    table, shift = np.zeros(1 << bits, bool), np.uint64(64 - bits)
+    order, hashes = np.argsort(places), np.zeros(len(places), np.uint64)
+    ascending = places[order]
+    for start, block in _blocks(text, size):
+        here = order[slice(*ascending.searchsorted([start, start + BLOCK]))]
+        words, offsets = _words(_unwrapped(block)), places[here] - start
+        hashes[here] = _hashed(words, offsets, whole)
+        table[_hashed(words, offsets, ends) >> shift] = True
+
+    distinct, which = np.unique(hashes, return_inverse=True)
+    seen = np.zeros(len(distinct), bool)
+    for start, block in _blocks(train, size):
+        words, every = _words(_unwrapped(block)), slice(len(block) - size + 1)
+        slots = (_hashed(words, every, ends) >> shift).view(np.int64)
+        offsets = _within_rows(train, start, np.flatnonzero(table.take(slots)), size)
+        trained = _hashed(words, offsets, whole)
+        nearest = np.minimum(distinct.searchsorted(trained), len(distinct) - 1)
+        seen[nearest[distinct[nearest] == trained]] = True
+    return seen[which]
 
 
 def sketch(train: Documents, cache: Cache) -> Hashes:
     """Returns the lowest passage hashes, a sample that other text can be checked against.
 
-    Runs store it, so the hash function must not change.
+    Runs store it, so neither the sampling nor the hash function may change.
     """
 
     def build(folder: Path) -> None:
         lowest = np.zeros(0, np.uint64)
-        for _, hashes in _passages(train, PASSAGE):
+        for _, hashes in _sampled(train):
             low = hashes if len(lowest) < SKETCHED else hashes[hashes < lowest[-1]]
             lowest = np.union1d(lowest, low)[:SKETCHED] if len(low) else lowest
-        np.save(folder / "hashes.npy", lowest)
+        np.save(folder / HASHES, lowest)
 
-    return np.load(cache.entry(entry_name("sketch", train.fingerprint), build) / "hashes.npy")
-
-
-def in_sketch(lowest: Hashes, other: Documents) -> Shared | None:
-    return _shared([lowest], other, PASSAGE, int(lowest[-1]) if len(lowest) >= SKETCHED else None)
+    return np.load(cache.entry(entry_name("sketch", train.fingerprint), build) / HASHES)
 
 
-def _shared(
-    trained: Iterable[Hashes], other: Documents, size: int, highest: int | None = None
-) -> Shared | None:
-    sampled = [
-        (places, hashes) if highest is None else (places[(low := hashes <= highest)], hashes[low])
-        for places, hashes in _passages(other, size)
-    ]
-    if not sum(len(places) for places, _ in sampled):
-        return None
-    places, hashes = map(np.concatenate, zip(*sampled, strict=True))
-    distinct, which = np.unique(hashes, return_inverse=True)
-    seen = np.zeros(len(distinct), bool)
-    for found in trained:
-        nearest = np.minimum(distinct.searchsorted(found), len(distinct) - 1)
-        seen[nearest[distinct[nearest] == found]] = True
-    if not seen.any():
-        return None
-    place = places[seen[which]][:1]
-    number = int(other.holding(place)[0])
-    offset = int(place[0] - other.starts[number])
-    return Shared(float(seen[which].mean()), number, offset, int(seen.sum()), size)
+def in_sketch(lowest: Hashes, text: Documents) -> Probed:
+    """Looks up those passages of `text` that would be in the sketch if training had them."""
+    highest = lowest[-1] if len(lowest) >= SKETCHED else np.iinfo(np.uint64).max
+    places, seen = [np.zeros(0, np.int64)], [np.zeros(0, bool)]
+    for sampled, hashes in _sampled(text):
+        places.append(sampled[hashes <= highest])
+        seen.append(np.isin(hashes[hashes <= highest], lowest))
+    starts = np.concatenate(places)
+    rows = text.rows_at(starts)
+    return Probed(text, rows, starts - text.starts[rows], np.concatenate(seen))
 
 
-def _passages(documents: Documents, size: int) -> Iterator[tuple[Offsets, Hashes]]:
-    """Yields the offsets and hashes of the sampled passages that lie within one document."""
-    if not len(documents):
-        return
-    end, low = int((documents.starts + documents.sizes).max()), np.uint64(2**64 * SAMPLED // size)
-    # Only the blocks of the stream that these documents reach are looked at.
+def _sampled(documents: Documents) -> Iterator[tuple[Offsets, Hashes]]:
+    """Yields the passages whose first 8 bytes have a low hash, so any text samples them alike."""
+    size, low = SKETCH_PASSAGE, np.uint64(2**64 // SKETCH_EVERY)
+    for start, block in _blocks(documents, size):
+        words = _words(block)
+        offsets = np.flatnonzero(words[: len(block) - size + 1] * MIX < low)
+        offsets = _within_rows(documents, start, offsets, size)
+        yield start + offsets, _hashed(words, offsets, range(0, size, 8))
+
+
+def _blocks(documents: Documents, size: int) -> Iterator[tuple[int, Bytes]]:
+    """Yields the blocks of the stream that the documents reach, each with its passages' ends."""
+    end = int((documents.starts + documents.sizes).max(initial=0))
     changes = np.zeros(end // BLOCK + 2, np.int64)
     np.add.at(changes, documents.starts // BLOCK, 1)
     np.add.at(changes, (documents.starts + documents.sizes) // BLOCK + 1, -1)
     starts = np.flatnonzero(np.cumsum(changes)) * BLOCK
     with console.counting_bytes("Looking for shared passages", len(starts) * BLOCK) as advance:
         for start in map(int, starts[starts + size <= end]):
-            block = documents.stream[start : min(start + BLOCK + size - 1, end)]
-            words: np.ndarray = np.ndarray(len(block) - 7, "<u8", block, strides=(1,))
-            offsets = np.flatnonzero(words[: len(block) - size + 1] * MIX < low)
-            owners = documents.holding(start + offsets)
-            inside = (owners >= 0) & (owners == documents.holding(start + offsets + size - 1))
-            offsets = offsets[inside]
-            hashes = np.zeros(len(offsets), np.uint64)
-            for step in range(0, size, 8):
-                hashes = (hashes ^ (hashes >> np.uint64(29)) ^ words[offsets + step]) * MIX
-            yield start + offsets, hashes
+            yield start, documents.stream[start : min(start + BLOCK + size - 1, end)]
             advance(BLOCK)
+
+
+def _within_rows(documents: Documents, start: int, offsets: Offsets, size: int) -> Offsets:
+    """Keeps the offsets from `start` whose passage lies within one of the documents."""
+    rows = documents.rows_at(start + offsets)
+    ends = documents.starts[rows] + documents.sizes[rows]
+    return offsets[(rows >= 0) & (start + offsets + size <= ends)]
+
+
+def _unwrapped(block: Bytes) -> Bytes:
+    """Makes line breaks spaces, since two editions of a text seldom break their lines alike."""
+    return np.where(block == ord("\n"), np.uint8(ord(" ")), block)
+
+
+def _words(block: Bytes) -> UInt[np.ndarray, " offsets"]:
+    """The 8 bytes that start at each offset, as one number."""
+    return np.ndarray(len(block) - 7, "<u8", block, strides=(1,))
+
+
+def _hashed(words: np.ndarray, offsets: Offsets | slice, steps: Iterable[int]) -> Hashes:
+    """Hashes the words that lie these steps after each offset."""
+    first, *others = steps
+    hashes = words[first:][offsets] * MIX
+    for step in others:
+        hashes ^= hashes >> np.uint64(29)
+        hashes ^= words[step:][offsets]
+        hashes *= MIX
+    return hashes

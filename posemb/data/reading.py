@@ -12,6 +12,7 @@ from typing import IO
 import numpy as np
 
 from posemb import console
+from posemb.data import overlap
 from posemb.data.cache import Cache, entry_name
 from posemb.data.documents import INDEX, Documents, Pairs, mapped
 from posemb.data.files import File
@@ -57,10 +58,12 @@ def read_source(source: Source, cache: Cache, most_bytes: int | None = None) -> 
 
 def open_stored(folder: Path) -> Stored:
     about = json.loads((folder / ABOUT).read_bytes())
-    found = Documents(mapped(folder / TEXT, np.uint8), mapped(folder / ROWS, INDEX), about["files"])
-    content: Documents | Pairs = found
+    documents = Documents(
+        mapped(folder / TEXT, np.uint8), mapped(folder / ROWS, INDEX), about["files"]
+    )
+    content: Documents | Pairs = documents
     if about["pairs"]:
-        content = Pairs(found.take(slice(0, None, 2)), found.take(slice(1, None, 2)))
+        content = Pairs(documents.take(slice(0, None, 2)), documents.take(slice(1, None, 2)))
     return Stored(folder.name, content, about["notes"], about["records"])
 
 
@@ -78,9 +81,9 @@ def _write(source: Source, files: list[File], folder: Path, most_bytes: int | No
             if writer.is_full:
                 break
         text.truncate()
-    found = Documents(np.zeros(0), np.fromfile(folder / ROWS, INDEX), list(writer.names))
+    documents = Documents(np.zeros(0), np.fromfile(folder / ROWS, INDEX), list(writer.names))
     holds = "pairs. Give each line a source and a target" if source.of_pairs else "text"
-    require(len(found), f"The corpus {source.location} holds no {holds}. Check the path.")
+    require(len(documents), f"The corpus {source.location} holds no {holds}. Check the path.")
     unit = "pair" if source.of_pairs else "record" if source.holds_records(files) else "file"
     notes = of_files[:MOST_NOTES]
     if more := len(of_files) - len(notes):
@@ -90,14 +93,20 @@ def _write(source: Source, files: list[File], folder: Path, most_bytes: int | No
         notes.append(f"Left out {count:,} {what}, such as {writer.first_empty}.")
     if count := writer.counts["books"]:
         notes.append(f"Removed Project Gutenberg's header and licence from {count:,} book(s).")
+    are_records = len(documents) > 1 and documents.index["line"].all()
+    if source.rows == "auto" and are_records and overlap.is_mostly_short(documents):
+        notes.append(
+            f"Each of the short records of {source.location} is a document, so their order is "
+            "lost. If they are the lines of a text, join them with data.rows=lines."
+        )
     if not source.of_pairs:
-        order = np.lexsort((found.digests, -found.sizes))
-        repeats = np.append(False, np.diff(found.digests[order]) == 0)
-        found.index[order[~repeats]].tofile(folder / ROWS)
+        order = np.lexsort((documents.digests, -documents.sizes))
+        repeats = np.append(False, np.diff(documents.digests[order]) == 0)
+        documents.index[order[~repeats]].tofile(folder / ROWS)
         if repeats.any():
-            example = found.name(order[repeats][0])
+            example = documents.name(order[repeats][0])
             notes.append(f"Left out {repeats.sum():,} duplicate {unit}(s), such as {example}.")
-    names = [printable(name) for name in found.files]
+    names = [printable(name) for name in documents.files]
     about = {"files": names, "pairs": source.of_pairs, "records": unit != "file"}
     (folder / ABOUT).write_text(json.dumps(about | {"notes": notes}))
 
@@ -121,7 +130,9 @@ class _Writer:
             return
         self.size = self.text.seek(before)
         self.counts["empty"] += 1
-        self.first_empty = self.first_empty or item.name + f", line {item.line}" * bool(item.line)
+        self.first_empty = self.first_empty or (
+            f"{item.name}, line {item.line}" if item.line else item.name
+        )
 
     def _document(self, blocks: Iterable[str]) -> Iterator[str]:
         """Yields the text without boilerplate, cut at `most_bytes`, and ending in a newline."""

@@ -7,7 +7,7 @@ import os
 import sysconfig
 import tokenize
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from posemb.data import records, tfds
 from posemb.data.files import File, find_files
@@ -23,6 +23,9 @@ NOT_BUILTIN = {
     *("site-packages", "dist-packages", "test", "tests", "idle_test"),
     *("encodings", "pydoc_data"),
 }
+ROWS_LOOKED_AT = 1000
+
+Rows = Literal["auto", "documents", "lines"]
 
 
 class Item(NamedTuple):
@@ -40,6 +43,7 @@ class Source:
     targets: str | None = None  # the second of two parallel files
     split: str = "train"
     data_dir: str | None = None
+    rows: Rows | None = None  # pairs have none
 
     @property
     def of_pairs(self) -> bool:
@@ -77,7 +81,8 @@ class Source:
 
     def read(self, files: list[File], on_read: OnRead, say: Say) -> Iterator[Item]:
         if self._dataset:
-            yield from _items(str(self._dataset), self._dataset.records(self.fields, on_read))
+            rows = self._dataset.records(self.fields, on_read)
+            yield from self._documents(str(self._dataset), rows, say)
         elif self.targets:
             yield from _items(self.location, self._parallel(files, on_read))
         else:
@@ -89,9 +94,24 @@ class Source:
             with tokenize.open(file.path) as code:
                 yield Item(os.path.relpath(file.path, STDLIB), 0, [[code.read()]])
         elif format_of(file.path) in records.FORMATS:
-            yield from _items(file.path, records.read_records(file, self.fields, on_read, say))
+            rows = records.read_records(file, self.fields, on_read, say)
+            yield from self._documents(file.path, rows, say)
         else:
             yield Item(file.path, 0, [self.fields.blocks(file, on_read)])
+
+    def _documents(self, name: str, rows: Iterator[records.Record], say: Say) -> Iterator[Item]:
+        """Yields each record, or all as one document if they are the lines of a text."""
+        items, are_lines = _items(name, rows), self.rows == "lines"
+        if self.rows == "auto":
+            items, ahead = itertools.tee(items)
+            are_lines = _look_like_lines(map(_text, ahead))
+            del ahead  # or it would keep every record in memory
+            if are_lines:
+                say(f"The rows of {name} are lines, so they are joined, as with data.rows=lines.")
+        if are_lines:
+            yield Item(name, 0, [(_text(item).removesuffix("\n") + "\n" for item in items)])
+        else:
+            yield from items
 
     def _parallel(self, files: list[File], on_read: OnRead) -> Iterator[records.Record]:
         rows = itertools.zip_longest(*(self.fields.lines(file, on_read) for file in files))
@@ -106,11 +126,28 @@ class Source:
             )
 
 
-def _items(name: str, found: Iterable[records.Record]) -> Iterator[Item]:
+def _items(name: str, rows: Iterable[records.Record]) -> Iterator[Item]:
     """Normalises byte-order marks and line endings inside records, as is done for files."""
-    for line, texts in found:
+    for line, texts in rows:
         clean = (t.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n") for t in texts)
         yield Item(name, line, [[text] for text in clean])
+
+
+def _text(item: Item) -> str:
+    return "".join(item.sides[0])
+
+
+def _look_like_lines(texts: Iterator[str]) -> bool:
+    """Whether the first rows are lines with their endings, and over a tenth of them are blank."""
+    blank = filled = 0
+    for text in itertools.islice(texts, ROWS_LOOKED_AT):
+        if not text.strip():
+            blank += 1
+        elif text.find("\n") == len(text) - 1:
+            filled += 1
+        else:
+            return False
+    return filled > 1 and 10 * blank > blank + filled
 
 
 def _standard_library() -> Iterator[str]:

@@ -15,6 +15,8 @@ from posemb.errors import require
 from posemb.evaluation.examples import LazyExamples, Series
 from posemb.evaluation.windows import FixedTargets, Nonoverlapping, Sliding, Text, say_if_short
 
+MOST_OF_THE_TEXT = 0.9
+
 
 @dataclasses.dataclass(frozen=True)
 class _LongestWindows:
@@ -81,10 +83,11 @@ class OnText:
     def text(self, extra: int = 1) -> Text:
         """The documents that hold the longest length and `extra` tokens more."""
         text = Text(self.documents, self.lengths[-1], self.split, self.keys[0], extra)
-        console.note_once(
-            f"{len(text.numbers):,} of {len(self.documents):,} {self.split} documents "
-            f"reach length {self.lengths[-1]}."
-        )
+        if (share := text.sizes.sum() / self.documents.total) < MOST_OF_THE_TEXT:
+            console.note_once(
+                f"Only {share:.0%} of the {self.split} text is in documents that reach length "
+                f"{self.lengths[-1]}, and can be scored."
+            )
         return text
 
     def _per_window(self, default: int) -> int:

@@ -57,17 +57,19 @@ class Windows:
 
 
 class Text:
-    """The documents that can fill the longest window. No window crosses a document's end."""
+    """The documents that can fill the longest window. No window crosses an end or a cut."""
 
     def __init__(
         self, documents: Documents, length: int, what: str, remedy: str, extra: int = 1
     ) -> None:
         """A window spans `length + extra` tokens. A decoder's extra token is its last target."""
         usable = int(documents.sizes.max(initial=0)) - extra
+        of_records = documents.index["line"].any()
+        joining = " If the records are lines, join them with data.rows=lines." if of_records else ""
         require(
             usable >= length,
             f"No {what} document is long enough for length {length}: the longest usable length "
-            f"is {max(usable, 0)}. Lower {remedy}, or add longer documents.",
+            f"is {max(usable, 0)}. Lower {remedy}, or add longer documents.{joining}",
         )
         self.longest = length + extra - 1
         self.documents, self.stream = documents, documents.stream
@@ -90,7 +92,7 @@ class Text:
 
     def fingerprint(self, starts: Offsets, sizes: Offsets) -> str:
         """Identifies these stretches of these documents, under this tokenizer."""
-        numbers = self.documents.holding(starts)
+        numbers = self.documents.rows_at(starts)
         digest = hashlib.sha256(self.documents.take(self.numbers).fingerprint.encode())
         places = [self.numbers.searchsorted(numbers), starts - self.documents.starts[numbers]]
         digest.update(np.stack([*places, sizes]).astype("<i8").tobytes())

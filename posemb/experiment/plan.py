@@ -1,5 +1,6 @@
 """Builds an experiment's examples for evaluation and validation from its corpus."""
 
+import dataclasses
 import functools
 
 import numpy as np
@@ -38,7 +39,7 @@ def reads_data(experiment: Experiment) -> bool:
 def plan_evaluation(
     experiment: Experiment, corpus: Corpus | None, trained: Trained | None = None
 ) -> Plan:
-    """`corpus` may be None with a data.eval_source, which must not contain `trained` text."""
+    """`corpus` may be None with a data.eval_source, and `trained` text is never scored."""
     settings, tokenizer = experiment.settings, experiment.tokenizer
     options = settings.eval
     assert tokenizer is not None
@@ -49,11 +50,12 @@ def plan_evaluation(
         data = other_data(settings, tokenizer, trained or Trained())
     elif reads_data(experiment):
         assert corpus is not None
-        data = (corpus.splits | corpus.pairs)[split]
         require(
-            len(data),
+            len(corpus.untokenised[split]),
             f"Nothing falls in the {split} split. Set data.{split}_documents, or data.eval_source.",
         )
+        own = corpus.trained_digests.after(trained.inherited if trained else ())
+        data = held_out_data(settings, dataclasses.replace(corpus, trained_digests=own), split)
     sizes = options.targets, options.targets_per_window, options.stride, options.examples
     setup = Setup(
         on_answers.with_task_options(objective, options.task_options, options.lengths),
@@ -75,44 +77,65 @@ def plan_evaluation(
     return Plan(setup, protocols).with_windows(options.position_windows, options.diagnostic_windows)
 
 
+def held_out_data(settings: Settings, corpus: Corpus, split: str) -> Documents | Pairs:
+    """The tokenised test or validation split, without what was trained on."""
+    cache, whole = Cache.at(settings.data.cache_dir), corpus.untokenised[split]
+    is_given = split == "validation" and bool(settings.data.validation_source)
+    name = "data.validation_source" if is_given else f"the {split} split"
+    cuts = settings.data.overlap == "skip"
+    unseen = corpus.trained_digests.unseen(whole, name, cache, cuts, is_own=not is_given)
+    if unseen is whole:
+        return (corpus.splits | corpus.pairs)[split]
+    return _tokenised(unseen, corpus.tokenizer, cache)
+
+
 def other_data(settings: Settings, tokenizer: Tokenizer, trained: Trained) -> Documents | Pairs:
-    """Tokenises `data.eval_source`, after checking that it holds no training text."""
+    """Tokenises `data.eval_source`, without what was trained on."""
     source, cache = source_of(settings, "eval"), Cache.at(settings.data.cache_dir)
     stored = read_source(source, cache)
     require(
         stored.of_records or not settings.data.eval_text_key,
         f"data.eval_text_key does nothing for the plain text of {source.location}. Unset it.",
     )
-    data = trained.unseen(stored, "eval", cache)
+    key, cuts = "data.eval_source", settings.data.overlap == "skip"
+    unseen = trained.unseen(trained.without_copies(stored, key, cache), key, cache, cuts)
+    return _tokenised(unseen, tokenizer, cache)
+
+
+def _tokenised(data: Documents | Pairs, tokenizer: Tokenizer, cache: Cache) -> Documents | Pairs:
     if isinstance(data, Pairs):
         return tokenised_pairs(data, tokenizer, cache)
-    return tokenised(data, tokenizer, cache)
+    tokens = tokenised(data, tokenizer, cache)
+    # Scores are summed by document, which is spelled exactly only if all its parts are.
+    np.minimum.at(tokens.index["exact"], tokens.owners, tokens.index["exact"].copy())
+    return tokens
 
 
 def plan_validation(experiment: Experiment, corpus: Corpus) -> dict[str, Examples]:
     """Validation sets of about `train.validation_targets` targets, by name in metrics.jsonl."""
     objective, train = experiment.objective, experiment.settings.train
     wanted, longer = train.validation_targets, train.validation_lengths or ()
-    found: list[Examples]
-    if objective.task:
+    data = None if objective.task else held_out_data(experiment.settings, corpus, "validation")
+    sets: list[Examples]
+    if data is None:
         count = -(-wanted // objective.length)  # an answer may be a single token, so count prompts
         on_answers.require_room(count, (objective.length // 2, *longer), "train.validation_targets")
         ranges = [objective.task_lengths, *((n, n) for n in longer)]
-        found = [on_answers.of_task(objective, "validation", count, *ends) for ends in ranges]
-    elif objective.name == "pairs":
-        pairs = fitting_pairs(corpus.pairs["validation"], objective, "validation")
+        sets = [on_answers.of_task(objective, "validation", count, *ends) for ends in ranges]
+    elif isinstance(data, Pairs):
+        pairs = fitting_pairs(data, objective, "validation")
         count = min(-(-len(pairs) * wanted // (pairs.targets.total + len(pairs))), len(pairs))
-        found = [on_answers.of_pairs(objective, pairs, np.arange(count) * len(pairs) // count)]
+        sets = [on_answers.of_pairs(objective, pairs, np.arange(count) * len(pairs) // count)]
     else:
         trained = (objective.source_length or objective.length,)
-        found = _on_text(experiment, corpus, trained, "train.length")
-        found += _on_text(experiment, corpus, longer, "train.validation_lengths") if longer else []
+        sets = _on_text(experiment, data, trained, "train.length")
+        sets += _on_text(experiment, data, longer, "train.validation_lengths") if longer else []
     names = ["validation_loss", *(f"validation_loss/{length}" for length in longer)]
-    return {n: with_start(one, objective.opening) for n, one in zip(names, found, strict=True)}
+    return {n: with_start(one, objective.opening) for n, one in zip(names, sets, strict=True)}
 
 
 def _on_text(
-    experiment: Experiment, corpus: Corpus, lengths: tuple[int, ...], key: str
+    experiment: Experiment, documents: Documents, lengths: tuple[int, ...], key: str
 ) -> list[Examples]:
     """Validation examples for each length, which all score the same targets."""
     objective, wanted = experiment.objective, experiment.settings.train.validation_targets
@@ -127,7 +150,7 @@ def _on_text(
         "continuation": (objective.length, OnText.growing_source),
         "span_corruption": (None, OnText.corrupted),
     }[objective.name]
-    documents, names = corpus.splits["validation"], (key, "train.validation_targets")
+    names = (key, "train.validation_targets")
     text = OnText(objective, documents, "validation", lengths, wanted, per_window, names)
     return list(map(series(text).at, lengths))
 

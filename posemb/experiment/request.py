@@ -5,8 +5,6 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from posemb import storage
 from posemb.config import keys, lookup, references, tokens
 from posemb.config.data_keys import FREE_DATA_KEYS
@@ -14,7 +12,6 @@ from posemb.config.experiment import Experiment, resolve
 from posemb.config.keys import Flat
 from posemb.config.objective import objective_of
 from posemb.config.schema import Settings
-from posemb.data.cache import Cache
 from posemb.data.corpus import Corpus
 from posemb.data.tokenizers.base import Tokenizer
 from posemb.errors import require
@@ -81,7 +78,7 @@ class Request:
         return values, self.origin.identity() | {"config": self.parent_config}
 
     def after_parent(self, corpus: Corpus) -> Corpus:
-        """Adds the parent's training text to the corpus's record, and refuses it if held out."""
+        """Adds the parent's training text to the corpus's record, so that none is scored."""
         if self.origin is None:
             if self.parent_config is None:
                 return corpus
@@ -89,20 +86,7 @@ class Request:
             inherited = read_trained(self.folder.path).inherited
         else:
             inherited = self.origin.trained.lineage
-        own, cache = corpus.trained_digests, Cache.at(self.experiment.settings.data.cache_dir)
-        for ancestor in (run.in_full(cache) for run in inherited):
-            if ancestor.fingerprint == own.fingerprint is not None:
-                continue  # the corpus has been checked against its own training split
-            for name, part in corpus.untokenised.items():
-                if name != "train" and len(part):
-                    seen = np.isin(part.digests, ancestor.digests).sum()
-                    require(
-                        not seen,
-                        f"The parent was trained on {seen} of this corpus's {name} documents or "
-                        "pairs. Use the parent's corpus and split, or text that it has not seen.",
-                    )
-                    ancestor.check_passages(part, name, "an earlier run's", cache)
-        return dataclasses.replace(corpus, trained_digests=own.after(inherited))
+        return dataclasses.replace(corpus, trained_digests=corpus.trained_digests.after(inherited))
 
 
 def request(config: Any, overrides: Mapping[str, Any] | None, folder: RunFolder | None) -> Request:

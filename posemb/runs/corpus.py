@@ -1,7 +1,10 @@
 """A run's corpus and tokenizer: preparing them, recording them, and finding them again."""
 
 import dataclasses
-from typing import Any
+import os
+import re
+from pathlib import Path
+from typing import Any, get_args
 
 import numpy as np
 from etils import epath
@@ -13,17 +16,18 @@ from posemb.data.cache import Cache
 from posemb.data.corpus import Corpus, Recipe, load_corpus
 from posemb.data.sampler import Sampler
 from posemb.data.sources import Source
-from posemb.data.splits import HeldOut
+from posemb.data.splits import HeldOut, SplitBy
 from posemb.data.tokenizers import loading
 from posemb.data.tokenizers.base import Tokenizer
 from posemb.data.tokenizers.training import TRAINED
 from posemb.data.trained import Trained
 from posemb.errors import UsageError, require
-from posemb.paths import StrictPath
+from posemb.paths import StrictPath, is_remote
 from posemb.runs import compat
 
 TOKENIZER, TRAINED_FILE = "tokenizer", "corpus/trained.json"
 MOST_DIGESTS = 1 << 15  # half a megabyte
+ENTRY = re.compile("text-[0-9a-f]{16}")
 
 
 def prepare_corpus(
@@ -34,24 +38,21 @@ def prepare_corpus(
 ) -> Corpus:
     """A given `tokenizer`, or else one that `folder` holds, takes the place of data.tokenizer."""
     data, chosen = settings.data, tokenizer
-    if folder is not None and loading.stored_type(folder / TOKENIZER) is not None:
+    if folder is not None and loading.stored_type(_inside(folder, TOKENIZER)) is not None:
         chosen = stored_tokenizer(folder)
         require_same_tokenizer(folder, chosen, tokenizer or data.tokenizer)
     if chosen is None and data.tokenizer not in TRAINED:
         chosen = loading.load_tokenizer(data.tokenizer)
     source, cache = task or source_of(settings), Cache.at(data.cache_dir)
-    if data.text_key and not data.eval_source and isinstance(source, Source):
-        require(
-            source.holds_records(source.files(str(cache.root))[0]),
-            f"data.text_key does nothing for the plain text of {data.source}. Unset it.",
-        )
+    if isinstance(source, Source):
+        _require_records_for_keys(settings, source, cache)
     chosen = chosen and chosen.reading(data.special_tokens)
     recipe = chosen or Recipe(data.tokenizer, data.vocabulary_size)
     validation = source_of(settings, "validation") if data.validation_source else None
     corpus = load_corpus(source, recipe, cache, held_out_of(settings), data.max_tokens, validation)
     sizes = [f"{name} has {len(some):,} pairs" for name, some in corpus.pairs.items()]
     sizes += [
-        f"{name} has {len(d):,} document{'s' * (len(d) != 1)}, {d.total:,} tokens"
+        f"{name} has {len(d):,} document{'' if len(d) == 1 else 's'}, {d.total:,} tokens"
         for name, d in corpus.splits.items()
     ]
     if sizes:
@@ -59,8 +60,31 @@ def prepare_corpus(
     return dataclasses.replace(corpus, packed=data.packing == "documents")
 
 
+def _require_records_for_keys(settings: Settings, source: Source, cache: Cache) -> None:
+    data = settings.data
+    key = "data.text_key" if data.text_key else "data.rows" if data.rows == "lines" else None
+    if key and not (data.eval_source or data.validation_source):
+        require(
+            source.holds_records(source.files(str(cache.root))[0]),
+            f"{key} does nothing for the plain text of {data.source}. Unset it.",
+        )
+
+
+def _inside(folder: epath.Path, name: str) -> epath.Path:
+    """A path in a run's folder, which may come from anyone, so no link in it may lead outside."""
+    if not is_remote(folder):
+        root, path = Path(os.path.realpath(folder)), Path(folder, name)
+        for one in (path, *path.glob("*")):
+            require(
+                Path(os.path.realpath(one)).is_relative_to(root),
+                f"{one} leads out of the run's folder through a link. Put the run's own files "
+                "in its place.",
+            )
+    return folder / name
+
+
 def stored_tokenizer(folder: epath.Path) -> Tokenizer:
-    return loading.read_stored(folder / TOKENIZER)
+    return loading.read_stored(_inside(folder, TOKENIZER))
 
 
 def require_same_tokenizer(folder: epath.Path, stored: Tokenizer, wanted: Tokenizer | str) -> None:
@@ -87,15 +111,15 @@ def _is_present(spec: str) -> bool:
 def write_record(folder: epath.Path, settings: Settings, corpus: Corpus) -> None:
     """Stores the tokenizer in `tokenizer/`, and hashes of the training text in `corpus/`."""
     for name, content in loading.stored_files(corpus.tokenizer, settings.data.tokenizer).items():
-        storage.write_bytes(folder / TOKENIZER / name, content)
+        storage.write_bytes(_inside(folder, TOKENIZER) / name, content)
     trained = corpus.trained_digests
     own = dataclasses.replace(trained, digests=trained.digests[:MOST_DIGESTS])
     ancestors = [_as_json(run) for run in trained.inherited]
-    storage.write_json(folder / TRAINED_FILE, _as_json(own) | {"ancestors": ancestors})
+    storage.write_json(_inside(folder, TRAINED_FILE), _as_json(own) | {"ancestors": ancestors})
 
 
 def read_trained(folder: epath.Path) -> Trained:
-    found = storage.read_json(folder / TRAINED_FILE)
+    found = storage.read_json(_inside(folder, TRAINED_FILE))
     try:
         found = compat.trained_text(found, storage.read_json(folder / "config.json")["data"])
         return _from_json(found).after(tuple(map(_from_json, found["ancestors"])))
@@ -108,15 +132,26 @@ def _as_json(trained: Trained) -> dict[str, Any]:
     return {
         "count": trained.count,
         "entry": trained.entry,
-        "held_out": vars(trained.held_out),
+        "held_out": {"test": trained.held_out.test, "validation": trained.held_out.validation},
+        "split_by": trained.held_out.by,
         "fingerprint": trained.fingerprint,
     } | {name: x.astype(">u8").tobytes().hex() for name, x in hashes.items() if x is not None}
 
 
-def _from_json(found: dict[str, Any]) -> Trained:
+def _from_json(record: dict[str, Any]) -> Trained:
     def hashes(name: str) -> np.ndarray:
-        return np.frombuffer(bytes.fromhex(found[name]), ">u8").astype(np.uint64)
+        return np.frombuffer(bytes.fromhex(record[name]), ">u8").astype(np.uint64)
 
-    sketch, held_out = hashes("sketch") if "sketch" in found else None, HeldOut(**found["held_out"])
-    count, fingerprint = int(found["count"]), found.get("fingerprint")
-    return Trained(hashes("digests"), count, found["entry"], held_out, fingerprint, sketch)
+    sketch = hashes("sketch") if "sketch" in record else None
+    held_out = HeldOut(**record["held_out"], by=record["split_by"])
+    count, entry, fingerprint = record["count"], record["entry"], record.get("fingerprint")
+    counts = count, held_out.test or 0, held_out.validation or 0
+    is_sound = (
+        (entry is None or ENTRY.fullmatch(entry))  # it becomes a path in the cache
+        and held_out.by in (None, *get_args(SplitBy))
+        and isinstance(fingerprint, str | None)
+        and all(isinstance(number, int) and number >= 0 for number in counts)
+    )
+    if not is_sound:
+        raise ValueError(record)
+    return Trained(hashes("digests"), count, entry, held_out, fingerprint, sketch)

@@ -24,7 +24,7 @@ from posemb.data.cache import Cache, fingerprint
 from posemb.data.documents import Documents
 from posemb.data.reading import read_source
 from posemb.data.tokenising import tokenised
-from posemb.data.trained import COPY_PASSAGES, COPY_SHARE
+from posemb.data.trained import COPY_SHARE
 from posemb.errors import RunError, require, require_positive
 from posemb.evaluation.examples import with_start
 from posemb.evaluation.windows import Nonoverlapping, Text, say_if_short
@@ -148,17 +148,24 @@ def validation_text(found: LoadedModel) -> Documents:
     corpus = origin.corpus(own) if has_corpus else None
     if is_given:
         stored = read_source(source_of(settings, "validation"), cache)
-        text = origin.trained.unseen(stored, "validation", cache)
+        text = origin.trained.without_copies(stored, SOURCE, cache)
         tests |= {"the test split": corpus.untokenised["test"]} if corpus else {}
     else:
         require(corpus, f"A published model has no validation text. Set {SOURCE}.")
         assert corpus is not None
         text = corpus.untokenised["validation"]
+    trained = origin.trained
+    if corpus and isinstance(origin, Stored):
+        trained = corpus.trained_digests.after(trained.inherited)
+    cuts, is_own = (
+        settings.data.overlap == "skip",
+        not (is_given or settings.data.validation_source),
+    )
+    text = trained.unseen(text, "the validation text", cache, cuts, is_own)
     assert isinstance(text, Documents)
     for name, test in tests.items():
         assert isinstance(test, Documents)
-        shared = overlap.remembered(test, text, cache)
-        is_copy = shared and shared.share > COPY_SHARE and shared.passages >= COPY_PASSAGES
+        is_copy = overlap.probed(test, text, cache).share > COPY_SHARE
         require(
             not is_copy and not np.isin(text.digests, test.digests).any(),
             f"The validation text overlaps {name}, so the factors would be fitted to the test. "

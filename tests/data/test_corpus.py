@@ -1,3 +1,4 @@
+import os
 import random
 import shutil
 import threading
@@ -8,9 +9,9 @@ import numpy as np
 import pytest
 
 from posemb import UsageError
-from posemb.data import reading, tokenising
+from posemb.data import cache, reading, tokenising
 from posemb.data.cache import Cache
-from posemb.data.overlap import shared_passages
+from posemb.experiment.plan import held_out_data
 from tests.data.helpers import documents_of, prepared, save, settings_of
 from tests.helpers import write_corpus
 
@@ -19,7 +20,7 @@ def contents(corpus):
     return {name: [bytes(text) for text in split] for name, split in corpus.splits.items()}
 
 
-def test_builtin_is_real_source_split_by_document_and_length():
+def test_builtin_is_real_source_split_by_document():
     splits = prepared("builtin").splits.values()
     names = {split.name(i) for split in splits for i in range(len(split))}
     assert {"argparse.py", "json/decoder.py"} <= names
@@ -28,8 +29,7 @@ def test_builtin_is_real_source_split_by_document_and_length():
     ]
     assert 7e6 < sum(split.total for split in splits) < 14e6
     assert len({digest for split in splits for digest in split.digests}) == len(names)
-    longest = sorted(size for split in splits for size in split.sizes)[-3:]
-    assert sorted(split.sizes.max() for split in splits) == longest
+    assert all((split.sizes > 16_384).sum() >= 5 for split in splits)
 
 
 def test_the_split_depends_on_content_alone(corpus, tmp_path):
@@ -115,6 +115,38 @@ def test_a_cache_that_was_cut_short_is_rebuilt(corpus, tmp_path, monkeypatch):
     assert contents(prepared(corpus, **options)) == whole
 
 
+@pytest.mark.parametrize("always_checked", [0, cache.ALWAYS_CHECKED], ids=["large", "small"])
+def test_a_damaged_file_of_the_same_size_is_rebuilt(corpus, tmp_path, monkeypatch, always_checked):
+    monkeypatch.setattr(cache, "ALWAYS_CHECKED", always_checked)
+    options = {"tokenizer": "characters", "cache_dir": tmp_path}
+
+    def scored():
+        loaded = prepared(corpus, **options)
+        test = held_out_data(settings_of(corpus, **options), loaded, "test")
+        return loaded.fingerprint, contents(loaded), [bytes(text) for text in test]
+
+    expected = scored()
+    files = [path for path in tmp_path.rglob("*") if path.is_file() and path.stat().st_size]
+    assert {"text.bin", "index.bin", "tokens.bin", "places.bin"} <= {path.name for path in files}
+    for path in (path for path in files if path.suffix != ".lock"):
+        for place in (0, path.stat().st_size // 2):
+            content, before = bytearray(path.read_bytes()), path.stat()
+            content[place] ^= 1
+            time.sleep(0.01)  # a tick of the file system's clock
+            path.write_bytes(content)
+            os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+            assert scored() == expected, path
+
+
+def test_a_large_entry_is_read_through_only_once_after_it_is_copied(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "ALWAYS_CHECKED", 0)
+    Cache(tmp_path / "first").entry("x", lambda folder: (folder / "a").write_text("whole"))
+    copied = Cache(shutil.copytree(tmp_path / "first", tmp_path / "second"))
+    assert copied.find("x")
+    monkeypatch.setattr(cache, "zlib", None)
+    assert copied.find("x")
+
+
 def test_runs_that_start_together_build_an_entry_once(tmp_path):
     built, found = [], []
 
@@ -151,23 +183,6 @@ def test_memory_does_not_grow_with_a_single_line(tmp_path):
     assert peaks[1] < peaks[0] + (2 << 20)
 
 
-def test_shared_passages_are_found_measured_and_named(tmp_path, capsys):
-    a, b, c, shared = (random.Random(i).randbytes(50_000).hex().encode() for i in range(4))
-    assert shared_passages(documents_of(a, b), documents_of(c)) is None
-    # Two neighbours in the stream do not make a passage.
-    halves = documents_of(*(shared[i : i + 200] for i in range(0, len(shared), 200)))
-    assert shared_passages(halves, documents_of(shared)) is None
-    share, number, offset, *_ = shared_passages(
-        documents_of(a * 3 + b"x" + shared), documents_of(b, c[:50_001] + shared + c[50_001:])
-    )
-    assert (share, number) == (pytest.approx(1 / 3, abs=0.03), 1)
-    assert 50_001 <= offset < 51_000
-    for i, text in enumerate((a, b, c)):
-        save(tmp_path / f"{i}.txt", text + shared[:5000])
-    prepared(tmp_path)
-    assert "of the test text lies in passages of 256 bytes" in capsys.readouterr().err
-
-
 @pytest.mark.parametrize(
     ("source", "data", "message"),
     [
@@ -181,6 +196,9 @@ def test_shared_passages_are_found_measured_and_named(tmp_path, capsys):
         ("builtin", {"objective": "prefix_lm", "packing": "documents"}, "does nothing for"),
         ("a.txt", {"encoding": "zlib"}, "cannot be 'zlib'"),
         ("a.tsv", {"max_tokens": 5}, "does nothing for pairs"),
+        ("a.tsv", {"rows": "lines"}, "data.rows"),
+        ("a.tsv", {"split_by": "hash"}, "data.split_by"),
+        ("task:copy", {"overlap": "score"}, "data.overlap"),
         ("https://example.invalid/a.txt", {}, "Download it first"),
         ("task:copy", {"tokenizer": "bpe"}, "written in bytes"),
     ],

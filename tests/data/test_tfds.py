@@ -135,5 +135,5 @@ def test_training_on_one_split_and_evaluating_on_another(options, tmp_path):
     assert {(r["status"], r["variant"]) for r in rows} == {
         ("ok", "eval_source=tfds:books eval_split=test")
     }
-    with pytest.raises(posemb.UsageError, match="also training text"):
-        posemb.evaluate(tmp_path, {"data.eval_split": "train[:1]"})
+    with pytest.raises(posemb.UsageError, match=r"data\.eval_source"):
+        posemb.evaluate(tmp_path, {"data.eval_split": "train[1:2]"})

@@ -12,11 +12,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace, overrides: Overrides) -> None:
+    import numpy as np
+
     from posemb.data.batches import TrainingBatches
     from posemb.data.cache import Cache
     from posemb.data.documents import Pairs
     from posemb.errors import require
-    from posemb.experiment.plan import other_data, plan_evaluation, plan_validation
+    from posemb.experiment.plan import held_out_data, other_data, plan_evaluation, plan_validation
     from posemb.experiment.request import request
     from posemb.report.terminal import print_table
 
@@ -26,6 +28,9 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
     require(data.objective != "task", "A task's examples are made as needed. Just train on it.")
     corpus = asked.after_parent(asked.corpus())
     parts = dict(corpus.splits | corpus.pairs)
+    for split in ("validation", "test"):
+        if len(parts[split]) and (split == "validation" or not data.eval_source):
+            parts[split] = held_out_data(settings, corpus, split)
     if data.eval_source:
         parts["eval_source"] = other_data(settings, corpus.tokenizer, corpus.trained_digests)
     rows = []
@@ -35,7 +40,10 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
             sides = {f"{name} sources": part.sources, f"{name} targets": part.targets}
         for title, side in sides.items():
             assert not isinstance(side, Pairs)
-            counts = (len(side), side.total, *((side.sizes > n).sum() for n in lengths))
+            documents, *longer = (
+                len(np.unique(side.owners[side.sizes > n])) for n in (0, *lengths)
+            )
+            counts = (documents, side.total, *longer)
             rows.append([title, *(f"{count:,}" for count in counts)])
     print_table(
         f"A vocabulary of {corpus.tokenizer.vocabulary_size:,} ({data.tokenizer}). "
