@@ -22,16 +22,21 @@ EARLIER_KEYS: dict[str, Any] = {
     "model.learned_sinks": False,
     "model.embedding_scale": 1.0,
     "data.start_token": False,
+    "data.special_tokens": False,
     "train.optimizer": "adamw",
 }
+# The same for keys that only some objectives have.
+EARLIER_CORPUS_KEYS: dict[str, Any] = {"data.overlap": "score"}
+EARLIER_TEXT_KEYS: dict[str, Any] = {"data.split_by": "size", "data.rows": "documents"}
 # The same for methods' options.
-EARLIER_OPTIONS: dict[str, Any] = {"other": "nope"}
+EARLIER_OPTIONS: dict[str, Any] = {"other": "nope", "long_factor": "linear"}
 # Options' defaults that have changed, by class. Labels never showed these values, and still do not.
 EARLIER_DEFAULTS: dict[str, dict[str, Any]] = {
     "Relative": {"num_buckets": 32, "max_distance": 128, "gain": 1.0},
     "CoPE": {"max_positions": 64},
     "Shaw": {"max_distance": 16},
     "Sandwich": {"width": None, "first_frequency": 1},
+    "SelfExtend": {"group_size": 8},
 }
 # The columns that earlier tables lack. They read as blank.
 LATER_COLUMNS = {
@@ -42,27 +47,28 @@ LATER_COLUMNS = {
 
 def config(flat: Mapping[str, Any], where: object) -> dict[str, Any]:
     """Upgrades the dotted keys of a config.json."""
-    _require_readable(flat, where)
-    return _with_earlier_keys({key: v for key, v in flat.items() if key != VERSION_KEY})
+    version = _version(flat, where)
+    flat = {key: value for key, value in flat.items() if key != VERSION_KEY}
+    return _from_format_1(flat) if version == 1 else flat
 
 
 def provenance(record: dict[str, Any], where: object) -> dict[str, Any]:
-    _require_readable(record, where)
     upgraded = record | {VERSION_KEY: FORMAT}
-    if (parent := record["parent"]) and "config" in parent:
-        upgraded["parent"] = parent | {"config": _with_earlier_keys(parent["config"])}
+    if _version(record, where) == 1 and (parent := record["parent"]) and "config" in parent:
+        upgraded["parent"] = parent | {"config": _from_format_1(parent["config"])}
     return upgraded
 
 
 def trained_text(record: dict[str, Any], data: Mapping[str, Any]) -> dict[str, Any]:
     """Upgrades corpus/trained.json. `data` is that section of the run's config.json."""
-    if "ancestors" in record:
-        return record
-    # There was one list of digests for all ancestors, and no count of held-out documents.
-    digests = record["inherited"]
-    ancestors = {"digests": digests, "count": len(digests) // 16, "entry": None, "held_out": {}}
-    held_out = {name: data.get(f"{name}_documents") for name in ("test", "validation")}
-    return record | {"held_out": held_out, "ancestors": [ancestors] if digests else []}
+    if "ancestors" not in record:
+        # There was one list of digests for all ancestors, and no count of held-out documents.
+        digests = record["inherited"]
+        merged = {"digests": digests, "count": len(digests) // 16, "entry": None, "held_out": {}}
+        held_out = {name: data.get(f"{name}_documents") for name in ("test", "validation")}
+        record = record | {"held_out": held_out, "ancestors": [merged] if digests else []}
+    by_size = {"split_by": "size"}
+    return by_size | record | {"ancestors": [by_size | run for run in record["ancestors"]]}
 
 
 def generation(
@@ -83,7 +89,7 @@ def is_unrecorded(key: str, value: Any) -> bool:
     """Whether a recipe leaves this setting out, as the runs from before it existed do."""
     if "position_options." in key:
         return (key.rpartition(".")[2], value) in EARLIER_OPTIONS.items()
-    return (key, value) in EARLIER_KEYS.items()
+    return (key, value) in (*EARLIER_KEYS.items(), *EARLIER_TEXT_KEYS.items(), ("model.sinks", 0))
 
 
 def earlier_defaults(method: type) -> dict[str, Any]:
@@ -93,14 +99,26 @@ def earlier_defaults(method: type) -> dict[str, Any]:
     return {}
 
 
-def _with_earlier_keys(flat: dict[str, Any]) -> dict[str, Any]:
-    return flat | {key: value for key, value in EARLIER_KEYS.items() if key not in flat}
+def _from_format_1(flat: dict[str, Any]) -> dict[str, Any]:
+    earlier = dict(EARLIER_KEYS)
+    if flat.get("data.objective") != "task":
+        earlier |= EARLIER_CORPUS_KEYS
+    if flat.get("data.objective") not in ("task", "pairs"):
+        earlier |= EARLIER_TEXT_KEYS
+    flat = earlier | flat
+    # longrope with no factors was linear interpolation, and streaming implied no sinks.
+    flat |= {k: "linear" for k, v in flat.items() if k.endswith(".long_factor") and v is None}
+    methods = [v for k, v in flat.items() if k.endswith(("embedding_type", ".inner", ".other"))]
+    if "streaming" in methods and flat.get("model.sinks") is None:
+        flat["model.sinks"] = 0
+    return flat
 
 
-def _require_readable(record: Mapping[str, Any], where: object) -> None:
+def _version(record: Mapping[str, Any], where: object) -> int:
     version = record.get(VERSION_KEY, 1)
     require(
         version in range(1, FORMAT + 1),
         f"{where} has format version {version!r}, and this posemb reads up to {FORMAT}. "
         "Upgrade posemb.",
     )
+    return version

@@ -14,8 +14,8 @@ from posemb.config.experiment import Experiment
 from posemb.config.keys import Flat
 from posemb.config.objective import TEXT, objective_of
 from posemb.config.schema import Settings
-from posemb.data.objectives import Objective
 from posemb.config.tokens import with_tokens_of
+from posemb.data.objectives import Objective
 from posemb.data.tokenizers.base import Tokenizer
 from posemb.data.tokenizers.loading import load_tokenizer
 from posemb.errors import require

@@ -18,7 +18,19 @@ from posemb.data.sampler import Sampler
 from posemb.evaluation.windows import Sliding, Text
 from posemb.models.parameters import count, parameters, rebuilder
 from tests.data.helpers import prepared
-from tests.helpers import FIXTURES, METHOD, METHODS, OPTION, ROOT, SMALL, close, flags, make, method_config, normal
+from tests.helpers import (
+    FIXTURES,
+    METHOD,
+    METHODS,
+    OPTION,
+    ROOT,
+    SMALL,
+    close,
+    flags,
+    make,
+    method_config,
+    normal,
+)
 
 # These are limited by the corpus, by another key or by nothing that is built.
 UNBUILT = """

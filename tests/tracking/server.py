@@ -124,7 +124,10 @@ class Server(ThreadingHTTPServer):
     def UpsertBucket(self, **fields):
         name = fields["name"] or fields["id"]
         if name in self.deleted:
-            raise Refusal(self.deleted_status, f"run {name} was previously created and deleted; try a new run id")
+            raise Refusal(
+                self.deleted_status,
+                f"run {name} was previously created and deleted; try a new run id",
+            )
         run = self.runs.setdefault(name, Run(name))
         run.fields |= {key: value for key, value in fields.items() if value is not None}
         project = {"name": run.fields["project"], "entity": {"name": ENTITY}}
