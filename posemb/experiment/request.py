@@ -40,6 +40,7 @@ RETUNABLE = (
 )
 # Fine-tuning's peak rate is this share of a run's own. A published model does not state its own.
 RATE_SHARE, PUBLISHED_RATE = 0.1, 2e-5
+SPLIT_KEYS = ("data.split_by", "data.rows", "data.test_documents", "data.validation_documents")
 OBJECTIVE_KEYS = ("data.objective", "data.packing", "data.mask_rate", "data.mean_span")
 
 
@@ -142,6 +143,8 @@ def request(config: Any, overrides: Mapping[str, Any] | None, folder: RunFolder 
     inherited["train.learning_rate"] = _default_rate(parent)
     if "data.source" not in own:
         inherited = _data_of(parent, own) | inherited
+    elif parent["train.steps"] and own["data.source"] == parent["data.source"]:
+        inherited |= {key: parent[key] for key in SPLIT_KEYS}  # or its test text was trained on
     flat = (
         model_keys(changed)
         | inherited

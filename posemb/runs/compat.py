@@ -11,7 +11,10 @@ entry is never changed or removed.
 from collections.abc import Mapping
 from typing import Any
 
+from etils import epath
+
 from posemb.errors import require
+from posemb.storage import read_json
 from posemb.user_code import UserCode
 
 FORMAT, VERSION_KEY = 2, "format_version"
@@ -29,7 +32,7 @@ EARLIER_KEYS: dict[str, Any] = {
 EARLIER_CORPUS_KEYS: dict[str, Any] = {"data.overlap": "score"}
 EARLIER_TEXT_KEYS: dict[str, Any] = {"data.split_by": "size", "data.rows": "documents"}
 # The same for methods' options.
-EARLIER_OPTIONS: dict[str, Any] = {"other": "nope", "long_factor": "linear"}
+EARLIER_OPTIONS: dict[str, Any] = {"other": "nope"}
 # Options' defaults that have changed, by class. Labels never showed these values, and still do not.
 EARLIER_DEFAULTS: dict[str, dict[str, Any]] = {
     "Relative": {"num_buckets": 32, "max_distance": 128, "gain": 1.0},
@@ -59,9 +62,10 @@ def provenance(record: dict[str, Any], where: object) -> dict[str, Any]:
     return upgraded
 
 
-def trained_text(record: dict[str, Any], data: Mapping[str, Any]) -> dict[str, Any]:
-    """Upgrades corpus/trained.json. `data` is that section of the run's config.json."""
+def trained_text(record: dict[str, Any], folder: epath.Path) -> dict[str, Any]:
+    """Upgrades the corpus/trained.json of the run in `folder`."""
     if "ancestors" not in record:
+        data = read_json(folder / "config.json")["data"]
         # There was one list of digests for all ancestors, and no count of held-out documents.
         digests = record["inherited"]
         merged = {"digests": digests, "count": len(digests) // 16, "entry": None, "held_out": {}}
@@ -85,11 +89,17 @@ def is_recorded_code(code: UserCode, digest: str | None) -> bool:
     return digest in (code.digest, UserCode(code.path, code.content).digest)
 
 
-def is_unrecorded(key: str, value: Any) -> bool:
-    """Whether a recipe leaves this setting out, as the runs from before it existed do."""
-    if "position_options." in key:
-        return (key.rpartition(".")[2], value) in EARLIER_OPTIONS.items()
-    return (key, value) in (*EARLIER_KEYS.items(), *EARLIER_TEXT_KEYS.items(), ("model.sinks", 0))
+def recorded(recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """A recipe as provenance.json and labels have it, which a new key or option leaves as it is."""
+    unrecorded = (*EARLIER_KEYS.items(), *EARLIER_TEXT_KEYS.items(), ("model.sinks", 0))
+    kept = {}
+    for key, value in recipe.items():
+        option = key.rpartition(".")[2] if "position_options." in key else None
+        if (option, value) == ("long_factor", "linear"):
+            kept[key] = None
+        elif (option, value) not in [*EARLIER_OPTIONS.items()] and (key, value) not in unrecorded:
+            kept[key] = value
+    return kept
 
 
 def earlier_defaults(method: type) -> dict[str, Any]:

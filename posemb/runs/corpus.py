@@ -119,10 +119,10 @@ def write_record(folder: epath.Path, settings: Settings, corpus: Corpus) -> None
 
 
 def read_trained(folder: epath.Path) -> Trained:
-    found = storage.read_json(_inside(folder, TRAINED_FILE))
+    record = storage.read_json(_inside(folder, TRAINED_FILE))
     try:
-        found = compat.trained_text(found, storage.read_json(folder / "config.json")["data"])
-        return _from_json(found).after(tuple(map(_from_json, found["ancestors"])))
+        record = compat.trained_text(record, folder)
+        return _from_json(record).after(tuple(map(_from_json, record["ancestors"])))
     except (KeyError, TypeError, ValueError):
         raise UsageError(f"{folder / TRAINED_FILE} is damaged. Restore it from a copy.") from None
 

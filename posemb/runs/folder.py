@@ -19,7 +19,7 @@ from posemb.evaluation.plan import Plan
 from posemb.plugins import Plugin
 from posemb.runs import compat
 from posemb.runs.corpus import write_record
-from posemb.runs.labels import differences, label_of, recipe_keys, recorded, training_code
+from posemb.runs.labels import differences, label_of, recipe_keys, training_code
 from posemb.runs.metrics import Metrics
 from posemb.runs.provenance import environment, read_provenance
 from posemb.runs.results import RESULTS, TABLES, TOKEN_LOSSES
@@ -249,7 +249,7 @@ class RunFolder:
             compat.VERSION_KEY: compat.FORMAT,
             "label": label_of(experiment, corpus, parent),
             "parent": parent,
-            "recipe": recorded(recipe_keys(experiment.flat)),
+            "recipe": compat.recorded(recipe_keys(experiment.flat)),
             "parameters": parameters,
             "method_sha256": {},
             "corpus_fingerprint": corpus.fingerprint,

@@ -41,11 +41,6 @@ def recipe_keys(flat: keys.Flat) -> keys.Flat:
     return json.loads(json.dumps(recipe))
 
 
-def recorded(recipe: keys.Flat) -> keys.Flat:
-    """A recipe as provenance.json and labels have it, which a new key or option leaves as it is."""
-    return {key: value for key, value in recipe.items() if not compat.is_unrecorded(key, value)}
-
-
 def recipe_of(experiment: Experiment) -> keys.Flat:
     """The keys and code hashes that decide the weights. The corpus is not included."""
     codes = {f"{stack}.code": code.digest for stack, code in training_code(experiment).items()}
@@ -53,7 +48,7 @@ def recipe_of(experiment: Experiment) -> keys.Flat:
 
 
 def differences(saved: keys.Flat, wanted: keys.Flat) -> str:
-    before, now = recorded(saved), recorded(wanted)
+    before, now = compat.recorded(saved), compat.recorded(wanted)
     differing = (key for key in before | now if before.get(key) != now.get(key))
     return "; ".join(
         f"{key}: {saved.get(key)!r} there, {wanted.get(key)!r} here" for key in differing
@@ -73,7 +68,7 @@ def label_of(
         described = [parent["revision"], objective.length, objective.name, corpus.tokenizer.digest]
         return f"{name} #{fingerprint(described)[:8]}"
     origin = {"parent": parent["label"]} if parent else {}
-    recipe = recorded(recipe_keys(experiment.flat)) | {"seed": None} | origin
+    recipe = compat.recorded(recipe_keys(experiment.flat)) | {"seed": None} | origin
     codes = [code.digest for code in training_code(experiment).values()]
     inputs = [corpus.fingerprint, *codes, *map(json.dumps, extensions)]
     digest = fingerprint([json.dumps(recipe, sort_keys=True), *inputs])

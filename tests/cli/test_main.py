@@ -47,8 +47,9 @@ def test_a_mistake_exits_2_with_one_message_and_writes_nothing(
 ):
     monkeypatch.chdir(tmp_path)
     assert main(["train", "--workdir", "run", *words]) == 2
-    (line,) = [s for s in capsys.readouterr().err.splitlines() if not s.startswith("Data: ")]
-    assert message in line
+    said = capsys.readouterr().err
+    assert said.count("posemb: error:") == 1
+    assert message in said.splitlines()[-1]
     assert not list(tmp_path.iterdir())
 
 

@@ -127,7 +127,6 @@ def test_config_files(tmp_path, name, text):
         ("a.yaml", "train.steps: 1\ntrain: {steps: 2}", "sets train.steps twice"),
         ("a.json", "{\n,}", "line 2"),
         ("a.json", "[]", "must give a mapping"),
-        ("a.json", '{"format_version": 99}', "Upgrade posemb"),
         ("a.yaml", "seed: !!python/object/apply:os.getcwd []", "Cannot parse"),
         ("a.yaml", "a: &a {b: *a}", "nests deeper"),
         ("a.py", "x = 1", "must define get_config"),

@@ -80,6 +80,7 @@ def test_a_fine_tuned_model_follows_its_parent_unless_told_otherwise(llama):
     def decided(**changes):
         config = posemb.default_config()
         config.train.init_from = str(llama)
+        config.data.source = "builtin"
         data = request(config, changes, None).experiment.settings.data
         return data.start_token, data.special_tokens
 
@@ -160,7 +161,7 @@ def test_a_run_with_a_start_token_is_scored_alike_by_a_metric_by_hand_and_once_e
         "        return {'first': (examples.batch(0, len(examples)).tokens[:, 0], 1)}\n"
     )
     config = tiny | {"data.start_token": True, "model.preset": "llama2-tiny", "train.steps": 1}
-    checked_job(config, tmp_path / "run", None).run(evaluate=False)
+    checked_job(config, tmp_path / "run", None).validation_loss()
     asked = on_text | {"eval.protocols": f"{tmp_path}/again.py:First", "eval.position_windows": 0}
     (row,) = posemb.evaluate(tmp_path / "run", asked)
     assert row["metric_value"] == 256

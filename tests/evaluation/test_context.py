@@ -109,6 +109,7 @@ def test_controls_without_fixed_targets_are_refused(tiny, tmp_path):
 def windows_of(stream, sizes, length, last, count):
     index = np.zeros(len(sizes), INDEX)
     index["size"], index["start"] = sizes, np.cumsum(sizes) - sizes
+    index["line"] = np.arange(len(sizes))
     text = Text(Documents(np.array(stream), index, ["text"]), length, "test", "eval.lengths")
     return FixedTargets(text, count * last, last).windows(length)
 

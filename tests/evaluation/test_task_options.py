@@ -48,7 +48,7 @@ def test_only_options_that_differ_from_training_count_and_validation_ignores_the
     job = checked_job(FLIP_FLOP, tmp_path / "run", {IGNORE: "0.8"})  # the task's own default
     assert job.plan.setup.objective.task.task.ignore == 0.8
     batch = job.validation["validation_loss"].batch(0, 2)
-    assert batch.tokens.shape == (2, 31)
+    assert batch.tokens.shape == (2, 32)
     assert ord("i") not in batch.tokens
 
 

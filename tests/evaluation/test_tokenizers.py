@@ -113,21 +113,22 @@ def test_a_small_record_still_keeps_training_text_out(tmp_path, monkeypatch, cap
     folder = write_corpus(tmp_path / "c", seed=5)
     rows = [json.dumps({"text": path.read_text(encoding="utf-8")}) for path in folder.iterdir()]
     other = save(tmp_path / "all.jsonl", "\n".join(rows))
-    config = TINY | {"data.source": folder, "data.eval_source": other}
+    config = TINY | {"data.source": folder, "data.eval_source": other, "data.split_by": "size"}
     experiment = resolve(config | {"data.cache_dir": tmp_path / "cache"})
     settings, experiment = experiment.settings, experiment.with_tokenizer(ByteTokenizer())
     run_corpus.write_record(tmp_path / "run", settings, run_corpus.prepare_corpus(settings))
     trained = run_corpus.read_trained(tmp_path / "run")
     assert len(trained.digests) == 1
     assert len(plan_evaluation(experiment, None, trained).setup.data) == 2
-    assert "Left out 4 record(s)" in capsys.readouterr().err
+    assert "Left out 4 " in capsys.readouterr().err
     shutil.rmtree(tmp_path / "cache")
-    assert len(plan_evaluation(experiment, None, trained).setup.data) == 5
-    assert "only for exact copies of 1 of its 4" in capsys.readouterr().err
+    with pytest.raises(posemb.UsageError, match="posemb prepare"):
+        plan_evaluation(experiment, None, trained)
 
 
 def test_prepare_reports_and_leaves_nothing_for_training_to_do(corpus, tmp_path, capsys):
     config = TINY | {"data.source": corpus, "data.cache_dir": tmp_path, "eval.lengths": (8, 900)}
+    config |= {"data.split_by": "size"}
     assert main(["prepare", *flags(config | {"data.tokenizer": "characters"})]) == 0
     rows = {
         line.split()[0]: line.split()[1:] for line in capsys.readouterr().out.splitlines() if line
@@ -136,6 +137,6 @@ def test_prepare_reports_and_leaves_nothing_for_training_to_do(corpus, tmp_path,
     train = [*sizes[:3], sizes[-1]]
     assert rows["train"] == ["4", f"{sum(train):,}", "4", str(sum(n > 900 for n in train))]
     before = set(tmp_path.iterdir())
-    prepared(corpus, tokenizer="characters", cache_dir=tmp_path)
+    prepared(corpus, tokenizer="characters", cache_dir=tmp_path, split_by="size")
     assert set(tmp_path.iterdir()) == before
     assert main(["prepare", *flags(config | {"eval.lengths": 5000})]) == 2

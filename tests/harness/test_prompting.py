@@ -39,7 +39,7 @@ def test_a_padded_prompt_has_the_form_that_its_objective_trains_on(name, tokens,
     sources = {"data.source": "a", "data.target_source": "b"} if name == "pairs" else {}
     model = small_model("alibi", **{"data.objective": name, "model.layers": 2} | sources)
     asking = Prompting(Objective(name, "decoder", 8), ByteTokenizer())
-    pair = asking.prompt(asking.encode("abc")), asking.encode("de")
+    pair = asking.prompt(asking.tokenizer.encode("abc")), asking.tokenizer.encode("de")
     batch = asking.examples([pair], Widths(16)).batch(0, 1)
     padded = jax.jit(lambda: model.score(**batch.inputs).nats)()[batch.scored]
     plain = jax.jit(lambda: model.score(np.array([tokens]), pair[1][None], **inputs).nats)()
@@ -55,7 +55,8 @@ def test_writing_goes_on_with_fewer_rows_when_memory_runs_out(monkeypatch):
     monkeypatch.setattr(prompting, "stream", echo)
     asking = Prompting(Objective("causal_lm", "decoder", 8), ByteTokenizer())
     prompts = [
-        asking.prompt(asking.encode(text)) for text in ("a", "bc.d", "efghij", "k", "l" * 40)
+        asking.prompt(asking.tokenizer.encode(text))
+        for text in ("a", "bc.d", "efghij", "k", "l" * 40)
     ]
     assert asking.write(small_model(), prompts, 4, ["."]) == ["a", "bc", "efgh", "k", "llll"]
 

@@ -158,7 +158,7 @@ def test_the_inner_methods_derived_defaults_are_recorded():
         (config("logn", inner_options=3), "takes no option 'inner_options'"),
         (config("rope", inner_options__base=50), "rope takes no option"),
         (config("dape", inner="dape"), "both use the name 'correction'"),
-        (config("interleave", inner="sinusoidal"), "acts on the input"),
+        (config("interleave", inner="sinusoidal", every=1), "acts on the input"),
         (config("interleave", every=4), "number of layers, 1"),
         (config("pose", inner="fox"), "reads no positions"),
         (config("pose", inner="yarn"), "fixed factor"),

@@ -51,7 +51,7 @@ def test_two_methods_pass_the_checks_together():
     [
         ({"model.window_layers": "LX"}, "such as LLLG"),
         ({"model.window_layers": "G"}, "leaves none of these 12"),
-        ({OPTION + "other": "nope", OPTION + "other_options.base": 2}, "need the option other"),
+        ({OPTION + "other": "nope", OPTION + "other_options.base": 2}, "no option 'base'"),
         ({OPTION + "other_options.bass": 1}, "Did you mean 'base'"),
         ({OPTION + "other": "sinusoidal"}, "acts once for all layers"),
     ],

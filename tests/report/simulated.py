@@ -1,6 +1,7 @@
 """Run folders that hold results and nothing else, drawn from a model with known differences."""
 
 import json
+import zlib
 
 import numpy as np
 
@@ -19,8 +20,9 @@ def write_run(root, method, seed, effect=lambda length, condition: 0.0, paramete
     launch = changes.pop("launch", {"devices": ["abacus"]})
     origin, units = changes.pop("parent", None), changes.pop("units", 6)
     random = np.random.default_rng([seed, *method.encode()])
+    label = f"{method} #{zlib.crc32(method.encode()) + steps:08x}"
     own = 3 + DIFFICULTY + random.normal(0, 0.004) + random.normal(0, 0.004, 6)
-    who = {"run": folder.name, "label": f"{method} #{steps}", "method": method, "seed": seed}
+    who = {"run": folder.name, "label": label, "method": method, "seed": seed}
     who |= {"protocol": "fixed_targets", "targets": "abc", "train_length": 8, "status": "ok"}
     results, documents = [], []
     for length in LENGTHS:

@@ -28,7 +28,7 @@ def row(length=8, loss=1.0, **changes):
         | place
         | numbers
         | {"tokens": 10, "status": "ok", "start_token": "none", "mask": "", "text": ""}
-        | {"devices": "1 x cpu", "attention": "causal on dense", "metric": ""}
+        | {"devices": "1 x cpu", "attention": "causal on dense", "metric": "", "options": ""}
         | changes
     )
 

@@ -193,7 +193,7 @@ def test_a_fine_tuned_model_keeps_what_its_parent_said(chat, tiny, tmp_path):
 @pytest.mark.slow
 def test_the_export_of_a_model_of_answers_names_the_token_that_ends_one(tmp_path):
     config = SMALL | {"data.source": "task:copy", "train.steps": 1, "wandb.mode": "disabled"}
-    checked_job(config, tmp_path / "run", None).run(evaluate=False)
+    checked_job(config, tmp_path / "run", None).validation_loss()
     assert main(["export", "--workdir", str(tmp_path / "run"), "--out", str(tmp_path / "out")]) == 0
     written = json.loads((tmp_path / "out" / "config.json").read_text())
     assert (written["bos_token_id"], written["eos_token_id"]) == (258, 257)

@@ -129,7 +129,7 @@ def test_fine_tuning_starts_from_those_layers_scaled_and_exports_them_so(tiny, t
     job = checked_job(config, run, None)
     first = rebuilder(job.model)(job.inheritance()[0])
     close(logits(first, case), expected(case)["logits"], TOLERANCE)
-    job.run(evaluate=False)
+    job.validation_loss()
     assert main(["export", "--workdir", str(run), "--out", str(out)]) == 0
     tuned, exported = (logits(posemb.load(folder)[0], case) for folder in (run, out))
     close(exported, tuned, TOLERANCE)

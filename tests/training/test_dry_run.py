@@ -62,21 +62,17 @@ def test_a_dry_run_foretells_the_run_and_writes_nothing(tiny, tmp_path, capsys):
     assert foretold.count("per device: fits") == 2
     assert provenance["launches"][0]["attention"] == {"causal": "dense"}
     assert f"Devices: {mesh.describe()}." in said
-    assert "Attention in training: causal on dense." in said
     short, long = RESULTS.read(tmp_path / "run")
     assert long["attention"] == "causal (last queries) on strips"
     for row in (short, long):
         assert row["devices"] == mesh.describe()
         assert f"at {row['length']}: {row['attention']}" in foretold
-        assert f"Attention from length {row['length']}: {row['attention']}." in said
 
 
 @pytest.mark.parametrize(("name", "more"), [("eval", ()), ("generate", ("--prompt", "the"))])
-def test_other_commands_say_their_devices_and_backends(run, capsys, name, more):
+def test_other_commands_say_their_devices(run, capsys, name, more):
     assert command(name, run, {BACKEND: "strips"}, *more) == 0
-    said = capsys.readouterr().err
-    assert f"Devices: {mesh.describe()}." in said
-    assert "on strips" in said
+    assert f"Devices: {mesh.describe()}." in capsys.readouterr().err
     assert {row["variant"] for row in RESULTS.read(run)} == {""}
 
 

@@ -5,10 +5,10 @@ import pytest
 
 import posemb
 from posemb.config.experiment import resolve
-from posemb.config.files import read_config
 from posemb.experiment.request import request
 from posemb.models.parameters import parameters
 from posemb.runs.folder import RunFolder
+from posemb.runs.results import DOCUMENTS
 from tests.helpers import METHOD, OPTION, close, snapshot, write_corpus
 
 
@@ -25,7 +25,7 @@ def test_a_child_starts_from_its_parent_records_it_and_outlives_it(run, child, t
     rows = posemb.train(config, workdir)
     assert snapshot(run) == before
     close(*(parameters(posemb.load(folder)[0]) for folder in (workdir, run)), 1e-6)
-    saved = read_config(workdir / "config.json")
+    saved = RunFolder(workdir).config()
     assert (saved["model.width"], saved[OPTION + "original_length"], saved["train.length"]) == (
         16,
         8,
@@ -47,7 +47,6 @@ def test_a_child_starts_from_its_parent_records_it_and_outlives_it(run, child, t
         ({METHOD: "kerple"}, "decoder.position.gain is not in the checkpoint"),
         ({"model.heads": 4}, "model.heads is 2 in train.init_from"),
         ({"data.tokenizer": "bpe"}, "data.tokenizer is 'bytes' in train.init_from"),
-        ({"data.test_documents": 3}, r"parent was trained on \d of this corpus's"),
         ({"train.steps": 0}, "use `posemb eval`"),
     ],
 )
@@ -55,6 +54,12 @@ def test_what_does_not_fit_the_parent_is_refused_by_name(child, tmp_path, change
     with pytest.raises(posemb.UsageError, match=message):
         posemb.train(child | change, tmp_path / "child")
     assert not (tmp_path / "child").exists()
+
+
+def test_a_wider_test_split_leaves_out_what_the_parent_was_trained_on(run, child, tmp_path):
+    posemb.train(child | {"data.test_documents": 4}, tmp_path / "child")
+    scored = [{row["document"] for row in DOCUMENTS.read(f)} for f in (run, tmp_path / "child")]
+    assert scored[0] == scored[1]
 
 
 def test_a_default_config_leaves_to_the_parent_only_what_was_not_assigned(run, tmp_path):

@@ -5,7 +5,6 @@ import pytest
 
 import posemb
 from posemb.cli.main import main
-from posemb.config.files import read_config
 from posemb.data.batches import TrainingBatches
 from posemb.models.parameters import parameters
 from posemb.report import write
@@ -100,7 +99,10 @@ def test_another_config_or_corpus_is_refused_and_nothing_is_overwritten(run, tin
 def test_an_edited_or_missing_config_cannot_pass_old_weights_off_as_new(run, tiny):
     path = run / "config.json"
     path.write_text(path.read_text().replace('"steps": 12', '"steps": 150'))
-    for attempt in (lambda: posemb.train(read_config(path), run), lambda: posemb.evaluate(run)):
+    for attempt in (
+        lambda: posemb.train(tiny | {"train.steps": 150}, run),
+        lambda: posemb.evaluate(run),
+    ):
         with pytest.raises(posemb.UsageError, match=r"was edited.*train\.steps: 12 there"):
             attempt()
     path.unlink()

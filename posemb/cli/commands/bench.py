@@ -49,7 +49,7 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
     from posemb.report.terminal import print_table
 
     rows = suite.bench(
-        config_of(arguments),
+        config_of(arguments, overrides),
         overrides,
         arguments.methods,
         arguments.lengths,

@@ -22,7 +22,7 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
     from posemb.experiment.request import request
     from posemb.report.terminal import print_table
 
-    asked = request(config_of(arguments), overrides, None)
+    asked = request(config_of(arguments, overrides), overrides, None)
     settings = asked.experiment.settings
     data, train, lengths = settings.data, settings.train, settings.eval.lengths or ()
     require(data.objective != "task", "A task's examples are made as needed. Just train on it.")
