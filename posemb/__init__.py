@@ -13,9 +13,9 @@ with epy.lazy_api_imports(globals()):
     from posemb import linen, methods, testing
     from posemb.attention.masks import Mask
     from posemb.attention.standalone import Cache, attend, decode, embed
-    from posemb.config.experiment import build
-    from posemb.config.keys import default_config
-    from posemb.config.options import build_method
+    from posemb.config.config_dict import default_config
+    from posemb.config.method_options import build_method
+    from posemb.config.resolve import build
     from posemb.data.tasks import Problem, Task
     from posemb.errors import RunError, UsageError
     from posemb.evaluation.evaluator import Evaluator

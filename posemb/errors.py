@@ -3,7 +3,7 @@
 import contextlib
 import difflib
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 
 
 class UsageError(ValueError):
@@ -77,8 +77,6 @@ def require_positive(**values: float | None) -> None:
         require(value is None or value > 0, f"{name} must be above 0, not {value}.")
 
 
-def require_divides(config: Mapping[str, int], part: str, whole: str) -> None:
-    require(
-        config[whole] % config[part] == 0,
-        f"{part}={config[part]} does not divide {whole}={config[whole]}. Change either.",
-    )
+def require_at_most(name: str, value: float | None, largest: int) -> None:
+    if value is not None:
+        require(value <= largest, f"{name} can be at most {largest:,}, not {value:,}. Lower it.")

@@ -8,7 +8,7 @@ import jax
 from flax import linen, nnx
 
 from posemb.attention import standalone
-from posemb.config.options import build_method
+from posemb.config.method_options import build_method
 from posemb.models.parameters import named, parameters, rebuilder
 from posemb.position import Dims, Hidden, Outputs, Position
 

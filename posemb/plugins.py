@@ -4,13 +4,15 @@ import contextlib
 import dataclasses
 import functools
 import importlib
+import inspect
 import pkgutil
 import types
+import typing
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from posemb.errors import RunError, UsageError, require, suggest
-from posemb.user_code import UserCode, absolute, describe_failure, read_user_code
+from posemb.system.user_code import UserCode, absolute, describe_failure, read_user_code
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,3 +100,15 @@ def subclass_of(base: type) -> Callable[[Any], bool]:
 
 def name_of(spec: str) -> str:
     return spec.rpartition(":")[2]
+
+
+def keywords(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    """Returns the function's parameters with their annotations resolved, or else `Any`."""
+    try:
+        hints = typing.get_type_hints(function)
+    except NameError:
+        hints = {}
+    parameters = inspect.signature(function).parameters.values()
+    return [
+        parameter.replace(annotation=hints.get(parameter.name, Any)) for parameter in parameters
+    ]

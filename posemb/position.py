@@ -1,7 +1,7 @@
 """The interface that every position method implements."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -157,7 +157,68 @@ class Frozen(nnx.Param):
     """
 
 
-class Position(nnx.Module):
+class KernelForms(nnx.Module):
+    """Restates a method's `score` or `bias` in a form that a faster backend can take.
+
+    Every `Position` has these methods, and none needs to define one. The hook remains the
+    definition: `posemb.testing.check` compares the two, and a form is no longer used once a
+    subclass or a wrapper overrides its hook.
+    """
+
+    def score_as_gates(self, extras: Extras, at: At) -> LogGates:
+        """Define this if `score` adds log gates to the usual logit, as in `fox`.
+
+        Each pair must get the sum of the finite log gates of the tokens after the key, up to and
+        including the query. The method can then run on tiles, the GPU kernel and splash.
+
+        Returns:
+            The log gates, as `[batch, tokens, heads]`.
+        """
+        raise NotImplementedError
+
+    def score_as_reflections(self, extras: Extras, at: At) -> Reflections:
+        """Define this if `score` passes q through a chain of reflections, as in `path`.
+
+        Each token, from the query's own back to the one after the key, must multiply q by I - b w
+        wᵀ. The method can then run on tiles.
+
+        Returns:
+            w, shaped like k, and b, as `[batch, tokens, kv_heads]`.
+        """
+        raise NotImplementedError
+
+    def score_as_bias(self, strip: Strip) -> Float[Array, "#batch heads queries keys"]:
+        """Define this if `score` adds a term that reads only positions and the mask, as in `fire`.
+
+        The method can then run on cuDNN.
+
+        Returns:
+            The term, as `[1, heads, queries, keys]`.
+        """
+        raise NotImplementedError
+
+    def bias_as_slopes(self, layer: int) -> Float[Array, " heads"]:
+        """Define this if `bias` is -slope x distance for all distances from 0 up, as in `alibi`.
+
+        The method can then run on splash.
+
+        Returns:
+            The slopes, as `[heads]`.
+        """
+        raise NotImplementedError
+
+    def bias_as_product(self, at: At) -> tuple[Channels, Channels]:
+        """Define this if `bias` is a constant plus an inner product, as in `sandwich`.
+
+        The method can then run on splash.
+
+        Returns:
+            The queries' and the keys' factors, each as `[batch, tokens, heads, channels]`.
+        """
+        raise NotImplementedError
+
+
+class Position(KernelForms):
     """The base class of every position method.
 
     Subclass it and override any of its hooks. Most methods override one, and with none this is
@@ -172,10 +233,8 @@ class Position(nnx.Module):
     that overrides `score`, `weights` or `mix` runs in strips, which is slower, and on a TPU a
     `bias` runs in tiles.
 
-    If your `score` or `bias` has one of the forms described by the `score_as_*` and `bias_as_*`
-    methods, also define that method to reach a faster backend. The hook remains the definition:
-    `posemb.testing.check` compares the two, and the form is no longer used once a subclass or a
-    wrapper overrides its hook.
+    If your `score` or `bias` has one of the `KernelForms`, also define that method to reach a
+    faster backend.
 
     A subclass is built as `Method(dims, rngs, **options)`:
 
@@ -224,6 +283,11 @@ class Position(nnx.Module):
                 f"the hook of that name. Rename it, for example to '{name}_table'."
             )
         super().__setattr__(name, value)
+
+    @classmethod
+    def idle_options(cls, options: Mapping[str, Any]) -> Collection[str]:
+        """Returns the options that have no effect beside these, and so are not inherited."""
+        return ()
 
     def hooks(self, layer: int) -> frozenset[str]:
         """Returns the names of the hooks in use at this layer, which decide attention's backend."""
@@ -368,58 +432,6 @@ class Position(nnx.Module):
 
         `kerple` is an example. In a training loop of your own, call it yourself.
         """
-
-    def score_as_gates(self, extras: Extras, at: At) -> LogGates:
-        """Define this if `score` adds log gates to the usual logit, as in `fox`.
-
-        Each pair must get the sum of the finite log gates of the tokens after the key, up to and
-        including the query. The method can then run on tiles, the GPU kernel and splash.
-
-        Returns:
-            The log gates, as `[batch, tokens, heads]`.
-        """
-        raise NotImplementedError
-
-    def score_as_reflections(self, extras: Extras, at: At) -> Reflections:
-        """Define this if `score` passes q through a chain of reflections, as in `path`.
-
-        Each token, from the query's own back to the one after the key, must multiply q by I - b w
-        wᵀ. The method can then run on tiles.
-
-        Returns:
-            w, shaped like k, and b, as `[batch, tokens, kv_heads]`.
-        """
-        raise NotImplementedError
-
-    def score_as_bias(self, strip: Strip) -> Float[Array, "#batch heads queries keys"]:
-        """Define this if `score` adds a term that reads only positions and the mask, as in `fire`.
-
-        The method can then run on cuDNN.
-
-        Returns:
-            The term, as `[1, heads, queries, keys]`.
-        """
-        raise NotImplementedError
-
-    def bias_as_slopes(self, layer: int) -> Float[Array, " heads"]:
-        """Define this if `bias` is -slope x distance for all distances from 0 up, as in `alibi`.
-
-        The method can then run on splash.
-
-        Returns:
-            The slopes, as `[heads]`.
-        """
-        raise NotImplementedError
-
-    def bias_as_product(self, at: At) -> tuple[Channels, Channels]:
-        """Define this if `bias` is a constant plus an inner product, as in `sandwich`.
-
-        The method can then run on splash.
-
-        Returns:
-            The queries' and the keys' factors, each as `[batch, tokens, heads, channels]`.
-        """
-        raise NotImplementedError
 
 
 def own_hooks(cls: type, base: type) -> frozenset[str]:

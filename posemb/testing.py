@@ -13,16 +13,15 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
-from posemb.attention.case import SUMMED
 from posemb.attention.device import true_precision
+from posemb.attention.dispatch import aux_means, can_tile, encoded_sides, self_attention
+from posemb.attention.hooks import one_strip
 from posemb.attention.layout import Layout, lay_out
 from posemb.attention.masks import Mask
 from posemb.attention.operands import Operands, dense_reference, with_terms
-from posemb.attention.paths import aux_means, can_tile, encoded_sides, self_attention
-from posemb.attention.strips import one_strip
-from posemb.attention.walk import Tiling
-from posemb.config.lookup import find_method
-from posemb.config.options import checked_options, construct
+from posemb.attention.spec import SUMMED
+from posemb.attention.tile_schedule import Tiling
+from posemb.config.method_options import checked_options, construct, find_method
 from posemb.models.cache_check import gaps
 from posemb.models.parameters import Parameters, named, parameters, rebuilder
 from posemb.position import Dims, Frozen, Hidden, Position, hook_of

@@ -54,7 +54,7 @@ settings.load_profile("quick")
 def _figures_only_where_checked(request, monkeypatch):
     """Drawing a run takes longer than training a tiny one."""
     if not request.node.get_closest_marker("draws"):
-        monkeypatch.setattr("posemb.experiment.evaluate.draw_run", lambda path: None)
+        monkeypatch.setattr("posemb.experiment.session.draw_run", lambda path: None)
 
 
 @pytest.fixture

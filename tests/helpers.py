@@ -1,5 +1,6 @@
 """Small models, corpora and independent references that many tests share."""
 
+import dataclasses
 import os
 import random
 from pathlib import Path
@@ -11,11 +12,11 @@ from flax import nnx
 
 import posemb
 from posemb.attention import backends
+from posemb.attention.dispatch import self_attention
 from posemb.attention.layout import lay_out
 from posemb.attention.masks import Mask
-from posemb.attention.paths import self_attention
-from posemb.config.lookup import find_method
-from posemb.config.options import checked_options, construct
+from posemb.config.method_options import checked_options, construct, find_method
+from posemb.config.resolve import resolve
 from posemb.models.parameters import parameters, rebuilder
 
 ROOT = Path(__file__).parents[1]
@@ -102,6 +103,16 @@ def backend_of(method, length=4096, dtype="float32", layer=0, mask=None, packed=
     return backend
 
 
+def replace_kernels(monkeypatch, kernel):
+    named = backends.named
+
+    def replaced(name):
+        backend = named(name)
+        return dataclasses.replace(backend, kernel=kernel) if name in backends.FUSED else backend
+
+    monkeypatch.setattr(backends, "named", replaced)
+
+
 def normal(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).normal(size=shape).astype(np.float32)
 
@@ -112,6 +123,10 @@ def perturbed(module, size=0.3):
     module = rebuilder(module)(values)
     module.constrain()
     return module
+
+
+def model_config(**keys):
+    return resolve({"model": keys}).model_config
 
 
 def small_model(method="rope", **overrides):

@@ -12,12 +12,15 @@ import typing
 
 import posemb
 from posemb.cli.main import parser
-from posemb.config import keys, lookup, presets
+from posemb.config import presets
+from posemb.config.method_options import declared_options, find_method
+from posemb.config.schema import ALIASES, KEYS
 from posemb.data.tasks import TASKS
 from posemb.evaluation.evaluator import EVALUATORS
 from posemb.optimizers import OPTIMIZERS
 from posemb.runs.results import TABLES
 from posemb.sweeps import spec
+from posemb.sweeps.slurm_keys import Slurm
 from tests.helpers import FIXTURES, METHODS
 
 RELEASED = FIXTURES / "released.txt"
@@ -50,7 +53,8 @@ def of_object(name):
         return
     yield from arguments(name, value.__init__)
     interfaces = (posemb.Position, posemb.Strip, posemb.Evaluator, posemb.Task)
-    for member, held in vars(value).items() if value in interfaces else ():
+    members = vars(value) | (vars(value.__base__) if value is posemb.Position else {})
+    for member, held in members.items() if value in interfaces else ():
         if not member.startswith("_"):
             dotted = f"{name}.{member}"
             yield from arguments(dotted, held) if inspect.isfunction(held) else [dotted]
@@ -58,9 +62,9 @@ def of_object(name):
 
 def of_methods():
     for name in METHODS:
-        cls = lookup.find_method(name).factory
+        cls = find_method(name).factory
         yield f"posemb.methods.{name}.{cls.__name__}"
-        for option, parameter in lookup.options(cls).items():
+        for option, parameter in declared_options(cls).items():
             yield from of_setting(f"option {name} {option}", parameter.annotation)
 
 
@@ -76,9 +80,10 @@ def of_setting(name, kind):
 
 
 def of_config():
-    for key, kind in keys.TYPES.items():
-        yield from of_setting(f"key {key}", kind)
-    yield from (f"key {alias} means {key}" for alias, key in keys.ALIASES.items())
+    slurm = {f"sweep.slurm.{key}": declared for key, declared in Slurm.declared().items()}
+    for key, declared in (KEYS | slurm).items():
+        yield from of_setting(f"key {key}", declared.kind)
+    yield from (f"key {alias} means {key}" for alias, key in ALIASES.items())
     yield from (f"key model.preset takes {name}" for name in presets.NAMES)
     yield from (f"key eval.protocols takes {name}" for name in EVALUATORS.names)
     yield from (f"key train.optimizer takes {name}" for name in OPTIMIZERS.names)

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from posemb import cuda
 from posemb.cli.main import main
+from posemb.system import cuda
 from tests.helpers import ROOT
 
 COLAB = {"jaxlib": "0.12.1", "jax-cuda12-plugin": "0.7.2"}

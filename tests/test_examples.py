@@ -10,11 +10,11 @@ import pytest
 
 import posemb
 from posemb.cli.main import main
-from posemb.config.files import read_config
-from posemb.runs import tracking
+from posemb.config.load import read_config
 from posemb.runs.checkpoints import Checkpoints
 from posemb.runs.metrics import Metrics
 from posemb.runs.results import DOCUMENTS, EVALUATOR_METRICS, RESULTS
+from posemb.tracking import tracker
 from tests.helpers import ROOT, SMALL, flags
 
 EXAMPLES = ROOT / "examples"
@@ -49,7 +49,7 @@ def test_a_plain_function_stands_in_a_report_beside_a_run(run, tiny, tmp_path):
 @pytest.mark.draws
 def test_a_task_an_evaluator_and_an_optimiser_each_from_one_file(tmp_path, monkeypatch):
     logged, files = [], shutil.copytree(EXAMPLES, tmp_path / "mine")
-    monkeypatch.setattr(tracking.History, "log", lambda self, line: logged.append(line))
+    monkeypatch.setattr(tracker.History, "log", lambda self, line: logged.append(line))
     monkeypatch.chdir(files)
     config = SMALL | {
         "data.source": "task:dyck.py:Dyck",

@@ -7,9 +7,9 @@ import jax
 import pytest
 
 import posemb.sweeps.run  # loaded under capsys, submitit would close the stream that absl logs to
-from posemb import hosts
 from posemb.benchmark import checks
 from posemb.cli.main import main
+from posemb.system import hosts
 from tests.helpers import flags, snapshot
 
 NAMED = ("localhost:1234", 8, 1)

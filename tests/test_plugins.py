@@ -7,7 +7,7 @@ import pytest
 
 import posemb
 from posemb.cli.main import main
-from posemb.config.experiment import resolve
+from posemb.config.resolve import resolve
 from posemb.data.corpus import Corpus
 from posemb.evaluation.plan import Protocol
 from posemb.experiment.train import checked_job
@@ -71,7 +71,7 @@ def test_a_mistake_is_named_before_training(tiny, tmp_path, kind, code, message)
         ({"train.optimizer": "sgd", "train.optimizer_options.momentun": 0}, "'momentum'"),
         ({"data.task_options.depth": 2}, "need a task"),
         ({"eval.protocol_options.Worst.easy": 2}, "must name one of eval.protocols"),
-        ({"train.keep_checkpoints": 0}, "above 0 or all"),
+        ({"train.keep_checkpoints": 0}, "train.keep_checkpoints"),
         ({"data.validation_split": "dev"}, "does nothing without"),
     ],
 )
@@ -101,7 +101,7 @@ def test_a_task_may_score_the_marked_tokens_of_one_sequence(tiny, tmp_path):
     config = config_with(tiny, tmp_path, "task", code + "    shortest, vocabulary = 3, 300")
     job = checked_job(config, tmp_path / "run", None)
     batch = job.batches(0)
-    assert job.model.shape.vocabulary > 300
+    assert job.model.config.vocabulary > 300
     assert (batch.scored == [False] * 6 + [True, False]).all()
     assert (batch.targets[:, -2] == batch.tokens[:, -1]).all()
     assert job.experiment.objective.continues

@@ -12,12 +12,17 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 import posemb
+from posemb.attention.dispatch import can_tile, self_attention
 from posemb.attention.layout import lay_out
 from posemb.attention.masks import Mask
-from posemb.attention.paths import can_tile, self_attention
-from posemb.config import lookup
 from posemb.config.catalogue import GROUPS, ROPE, WRAPPER, catalogue
-from posemb.config.options import checked_options, construct
+from posemb.config.method_options import (
+    checked_options,
+    construct,
+    declared_options,
+    find_method,
+    wraps,
+)
 from posemb.models.parameters import parameters, rebuilder
 
 DIMS = posemb.Dims(128, 4, 4, 32, layers=4, causal=True, train_length=64, scale=32**-0.5)
@@ -84,7 +89,7 @@ SCENES = {
 
 
 def built(name, options):
-    cls = lookup.find_method(name).factory
+    cls = find_method(name).factory
     return construct(cls, DIMS, nnx.Rngs(0), checked_options(name, cls, options))
 
 
@@ -163,9 +168,9 @@ def option(name, parameter):
 
 def section(entry):
     name = entry["name"]
-    cls = lookup.find_method(name).factory
-    options = [option(*item) for item in lookup.options(cls).items()]
-    options += ["`inner_options.*`"] * lookup.wraps(cls)
+    cls = find_method(name).factory
+    options = [option(*item) for item in declared_options(cls).items()]
+    options += ["`inner_options.*`"] * wraps(cls)
     return f"""
 ### {name}
 

@@ -20,9 +20,9 @@ from flax import nnx
 
 import posemb
 from posemb.attention import device
-from posemb.attention.walk import toeplitz
+from posemb.attention.tile_schedule import toeplitz
 from posemb.benchmark.timing import median_seconds
-from posemb.config.lookup import find_method
+from posemb.config.method_options import find_method
 
 HEADS, WIDTH = 8, 64
 FORMS = ("lookup", "sliding")

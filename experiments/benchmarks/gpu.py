@@ -27,7 +27,7 @@ from posemb.attention.probe import TOLERANCE, relative_error
 from posemb.benchmark import suite
 from posemb.benchmark.attention import Layer
 from posemb.benchmark.timing import median_seconds
-from posemb.config.files import read_config
+from posemb.config.load import read_config
 from posemb.methods.alibi import slopes
 
 METHODS = ("nope", "alibi", "kerple", "relative", "fox")

@@ -8,11 +8,11 @@ import time
 
 import jax
 
-from posemb import mesh
-from posemb.config.experiment import resolve
+from posemb.config.resolve import resolve
 from posemb.data.batches import TrainingBatches
 from posemb.models.parameters import parameters
 from posemb.runs.corpus import prepare_corpus
+from posemb.system import mesh
 from posemb.training.parallel import stepper
 from posemb.training.prefetch import Prefetcher
 

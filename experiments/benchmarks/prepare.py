@@ -16,7 +16,7 @@ from pathlib import Path
 
 import common
 
-from posemb.text import read_text
+from posemb.system.text import read_text
 
 MEGABYTE = 10**6
 TIMED_STEPS = 30
@@ -50,7 +50,7 @@ def input_share(config: dict[str, str]) -> float:
     """The time to make batches over the time to train on them: the wait with no prefetching."""
     import jax
 
-    from posemb.config.experiment import resolve
+    from posemb.config.resolve import resolve
     from posemb.data.batches import TrainingBatches
     from posemb.models.parameters import parameters, rebuilder
     from posemb.runs.corpus import prepare_corpus

@@ -16,11 +16,11 @@ import common
 import jax
 
 from posemb.attention import probe
-from posemb.attention.case import Case
-from posemb.attention.kernels import pallas
-from posemb.attention.kernels.triton import Blocks
+from posemb.attention.backends import pallas
+from posemb.attention.backends._triton import Blocks
 from posemb.attention.masks import Mask
 from posemb.attention.operands import Operands
+from posemb.attention.spec import Spec
 from posemb.benchmark.timing import median_seconds
 
 SIZES = ((64, 32, 4), (64, 64, 4), (128, 32, 8), (128, 64, 4), (128, 64, 8), (128, 128, 8))
@@ -81,7 +81,7 @@ def main() -> None:
     )
     shapes = ((heads, arguments.width),) * 3
     x = probe.sample(
-        Case(Mask(True), frozenset(TERMS[arguments.term]), length, length, shapes, "bfloat16")
+        Spec(Mask(True), frozenset(TERMS[arguments.term]), length, length, shapes, "bfloat16")
     )
     save, rows = common.show if arguments.rehearse else common.save, []
     for program in GRADIENTS:

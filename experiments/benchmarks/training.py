@@ -16,7 +16,7 @@ from x_transformers import Decoder, TransformerWrapper
 
 from posemb.benchmark import work
 from posemb.benchmark.timing import matmul_rate, median_seconds
-from posemb.config.experiment import resolve
+from posemb.config.resolve import resolve
 
 WIDTH, LAYERS, HEADS, VOCABULARY = 256, 4, 4, 256
 PEER_OPTIONS = {

@@ -13,13 +13,13 @@ from pathlib import Path
 import standings
 
 import posemb
-from posemb import console, storage
-from posemb.config.files import read_config
+from posemb.config.load import read_config
 from posemb.data.cache import fingerprint
 from posemb.errors import require
 from posemb.experiment.evaluate import check_evaluation
 from posemb.runs.folder import RunFolder
 from posemb.runs.loading import open_model
+from posemb.system import console, storage
 
 METHOD, FACTOR = "model.position_embedding_type", "model.position_options.factor"
 GROUP_SIZE = "model.position_options.group_size"
@@ -90,7 +90,7 @@ def scored(model, folder, settings, request):
 
 def main(words=None):
     asked = parse(words)
-    trained = open_model(asked.model).asked.objective.length
+    trained = open_model(asked.model).experiment.objective.length
     lengths = tuple(trained << n for n in range(asked.longest.bit_length()))
     chosen = {standings.UNCHANGED: {}} | {n: extensions(asked.longest)[n] for n in asked.extensions}
     for file in asked.add:

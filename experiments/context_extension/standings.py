@@ -8,11 +8,11 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
-from posemb import storage
 from posemb.intervals import Sample, difference, estimate
 from posemb.report.metrics import LOSS
 from posemb.report.plots import canvas
 from posemb.runs.results import DOCUMENTS, EVALUATOR_METRICS, RESULTS
+from posemb.system import storage
 
 UNCHANGED, WINDOW = "unchanged", "streaming"  # which every other is paired with
 TABLE, PAGE, PICTURE = "leaderboard.csv", "leaderboard.md", "leaderboard.png"

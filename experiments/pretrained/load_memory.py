@@ -16,7 +16,7 @@ from unittest import mock
 
 import jax
 
-from posemb.experiment.request import request
+from posemb.experiment.request import Request
 from posemb.runs.loading import open_model
 
 MIB = 2**20
@@ -40,7 +40,7 @@ def main() -> None:
     dtype = {"model.dtype": arguments.dtype}
     if arguments.training:
         config = {"train.init_from": arguments.model, "train.fsdp": True}
-        asked = request(config, dtype, None)
+        asked = Request.of(config, dtype, None)
         experiment = asked.experiment.with_tokenizer(asked.tokenizer)
     else:
         opened = open_model(arguments.model, dtype)

@@ -11,7 +11,6 @@ from drawings import both_axes, curves_alone, exact_matches, headline
 from flip_flop import beside_the_paper
 from sweeps import RANKINGS, TASKS
 
-from posemb import storage
 from posemb.report import markup, records
 from posemb.report.curves import panels
 from posemb.report.findings import findings_of
@@ -25,6 +24,7 @@ from posemb.runs.results import DISTANCES, RESULTS
 from posemb.sweeps.run import stored_sweep
 from posemb.sweeps.spec import parse
 from posemb.sweeps.tasks import Board
+from posemb.system import storage
 
 HERE = Path(__file__).parent
 SINGLE = (*RANKINGS, "replication", "causes", "axial", "encoder_decoder", "hard_alibi", "flip_flop")

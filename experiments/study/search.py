@@ -11,11 +11,11 @@ Some of the models on books start from the study's `code` and `others` parts, so
 import sys
 from pathlib import Path
 
-from posemb import storage
 from posemb.report import markup
 from posemb.report.findings import findings_of
 from posemb.report.tables import Number, Table, score, signed
 from posemb.report.write import find_runs
+from posemb.system import storage
 
 METHOD, OPTION = "model.position_embedding_type", "model.position_options."
 RATE = "train.learning_rate"

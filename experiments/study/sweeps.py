@@ -5,7 +5,7 @@
 
 from pathlib import Path
 
-from posemb.config.files import read_config
+from posemb.config.load import read_config
 
 METHOD, OPTION, RATE = (
     "model.position_embedding_type",

@@ -12,11 +12,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
+from posemb.attention.dispatch import encoded_sides
+from posemb.attention.hooks import KeySide, one_strip
 from posemb.attention.layout import Layout
 from posemb.attention.masks import Mask
-from posemb.attention.paths import encoded_sides
 from posemb.attention.softmax import PLAIN, Softmax
-from posemb.attention.strips import KeySide, one_strip
 from posemb.position import (
     Hidden,
     Keys,

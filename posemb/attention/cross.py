@@ -2,17 +2,16 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from posemb.attention.hooks import KeySide, take
 from posemb.attention.masks import Visible
-from posemb.attention.strips import KeySide, take
+from posemb.config.schema import Alignment
 from posemb.errors import require
 from posemb.position import At, Position
-
-Alignment = Literal["after_source", "aligned"]
 
 
 def require_crossable(method: Position) -> None:

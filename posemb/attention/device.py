@@ -10,8 +10,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from posemb import mesh
-from posemb.attention.walk import Tiling
+from posemb.attention.tile_schedule import Tiling
+from posemb.system import mesh
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,8 +8,8 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Int, PRNGKeyArray
 
+from posemb.attention.hooks import take
 from posemb.attention.masks import Documents, Mask, Visible, find_documents, visible_within
-from posemb.attention.strips import take
 from posemb.errors import require
 from posemb.position import At, PerToken, Position
 

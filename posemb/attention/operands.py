@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from posemb.attention.hooks import KeySide, QuerySide, as_strip, checked_bias
 from posemb.attention.masks import Mask, Visible
 from posemb.attention.softmax import LOWEST, PLAIN, Softmax, share_of_keys, soft_capped
-from posemb.attention.strips import KeySide, QuerySide, as_strip, checked_bias
 from posemb.errors import require
 from posemb.position import (
     Channels,
@@ -18,6 +18,7 @@ from posemb.position import (
     PerToken,
     Position,
     Queries,
+    Reflections,
     Values,
     per_query_head,
 )
@@ -30,7 +31,7 @@ GATE_STEP = 16
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Operands:
-    """The logit is scale x q.k, soft-capped if asked, plus any of the last four fields."""
+    """The logit is scale x q.k, soft-capped if asked, with any of the fields from `table` on."""
 
     q: Queries
     k: Keys
@@ -44,6 +45,7 @@ class Operands:
     log_gates: LogGates | None = None  # a pair gets those after its key, up to its query's own
     factors: tuple[Channels, Channels] | None = None  # a pair gets their inner product
     pair_bias: Float[Array, "1 heads queries keys"] | None = None
+    reflections: Reflections | None = None  # q passes through those after the key, up to its own
 
 
 def with_terms(
@@ -67,6 +69,8 @@ def with_terms(
     if "score_as_gates" in hooks:
         gates = method.score_as_gates(keys.extras, at)
         x = dataclasses.replace(x, log_gates=shaped("score_as_gates", gates, batch, length, heads))
+    if "score_as_reflections" in hooks:
+        x = dataclasses.replace(x, reflections=method.score_as_reflections(keys.extras, at))
     if "bias_as_slopes" in hooks:
         slopes = shaped("bias_as_slopes", method.bias_as_slopes(at.layer), heads)
         gates = jnp.zeros((batch, length, heads)) if x.log_gates is None else x.log_gates

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -10,13 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from posemb.attention.case import SUMMED, Case
 from posemb.attention.masks import find_documents, visible_across, visible_within
 from posemb.attention.operands import Operands, dense_reference
 from posemb.attention.softmax import Softmax
+from posemb.attention.spec import SUMMED, Kernel, Spec
 from posemb.position import Outputs
-
-Kernel = Callable[[Operands], Outputs]
 
 # Large enough for a kernel's real tile sizes, and for both unmasked and partly masked tiles.
 LENGTH, WINDOW, BLOCK = 500, 300, 150
@@ -24,21 +21,21 @@ LENGTH, WINDOW, BLOCK = 500, 300, 150
 TOLERANCE = 0.03
 
 
-def probe(kernel: Kernel, case: Case, forms: frozenset[str], precision: str | None) -> str | None:
-    """Runs the kernel on a small input like this case. Returns what went wrong, or None."""
-    window, block = case.mask.window, case.mask.block
+def probe(kernel: Kernel, spec: Spec, forms: frozenset[str], precision: str | None) -> str | None:
+    """Runs the kernel on a small input like this layer's. Returns what went wrong, or None."""
+    window, block = spec.mask.window, spec.mask.block
     window, block = window and min(window, WINDOW), block and min(block, BLOCK)
-    mask, keys = dataclasses.replace(case.mask, window=window, block=block), min(case.keys, LENGTH)
-    queries = min(case.queries, WINDOW) if case.cross else keys
-    small = dataclasses.replace(case, mask=mask, hooks=forms, queries=queries, keys=keys)
+    mask, keys = dataclasses.replace(spec.mask, window=window, block=block), min(spec.keys, LENGTH)
+    queries = min(spec.queries, WINDOW) if spec.cross else keys
+    small = dataclasses.replace(spec, mask=mask, hooks=forms, queries=queries, keys=keys)
     # A sum of gates loses precision as it grows, so the probe's starts near the real one's end.
     gated = forms & SUMMED
-    start = 1 << case.keys.bit_length() if gated else 0
+    start = 1 << spec.keys.bit_length() if gated else 0
     return _in_another_thread(kernel, small, start, precision)
 
 
 @functools.cache
-def _in_another_thread(kernel: Kernel, case: Case, start: int, precision: str | None) -> str | None:
+def _in_another_thread(kernel: Kernel, spec: Spec, start: int, precision: str | None) -> str | None:
     """Compares in a new thread, which escapes any jit trace so that the probe really runs."""
 
     def as_in_a_model(x: Operands) -> Outputs:
@@ -46,7 +43,7 @@ def _in_another_thread(kernel: Kernel, case: Case, start: int, precision: str | 
             return kernel(x)
 
     def compare() -> str | None:
-        errors = relative_errors(as_in_a_model, dense_reference, sample(case, start))
+        errors = relative_errors(as_in_a_model, dense_reference, sample(spec, start))
         wrong = next((name for name, error in errors.items() if not error <= TOLERANCE), None)
         return wrong and f"its {wrong} differs from the reference by {errors[wrong]:.0%}"
 
@@ -57,10 +54,10 @@ def _in_another_thread(kernel: Kernel, case: Case, start: int, precision: str | 
             return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
-def sample(case: Case, start: int = 0) -> Operands:
-    """Makes two rows of random operands, with a term for each of the case's hooks."""
-    random, queries, keys = np.random.default_rng(0), case.queries, case.keys
-    (heads, width), key_heads, value_heads = case.heads
+def sample(spec: Spec, start: int = 0) -> Operands:
+    """Makes two rows of random operands, with a term for each of the layer's hooks."""
+    random, queries, keys = np.random.default_rng(0), spec.queries, spec.keys
+    (heads, width), key_heads, value_heads = spec.heads
 
     def normal(*shape: int, dtype: str = "float32") -> jax.Array:
         return jnp.asarray(random.normal(size=shape), dtype)
@@ -68,31 +65,31 @@ def sample(case: Case, start: int = 0) -> Operands:
     def documents(length: int) -> Any:
         place = np.arange(length) / length
         ids = np.stack([(1 + (place > 0.4)) * (place < 0.95), place >= 0.1])
-        return find_documents(jnp.asarray(ids) if case.segmented else None, length)
+        return find_documents(jnp.asarray(ids) if spec.segmented else None, length)
 
     own = documents(queries)
-    prefix = jnp.full((1, 1), keys // 4) if case.prefix else None
+    prefix = jnp.full((1, 1), keys // 4) if spec.prefix else None
     terms: dict[str, Any] = {}
-    if "bias" in case.hooks:
+    if "bias" in spec.hooks:
         terms["table"] = normal(heads, queries + keys - 1)
-    if case.hooks & SUMMED:
+    if spec.hooks & SUMMED:
         terms["log_gates"] = jax.nn.log_sigmoid(normal(2, keys, heads) + 2).at[:, 0].add(-start)
-    if "bias_as_product" in case.hooks:
+    if "bias_as_product" in spec.hooks:
         terms["factors"] = normal(2, keys, heads, 8) / 2, normal(2, keys, heads, 8) / 2
-    if "score_as_bias" in case.hooks:
+    if "score_as_bias" in spec.hooks:
         terms["pair_bias"] = normal(1, heads, queries, keys)
-    if case.learned_sinks:  # large, so that they matter beside hundreds of keys
+    if spec.learned_sinks:  # large, so that they matter beside hundreds of keys
         terms["softmax"] = Softmax(sink=jnp.broadcast_to(normal(heads) + 4, (1, queries, heads)))
     return Operands(
-        normal(2, queries, heads, width, dtype=case.dtype),
-        normal(2, keys, *key_heads, dtype=case.dtype),
-        normal(2, keys, *value_heads, dtype=case.dtype),
+        normal(2, queries, heads, width, dtype=spec.dtype),
+        normal(2, keys, *key_heads, dtype=spec.dtype),
+        normal(2, keys, *value_heads, dtype=spec.dtype),
         visible_across(own, documents(keys))
-        if case.cross
-        else visible_within(own, case.mask, prefix),
-        case.mask,
+        if spec.cross
+        else visible_within(own, spec.mask, prefix),
+        spec.mask,
         1.5 * width**-0.5,  # unusual, so that a kernel which ignores it is caught
-        own.segment if case.segmented else None,
+        own.segment if spec.segmented else None,
         **terms,
     )
 

@@ -1,7 +1,6 @@
 """Position methods inside a model of the user's own."""
 
 import dataclasses
-import typing
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +8,11 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
 from posemb.attention.cache import LayerCache, by_index, cached_attention, start_cache
-from posemb.attention.case import Backend
 from posemb.attention.device import true_precision
+from posemb.attention.dispatch import attend_sides, encoded_sides, self_attention
 from posemb.attention.layout import Layout, lay_out
 from posemb.attention.masks import Mask
-from posemb.attention.paths import attend_sides, encoded_sides, self_attention
+from posemb.config.schema import BACKENDS
 from posemb.errors import require, require_choice, require_positive
 from posemb.position import Hidden, Keys, Outputs, Position, Project, Queries, Values
 
@@ -84,7 +83,7 @@ def attend(
     positions: ArrayLike | None = None,
     mask: Mask | None = None,
     key: PRNGKeyArray | None = None,
-    backend: Backend = "auto",
+    backend: str = "auto",
 ) -> Outputs:
     """Runs one layer's self-attention with a position method, in a model of your own.
 
@@ -135,7 +134,7 @@ def decode(
     segments: ArrayLike | None = None,
     project: Project | None = None,
     mask: Mask | None = None,
-    backend: Backend = "auto",
+    backend: str = "auto",
 ) -> tuple[Outputs, Cache]:
     """Runs one layer's causal self-attention for new tokens, and adds them to a cache.
 
@@ -234,9 +233,9 @@ def _mask(method: Position, mask: Mask | None) -> Mask:
 
 
 def _checked(
-    method: Position, q: Queries, k: Keys, v: Values, layer: int, backend: Backend
+    method: Position, q: Queries, k: Keys, v: Values, layer: int, backend: str
 ) -> tuple[Queries, Keys, Values]:
-    require_choice("backend", backend, typing.get_args(Backend))
+    require_choice("backend", backend, BACKENDS)
     dims, tokens = method.dims, q.shape[:2]
     shapes = (q.shape, k.shape, v.shape[:-1])
     expected = (

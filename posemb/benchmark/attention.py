@@ -11,11 +11,11 @@ import numpy as np
 from flax import nnx
 
 from posemb.attention import backends, device
-from posemb.attention.case import Case
+from posemb.attention.dispatch import Choice, cross_attention, self_attention
 from posemb.attention.layout import lay_out
 from posemb.attention.masks import Mask, find_documents, visible_across
-from posemb.attention.paths import Choice, cross_attention, self_attention
-from posemb.config.lookup import find_method
+from posemb.attention.spec import Spec
+from posemb.config.method_options import find_method
 from posemb.models.parameters import parameters, rebuilder
 from posemb.position import Dims, Outputs, Position
 
@@ -42,11 +42,11 @@ class Layer:
         return find_method(self.name).factory(dims, nnx.Rngs(0))
 
     @functools.cached_property
-    def case(self) -> Case:
+    def spec(self) -> Spec:
         hooks = self.method.hooks(0) | self.method.kernel_forms(0)
         lengths, cross = (self.length, self.source_length or self.length), self.source_length > 0
         heads = tuple(x.shape[2:] for x in jax.eval_shape(self._encoded))
-        return Case(self.mask, hooks, *lengths, heads, self.dtype, self.packed, cross=cross)
+        return Spec(self.mask, hooks, *lengths, heads, self.dtype, self.packed, cross=cross)
 
     def _encoded(self) -> tuple[jax.Array, ...]:
         """Returns q, k and v after `encode`, which may widen q and k."""
@@ -55,10 +55,10 @@ class Layer:
         return *self.method.encode(q, k, q.reshape(1, 1, -1), at)[:2], k
 
     def serves(self, backend: str) -> bool:
-        return not (backends.unsupported(backend) or self.case.refusal(backend, device.platform()))
+        return not backends.refusal(backend, self.spec)
 
     def describe(self) -> str:
-        kind = f"{self.case.kind} packed" if self.packed else self.case.kind
+        kind = f"{self.spec.kind} packed" if self.packed else self.spec.kind
         words = f"{self.name} {kind}, {self.length} tokens"
         return f"{words}, {self.heads}/{self.kv_heads} heads of {self.width}, {self.dtype}"
 

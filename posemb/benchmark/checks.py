@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from posemb import hosts, mesh
 from posemb.attention import backends, device
 from posemb.attention.masks import Mask
 from posemb.attention.probe import TOLERANCE, relative_error
@@ -20,9 +19,10 @@ from posemb.benchmark.attention import Layer
 from posemb.benchmark.timing import median_seconds
 from posemb.experiment.train import train
 from posemb.runs.metrics import Metrics
-from posemb.runs.provenance import environment, read_provenance
+from posemb.runs.provenance import Provenance, environment
 from posemb.runs.results import Row
-from posemb.storage import locate
+from posemb.system import hosts, mesh
+from posemb.system.storage import locate
 
 FLOAT32_TOLERANCE = 1e-4
 LONGEST_TIMED_DENSE = 2048
@@ -121,7 +121,7 @@ def training(architecture: str) -> list[Row]:
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()) as said:
         results = train(config, folder)
         first, *_, last = (line["loss"] for line in Metrics(locate(folder)).read())
-        used = read_provenance(locate(folder))["launches"][0]["attention"]
+        used = Provenance.read(locate(folder)).launches[0]["attention"]
     faults = [f"{row['protocol']} is {row['status']}" for row in results if row["status"] != "ok"]
     if not last < first:
         faults.append("the loss did not fall")

@@ -5,20 +5,21 @@ from typing import Any
 
 import jax
 
-from posemb import console, mesh
 from posemb.benchmark import work
 from posemb.benchmark.timing import check_repeats, matmul_rate, median_seconds
-from posemb.config import keys, references, stacks
-from posemb.config.experiment import Experiment, resolve
-from posemb.config.limits import LONGEST, require_at_most
+from posemb.config import references
+from posemb.config.declaring import Flat
+from posemb.config.resolve import Experiment, resolve
+from posemb.config.schema import LONGEST, METHOD, is_method_key, method_key
 from posemb.config.values import fit
-from posemb.errors import OutOfMemoryError, UsageError, needing_memory, require
+from posemb.errors import OutOfMemoryError, UsageError, needing_memory, require, require_at_most
+from posemb.runs.overrides import BENCHMARK, check_overrides
 from posemb.runs.results import Row
+from posemb.system import console, mesh
 from posemb.training.memory import check_sizes
 
 METHODS = ("rope", "alibi", "kerple", "relative")
 WORKS = {"train": work.training, "eval": work.evaluation}
-SPEED_KEYS = ("model.", "train.length", "train.batch_size", "train.micro_batches")
 
 
 def bench(
@@ -43,14 +44,13 @@ def bench(
 
 
 def _points(
-    config: keys.Flat, changes: keys.Flat, methods: str | None, lengths: str | None
+    config: Flat, changes: Flat, methods: str | None, lengths: str | None
 ) -> list[list[Experiment]]:
     """Returns one experiment per length and method, so that all are checked before any is run."""
-    for key in changes:
-        require(key.startswith(SPEED_KEYS), f"{key} has no effect on the benchmark. Remove it.")
+    check_overrides(changes, BENCHMARK)
     require(
-        methods is None or keys.METHOD not in changes,
-        f"Give either --methods or {keys.METHOD}, not both.",
+        methods is None or METHOD not in changes,
+        f"Give either --methods or {METHOD}, not both.",
     )
     base = resolve(config, changes).settings
     require(not base.train.init_from, "The benchmark uses fresh weights. Unset train.init_from.")
@@ -61,7 +61,7 @@ def _points(
     names: tuple[str, ...] = METHODS
     if methods is not None:
         names = fit("--methods", methods, tuple[str, ...])
-    elif any(stacks.is_method_key(key) for key in config | changes):
+    elif any(is_method_key(key) for key in config | changes):
         names = (base.model.position_embedding_type,)
     sizes = tuple(base.train.length * n for n in (1, 4, 16))
     if lengths is not None:
@@ -73,8 +73,8 @@ def _points(
         parts = base.train.micro_batches
         rows = max(base.train.batch_size * base.train.length // (length * parts), 1) * parts
         sized = {
-            keys.METHOD: method,
-            stacks.type_key("decoder"): None,
+            METHOD: method,
+            method_key("decoder"): None,
             "train.length": length,
             "train.batch_size": rows,
         }

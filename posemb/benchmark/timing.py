@@ -10,8 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from posemb.attention import device
-from posemb.config.limits import require_at_most
-from posemb.errors import require_positive
+from posemb.errors import require_at_most, require_positive
 
 Name = TypeVar("Name")
 MOST_REPEATS = 10**7

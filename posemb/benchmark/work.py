@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from posemb import mesh
 from posemb.attention import backends
-from posemb.config.experiment import Experiment
+from posemb.config.resolve import Experiment
 from posemb.data.examples import Batch
 from posemb.evaluation.scoring import Scorer
 from posemb.models.parameters import parameters
+from posemb.system import mesh
 from posemb.training.memory import planned_bytes
 from posemb.training.parallel import stepper
 from posemb.training.prefetch import Prefetcher
@@ -31,7 +31,7 @@ class Work:
 
 def _batch(experiment: Experiment, step: int) -> Batch:
     train = experiment.settings.train
-    size, vocabulary = (train.batch_size, train.length + 1), experiment.shape.vocabulary
+    size, vocabulary = (train.batch_size, train.length + 1), experiment.model_config.vocabulary
     ids = np.random.default_rng(step).integers(vocabulary, size=size, dtype=np.int32)
     return Batch(ids[:, :-1], ids[:, 1:], np.ones_like(ids[:, 1:], bool))
 
@@ -58,7 +58,7 @@ def training(experiment: Experiment) -> Work:
         return stats
 
     tokens = batches.tokens.size
-    flops = 3 * tokens * model.shape.flops_per_token(settings.train.length)
+    flops = 3 * tokens * model.config.flops_per_token(settings.train.length)
     return Work(call, tokens, flops, seconds, planned_bytes(compiled), used)
 
 
@@ -69,6 +69,6 @@ def evaluation(experiment: Experiment) -> Work:
     program = Scorer(model, None, experiment.settings.train.fsdp).score
     compiled, seconds, used = _timed(lambda: program.lower(values, batch).compile())
     tokens = batch.tokens.size
-    flops = tokens * model.shape.flops_per_token(experiment.settings.train.length)
+    flops = tokens * model.config.flops_per_token(experiment.settings.train.length)
     call = functools.partial(compiled, values, batch)
     return Work(call, tokens, flops, seconds, planned_bytes(compiled), used)

@@ -13,10 +13,10 @@ import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from posemb import cuda
 from posemb.cli import commands
-from posemb.console import COMMAND
 from posemb.errors import RunError, Stopped, UsageError, needing_memory, require
+from posemb.system import cuda
+from posemb.system.console import COMMAND
 
 OVERRIDE, NEGATED, FLAG_FILE = "--config.", "--noconfig.", "--flagfile"
 OVERRIDE_HELP = (
@@ -129,6 +129,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             not overrides or arguments.module.TAKES_OVERRIDES,
             f"`posemb {arguments.command}` has no config. Remove the {OVERRIDE}* arguments.",
         )
+        if overrides:
+            from posemb.config.load import require_known
+
+            require_known(overrides)
         if arguments.command != "report":  # a report opens no device
             cuda.check_plugins()
         # Slurm's settings may hold a password, and a report that shows the command may be shared.

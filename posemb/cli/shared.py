@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from posemb import hosts
 from posemb.errors import require
+from posemb.system import hosts
 
 if TYPE_CHECKING:
     from posemb.report.findings import Findings
@@ -102,27 +102,36 @@ def join_hosts(arguments: Namespace) -> None:
 
 
 def config_of(arguments: Namespace, overrides: Overrides) -> dict[str, Any]:
-    from posemb.config.files import read_config
-    from posemb.runs import compat, trust
+    """Call it before importing JAX, so that a mistyped key is refused at once."""
+    from posemb.config.declaring import under
+    from posemb.config.load import read_config, require_known
+    from posemb.config.schema import Wandb
+    from posemb.runs import compat
 
     config = {} if arguments.config is None else read_config(arguments.config)
     if compat.VERSION_KEY in config:  # a run's config.json
-        return trust.as_config(compat.config(config, arguments.config), overrides)
+        from posemb.runs import trust
+        from posemb.tracking import client
+
+        config = trust.as_config(compat.config(config, arguments.config), overrides)
+        config |= client.destination(overrides, Wandb.of(under(config, client.PREFIX)))
+    require_known(config)
     return config
 
 
 def changes_of(arguments: Namespace, overrides: Overrides) -> dict[str, Any]:
     """Merges --config and the overrides into changes for a model that already has a config."""
+    config = config_of(arguments, overrides)
     from posemb.config.references import layers
 
-    config, changes = layers(config_of(arguments, overrides), overrides)
+    config, changes = layers(config, overrides)
     return config | changes
 
 
 def show(rows: list[dict[str, Any]], folder: str | Path) -> None:
     from posemb.report.terminal import print_results, with_unchanged
     from posemb.runs.results import EVALUATOR_METRICS, RESULTS
-    from posemb.storage import locate
+    from posemb.system.storage import locate
 
     path = locate(folder)
     print_results(with_unchanged(rows, RESULTS.read(path)), EVALUATOR_METRICS.read(path))

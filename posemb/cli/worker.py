@@ -23,12 +23,11 @@ def work() -> None:
         signal.signal(warning, signal.SIG_IGN)
     board = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_stop_with_parent, daemon=True).start()
-    from posemb.sweeps import run, shared_lines
+    from posemb.sweeps import run
     from posemb.sweeps.work import Worker
 
     keep_compiled_programs()
-    with shared_lines.in_worker():
-        Worker(board).do(task := board.tasks[-1])
+    Worker(board, launched=True).do(task := board.tasks[-1])
     if board.sweep.executor == "slurm":  # as the sweep is now: it may have grown since submission
         board = run.board_of(run.stored_sweep(board.root), board.root)
         if findings := run.report_if_last(board, task):

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from posemb import console, mesh
 from posemb.errors import require
 from posemb.evaluation.prompting import Prompting
 from posemb.models.generation import stream
 from posemb.models.sampling import Sampling
 from posemb.runs.loading import LoadedModel
+from posemb.system import console, mesh
 
 UNFINISHED = "\ufffd"  # what half of a character decodes as
 
@@ -23,7 +23,7 @@ def write(
     special_tokens: bool | None = None,
 ) -> Iterator[str]:
     """The new text, in pieces as it is made."""
-    objective, tokenizer = found.asked.as_evaluated, found.tokenizer
+    objective, tokenizer = found.experiment.as_evaluated, found.tokenizer
     require(
         objective.architecture != "encoder", "An encoder cannot generate. Choose another model."
     )

@@ -4,7 +4,7 @@ import inspect
 from typing import Any
 
 from posemb import methods
-from posemb.config import lookup
+from posemb.config.method_options import declared_options, find_method, wraps
 from posemb.methods._rotary import Rotary
 from posemb.position import Position
 
@@ -22,7 +22,7 @@ def catalogue() -> list[dict[str, Any]]:
 
 
 def _entry(name: str) -> dict[str, Any]:
-    cls = lookup.find_method(name).factory
+    cls = find_method(name).factory
     summary, paper, *details = (inspect.getdoc(getattr(methods, name)) or "").split("\n\n")
     text, _, checked = "\n\n".join(details).partition("Checked against: ")
     return {
@@ -32,13 +32,13 @@ def _entry(name: str) -> dict[str, Any]:
         "paper": paper.removeprefix("Paper: "),
         "details": text.strip(),
         "checked_against": checked.replace("\n", " "),
-        "options": {option: p.default for option, p in lookup.options(cls).items()},
+        "options": {option: p.default for option, p in declared_options(cls).items()},
         "masks": ["causal", "bidirectional"] if cls.bidirectional else ["causal"],
     }
 
 
 def _group(cls: type[Position]) -> str:
-    if lookup.wraps(cls):
+    if wraps(cls):
         return WRAPPER
     if issubclass(cls, Rotary):
         return ROPE

@@ -3,11 +3,12 @@
 import math
 
 from posemb import methods
-from posemb.config import keys, lookup, stacks
-from posemb.config.keys import METHOD, OPTIONS, Flat
-from posemb.config.schema import Settings
+from posemb.config.declaring import Flat, under
+from posemb.config.load import checked, flatten
+from posemb.config.method_options import declared_options, wraps
+from posemb.config.schema import METHOD, OPTIONS, Settings, is_method_key
 from posemb.config.values import fit
-from posemb.errors import require, require_choice, require_positive
+from posemb.errors import require, require_choice
 from posemb.methods._building import built_in
 
 TINY_SUFFIX = "-tiny"
@@ -76,7 +77,7 @@ NAMES = (*PRESETS, *(name + TINY_SUFFIX for name in PRESETS), *PATTERNS)
 def with_preset(name: str, given: Flat) -> Flat:
     """Returns the preset's keys overridden by `given`, which must hold only keys the user set."""
     require_choice("model.preset", name, NAMES)
-    given = keys.checked(given)
+    given = checked(given)
     if name in PATTERNS:
         return _pattern(name, given) | given
     published = PRESETS[name.removesuffix(TINY_SUFFIX)]
@@ -103,9 +104,9 @@ def expanded(base: Flat, changes: Flat) -> tuple[Flat, Flat]:
         return with_preset(name, _as_inner(given)), changes
     if not any(key.endswith("position_embedding_type") for key in changes):
         # The config's method overrides the preset's, so it inherits its options or wraps it.
-        changes = {k: v for k, v in base.items() if stacks.is_method_key(k)} | changes
-        base = {k: v for k, v in base.items() if not stacks.is_method_key(k)}
-    sizes = {k: v for k, v in changes.items() if v is not None and not stacks.is_method_key(k)}
+        changes = {k: v for k, v in base.items() if is_method_key(k)} | changes
+        base = {k: v for k, v in base.items() if not is_method_key(k)}
+    sizes = {k: v for k, v in changes.items() if v is not None and not is_method_key(k)}
     preset = with_preset(name, base | sizes)
     # `shaw` and `fope` would inherit T5's options by name, but mean something else by them.
     if preset[METHOD] == "relative" and _is_replaced("relative", changes.get(METHOD)):
@@ -117,18 +118,19 @@ def _as_inner(given: Flat) -> Flat:
     """Makes the method that the user chose the `inner` one, which serves the local layers."""
     if given.get(METHOD, "interleave") == "interleave":
         return given
-    inner = keys.flatten(keys.under(given, OPTIONS), f"{OPTIONS}inner_options.")
+    inner = flatten(under(given, OPTIONS), f"{OPTIONS}inner_options.")
     rest = {key: value for key, value in given.items() if not key.startswith((METHOD, OPTIONS))}
     return rest | inner | {f"{OPTIONS}inner": given[METHOD]}
 
 
 def _pattern(name: str, given: Flat) -> Flat:
-    flat = keys.flatten(Settings()) | given
-    period = fit("every", flat.get(OPTIONS + "every") or min(flat["model.layers"], PERIOD), int)
-    require(period <= flat["model.layers"], f"every={period} exceeds model.layers. Lower it.")
+    settings = Settings.of(given)
+    layers = settings.model.layers
+    period = fit("every", settings.model.position_options.get("every") or min(layers, PERIOD), int)
+    require(period <= layers, f"every={period} exceeds model.layers. Lower it.")
     require(period > 1, f"model.preset={name} needs model.layers of 2 or more. Raise it.")
     return {
-        "model.window": max(flat["train.length"] // 4, 1),
+        "model.window": max(settings.train.length // 4, 1),
         "model.window_layers": "L" * (period - 1) + "G",
         METHOD: "interleave",
         OPTIONS + "every": period,
@@ -139,30 +141,29 @@ def _pattern(name: str, given: Flat) -> Flat:
 def _in_proportion(published: Flat, flat: Flat) -> Flat:
     """Scales the preset's dependent sizes to the width and heads that the user chose."""
     width, heads = flat["model.width"], flat["model.heads"]
-    require_positive(**{"model.width": width, "model.heads": heads})
     hidden = published["model.feed_forward_width"] * width / published["model.width"]
-    found: Flat = {"model.feed_forward_width": math.ceil(hidden)}
+    sizes: Flat = {"model.feed_forward_width": math.ceil(hidden)}
     if "model.kv_heads" in published:
         group = published["model.heads"] // published["model.kv_heads"]
-        found["model.kv_heads"] = heads // math.gcd(heads, group)
+        sizes["model.kv_heads"] = heads // math.gcd(heads, group)
     if "model.output_scale" in published:  # it makes up for the size of tied embeddings
-        found["model.output_scale"] = width**-0.5 if flat["model.tie_embeddings"] else 1.0
-    return found
+        sizes["model.output_scale"] = width**-0.5 if flat["model.tie_embeddings"] else 1.0
+    return sizes
 
 
 def _keeps_options(published: Flat, flat: Flat) -> bool:
     """Whether a stack uses the preset's method, or one that is built on RoPE as that is."""
-    in_use = stacks.STACKS_OF[flat.get("model.architecture", "decoder")]
-    if all(flat.get(stacks.type_key(stack)) for stack in in_use):
+    model = Settings.of(flat).model
+    if not any(map(model.follows, model.choices)):
         return False
     own, chosen = published[METHOD], flat[METHOD]
     return chosen == own or (_is_rotary(own) and _is_rotary(chosen))
 
 
 def _is_rotary(spec: str) -> bool:
-    return spec in methods.__all__ and "rotary_percentage" in lookup.options(built_in(spec))
+    return spec in methods.__all__ and "rotary_percentage" in declared_options(built_in(spec))
 
 
 def _is_replaced(own: str, chosen: str | None) -> bool:
     """Whether another built-in method takes this one's place, and does not wrap it."""
-    return chosen != own and chosen in methods.__all__ and not lookup.wraps(built_in(str(chosen)))
+    return chosen != own and chosen in methods.__all__ and not wraps(built_in(str(chosen)))

@@ -6,10 +6,15 @@ from typing import Any
 
 from ml_collections import FieldReference
 
-from posemb.config import keys, presets, sections
-from posemb.config.keys import Flat
+from posemb.config import config_dict, presets
+from posemb.config.declaring import Flat
+from posemb.config.load import checked, dereferenced, flatten
+from posemb.config.schema import KEYS, SWEEP
 from posemb.config.values import fit
 from posemb.errors import require
+
+# The keys that a parent supplies whatever data its child trains on.
+INHERITED = ("model.", "train.length", "data.tokenizer", "data.start_token")
 
 
 def following(config: Any, overrides: Mapping[str, Any] | None, parent: Flat | None = None) -> Flat:
@@ -19,35 +24,39 @@ def following(config: Any, overrides: Mapping[str, Any] | None, parent: Flat | N
     which holds the keys of the model that `train.init_from` names. The overrides themselves are not
     applied to the result, and `config` is not modified.
     """
-    flat, unresolved = keys.flatten(config), keys.flatten(config, keep_references=True)
+    flat, unresolved = flatten(config), flatten(config, keep_references=True)
     if not any(isinstance(value, FieldReference) for value in unresolved.values()):
         return flat
-    changes = keys.flatten(overrides or {})
-    changes = keys.checked({k: v for k, v in changes.items() if not k.startswith(keys.SWEEP)})
-    unassigned = {k for k, v in unresolved.items() if sections.is_unassigned(k, v)} - changes.keys()
+    changes = flatten(overrides or {})
+    changes = checked({k: v for k, v in changes.items() if not k.startswith(SWEEP)})
+    unassigned = {
+        k for k, v in unresolved.items() if config_dict.is_unassigned(k, v)
+    } - changes.keys()
     supplied = _supplied(flat | changes, unassigned, parent)
     # They are copied together, so that the copies refer to each other.
     copies = copy.deepcopy(
         {k: v for k, v in unresolved.items() if isinstance(v, FieldReference | list | tuple)}
     )
     for key, value in (supplied | changes).items():
-        if isinstance(copies.get(key), FieldReference):
-            copies[key].set(fit(key, value, keys.TYPES.get(key, Any)), type_safe=False)
-    return flat | {k: keys.dereferenced(k, v) for k, v in copies.items() if k not in changes}
+        if isinstance(reference := copies.get(key), FieldReference):
+            kind = KEYS[key].kind if key in KEYS else Any
+            reference.set(fit(key, value, kind), type_safe=False)
+    return flat | {k: dereferenced(k, v) for k, v in copies.items() if k not in changes}
 
 
 def _supplied(flat: Flat, unassigned: set[str], parent: Flat | None) -> Flat:
     """The values that a parent or a preset gives to the unassigned keys."""
-    source = parent or {}
+    source: Flat = {}
     if flat.get("train.init_from"):
-        key = min(unassigned, default=None)
+        source = {key: value for key, value in (parent or {}).items() if key.startswith(INHERITED)}
+        key = min((key for key in unassigned if key.startswith(INHERITED)), default=None)
         require(
             key is None or parent is not None,
             f"The config refers to {key}, which train.init_from would supply, and this command "
             f"works out references before it opens that model. Set {key} yourself.",
         )
     elif name := flat.get("model.preset"):
-        assigned = {k: v for k, v in flat.items() if k in keys.TYPES and k not in unassigned}
+        assigned = {k: v for k, v in flat.items() if k in KEYS and k not in unassigned}
         source = presets.with_preset(name, assigned)
     return {key: source[key] for key in unassigned & source.keys()}
 
@@ -56,4 +65,4 @@ def layers(
     config: Any, overrides: Mapping[str, Any] | None, parent: Flat | None = None
 ) -> tuple[Flat, Flat]:
     """Returns the config and its overrides as two flat dicts, both checked."""
-    return keys.checked(following(config, overrides, parent)), keys.checked(overrides or {})
+    return checked(following(config, overrides, parent)), checked(overrides or {})

@@ -6,53 +6,49 @@ The answers are the resolved `data.start_token` and `data.special_tokens`. Comma
 
 import dataclasses
 
-from posemb.config.keys import Flat
-from posemb.config.schema import Settings
+from posemb.config.schema import BYTES, Settings
 from posemb.data.objectives import Objective
 from posemb.data.tokenizers.base import Tokenizer
-from posemb.data.tokenizers.loading import BYTES
 from posemb.data.tokenizers.training import TRAINED
 from posemb.errors import require
 
-START, SPECIALS, EVAL_START = "data.start_token", "data.special_tokens", "eval.start_token"
-KEYS = (START, SPECIALS)
 
-
-def with_tokens(flat: Flat) -> Flat:
+def with_tokens(settings: Settings) -> Settings:
     """Fills in what neither the user nor the model's origin has decided."""
-    is_decoder, start, specials = flat["model.architecture"] == "decoder", *map(flat.get, KEYS)
-    if start is None:
-        start = is_decoder and flat["data.objective"] == "task"
-    require(is_decoder or not start, f"{START} is for model.architecture=decoder. Unset it.")
-    require(
-        not start or flat[EVAL_START] is not False,
-        f"A model that is trained with a start token is scored with it. Unset {EVAL_START}, or "
-        f"train with {START}=false.",
+    data, is_decoder = settings.data, settings.model.architecture == "decoder"
+    start = (
+        is_decoder and data.objective == "task" if data.start_token is None else data.start_token
     )
-    if (name := flat["data.tokenizer"]) in (BYTES, *TRAINED):
-        require(not specials, f"{SPECIALS} does nothing for data.tokenizer={name}. Unset it.")
-        specials = None
-    elif specials is None:
-        specials = True
-    return flat | {START: start, SPECIALS: specials}
+    require(
+        is_decoder or not start, "data.start_token is for model.architecture=decoder. Unset it."
+    )
+    require(
+        not start or settings.eval.start_token is not False,
+        "A model that is trained with a start token is scored with it. Unset eval.start_token, or "
+        "train with data.start_token=false.",
+    )
+    is_loaded = data.tokenizer not in (BYTES, *TRAINED)
+    require(
+        is_loaded or not data.special_tokens,
+        f"data.special_tokens does nothing for data.tokenizer={data.tokenizer}. Unset it.",
+    )
+    specials = data.special_tokens is not False if is_loaded else None
+    return settings.replace(data={"start_token": start, "special_tokens": specials})
 
 
-def with_tokens_of(tokenizer: Tokenizer, architecture: str, changes: Flat) -> Flat:
-    """Adds both keys for weights trained elsewhere, of which only the tokenizer can tell."""
-    start, specials = map(changes.get, KEYS)
-    if start is None:
-        is_wanted = architecture == "decoder" and changes.get(EVAL_START) is not False
-        start = is_wanted and bool(tokenizer.start_ids)
-        require(
-            not start or tokenizer.adds_start or tokenizer.is_bound,
-            f"This tokenizer puts the ids {tokenizer.start_ids} before a text, and posemb can add "
-            "only one start token, which the model must have. Use a copy whose tokenizer.json adds "
-            "one or none.",
-        )
-    if specials is None:
-        as_published = not tokenizer.metadata.config.get("split_special_tokens")
-        specials = tokenizer.reads_specials if tokenizer.is_bound else as_published
-    return changes | {START: start, SPECIALS: specials}
+def with_tokens_of(tokenizer: Tokenizer, settings: Settings) -> Settings:
+    """Fills in both keys for weights trained elsewhere, of which only the tokenizer can tell."""
+    is_wanted = settings.model.architecture == "decoder" and settings.eval.start_token is not False
+    start = settings.data.start_token is None and is_wanted and bool(tokenizer.start_ids)
+    require(
+        not start or tokenizer.adds_start or tokenizer.is_bound,
+        f"This tokenizer puts the ids {tokenizer.start_ids} before a text, and posemb can add "
+        "only one start token, which the model must have. Use a copy whose tokenizer.json adds "
+        "one or none.",
+    )
+    as_published = not tokenizer.metadata.config.get("split_special_tokens")
+    specials = tokenizer.reads_specials if tokenizer.is_bound else as_published
+    return settings.filled(data={"start_token": start, "special_tokens": specials})
 
 
 def as_evaluated(trained: Objective, settings: Settings) -> Objective:
@@ -61,7 +57,8 @@ def as_evaluated(trained: Objective, settings: Settings) -> Objective:
         return trained
     require(
         trained.own.start is not None,
-        f"This tokenizer has no start token. Unset {START if trained.start_token else EVAL_START}.",
+        "This tokenizer has no start token. "
+        f"Unset {'data' if trained.start_token else 'eval'}.start_token.",
     )
     return dataclasses.replace(trained, start_token=True)
 

@@ -31,6 +31,10 @@ _brief.maxstring = _brief.maxother = 200
 _brief.maxlevel = 2
 
 
+def brief(value: Any) -> str:
+    return _brief.repr(value)
+
+
 class MisfitError(Exception):
     """A value does not fit its type. The message says what was expected."""
 
@@ -40,7 +44,7 @@ def fit(name: str, value: Any, kind: Any) -> Any:
     try:
         return _fit(value, kind)
     except MisfitError as error:
-        raise UsageError(f"{name} cannot be {_brief.repr(value)}. {error}") from None
+        raise UsageError(f"{name} cannot be {brief(value)}. {error}") from None
 
 
 def _parse(value: Any) -> Any:

@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from posemb import console, lock, storage
 from posemb.errors import RunError, UsageError, require
+from posemb.system import console, lock, storage
 
 VERSION = 1  # raise it whenever the same input would be prepared differently
 MANIFEST = "checksums.json"

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from posemb import console
 from posemb.data.cache import Cache, fingerprint
+from posemb.data.contamination import Trained
 from posemb.data.documents import Documents, Pairs
 from posemb.data.reading import read_source
 from posemb.data.sampler import Sampler
@@ -14,8 +14,8 @@ from posemb.data.splits import HeldOut, split_documents, split_pairs
 from posemb.data.tokenising import tokenised, tokenised_pairs
 from posemb.data.tokenizers.base import ByteTokenizer, Tokenizer
 from posemb.data.tokenizers.training import trained_tokenizer
-from posemb.data.trained import Trained
 from posemb.errors import require
+from posemb.system import console
 
 # How much text is read for each token of data.max_tokens. It is the same for every tokenizer, so
 # that they all hold out the same documents.

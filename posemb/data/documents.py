@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
-from posemb import console
 from posemb.data.cache import fingerprint
-from posemb.text import BLOCK
+from posemb.system import console
+from posemb.system.text import BLOCK
 
 Offsets = Int[np.ndarray, " count"]
 INDEX = np.dtype(

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from etils import epath
 
 from posemb.errors import UsageError, require
-from posemb.paths import WRONG_PATH, StrictPath, is_remote
+from posemb.system.paths import WRONG_PATH, StrictPath, is_remote
 
 SCHEMES = ("gs://", "s3://", "az://", "hf://")  # those of etils.epath
 # What file managers and archivers leave behind, besides names that start with a dot.

@@ -4,20 +4,16 @@ import bisect
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Literal
 
 import numpy as np
 from jaxtyping import Bool
 
+from posemb.config.schema import Architecture, ObjectiveName
 from posemb.data.examples import Example, Ids, Widths
 from posemb.data.sampler import Encoded, Sampler
 from posemb.data.tokenizers.base import ByteTokenizer, Specials
 from posemb.errors import require
 
-Architecture = Literal["decoder", "encoder_decoder", "encoder"]
-Name = Literal[
-    "causal_lm", "prefix_lm", "masked_lm", "span_corruption", "continuation", "pairs", "task"
-]
 ARCHITECTURES: dict[str, tuple[Architecture, ...]] = {
     "causal_lm": ("decoder",),
     "prefix_lm": ("decoder",),
@@ -37,7 +33,7 @@ def joined(*parts: Ids | int) -> Ids:
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    name: Name
+    name: ObjectiveName
     architecture: Architecture
     length: int
     source_length: int = 0

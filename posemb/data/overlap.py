@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, UInt
 
-from posemb import console
 from posemb.data.cache import Cache, entry_name
 from posemb.data.documents import Documents, Offsets
+from posemb.system import console
 
 MIX = np.uint64(0x9E3779B97F4A7C15)
 BLOCK = 1 << 18

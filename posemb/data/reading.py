@@ -11,7 +11,6 @@ from typing import IO
 
 import numpy as np
 
-from posemb import console
 from posemb.data import overlap
 from posemb.data.cache import Cache, entry_name
 from posemb.data.documents import INDEX, Documents, Pairs, mapped
@@ -19,7 +18,8 @@ from posemb.data.files import File
 from posemb.data.gutenberg import without_boilerplate
 from posemb.data.sources import BUILTIN, Item, Source
 from posemb.errors import require
-from posemb.text import printable
+from posemb.system import console
+from posemb.system.text import printable
 
 TEXT, ROWS, ABOUT = "text.bin", "index.bin", "about.json"
 ROW = struct.Struct("<qqQqqq")  # one row of INDEX

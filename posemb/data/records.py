@@ -13,7 +13,7 @@ from posemb.data import tables
 from posemb.data.files import File
 from posemb.data.tables import Record, Say
 from posemb.errors import UsageError, require
-from posemb.text import OnRead, format_of, lines_of, text_blocks
+from posemb.system.text import OnRead, format_of, lines_of, text_blocks
 
 TABLES = (".csv", ".tsv")
 FORMATS = (".jsonl", ".ndjson", ".json", ".parquet", *TABLES)

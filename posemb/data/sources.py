@@ -7,16 +7,16 @@ import os
 import sysconfig
 import tokenize
 from collections.abc import Iterable, Iterator
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
+from posemb.config.schema import BUILTIN, Data, Rows
 from posemb.data import records, tfds
 from posemb.data.files import File, find_files
 from posemb.data.records import Fields
 from posemb.data.tables import Say
 from posemb.errors import UsageError, require
-from posemb.text import OnRead, format_of
+from posemb.system.text import OnRead, format_of
 
-BUILTIN = "builtin"
 STDLIB = sysconfig.get_path("stdlib")
 # Installed packages, tests, and generated tables, which are not text that anyone wrote.
 NOT_BUILTIN = {
@@ -24,8 +24,6 @@ NOT_BUILTIN = {
     *("encodings", "pydoc_data"),
 }
 ROWS_LOOKED_AT = 1000
-
-Rows = Literal["auto", "documents", "lines"]
 
 
 class Item(NamedTuple):
@@ -44,6 +42,23 @@ class Source:
     split: str = "train"
     data_dir: str | None = None
     rows: Rows | None = None  # pairs have none
+
+    @classmethod
+    def of(cls, data: Data, purpose: str = "train") -> "Source":
+        """The text of `data.source`, or of `data.PURPOSE_source` if it is not for training."""
+        location, targets, split = data.source, data.target_source, data.split or "train"
+        keys: tuple[str, ...] = (data.text_key or "text",)
+        if purpose == "eval":
+            location, targets = str(data.eval_source), data.eval_target_source
+            split, keys = data.eval_split or "test", (data.eval_text_key or keys[0],)
+        elif purpose == "validation":
+            location, targets = str(data.validation_source), data.validation_target_source
+            split = data.validation_split or "validation"
+        if data.objective == "pairs":
+            keys = (data.source_key or "source", data.target_key or "target")
+        fields = records.Fields(keys, data.encoding or "utf-8")
+        data_dir = data.data_dir if location.startswith(tfds.PREFIX) else None
+        return cls(location, fields, targets, split, data_dir, data.rows)
 
     @property
     def of_pairs(self) -> bool:

@@ -2,10 +2,10 @@
 
 import dataclasses
 import itertools
-from typing import Literal
 
 import numpy as np
 
+from posemb.config.schema import Data, SplitBy
 from posemb.data.documents import Documents, Offsets, Pairs, character_start, digest_of
 from posemb.data.sampler import SPLIT_OF_HASH
 from posemb.errors import require
@@ -16,8 +16,6 @@ LONG_DOCUMENT = 1 << 13  # bytes
 # The long documents that a split gets even if too few hash to it. Intervals need five.
 FEWEST_LONG = {"test": 5, "validation": 1}
 
-SplitBy = Literal["hash", "size"]
-
 
 @dataclasses.dataclass(frozen=True)
 class HeldOut:
@@ -26,6 +24,11 @@ class HeldOut:
     test: int | None = None
     validation: int | None = None
     by: SplitBy | None = None  # pairs have none
+
+    @classmethod
+    def of(cls, data: Data) -> "HeldOut":
+        validation = 0 if data.validation_source else data.validation_documents
+        return cls(data.test_documents, validation, data.split_by)
 
     def by_range(self, documents: Documents) -> bool:
         """Whether there are too few documents to go round, so that each one is cut up instead."""

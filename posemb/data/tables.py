@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 
 from posemb.errors import UsageError, require
-from posemb.text import LONGEST_LINE, format_of
+from posemb.system.text import LONGEST_LINE, format_of
 
 PAIR_KEYS = ("source", "target")
 OPENED = re.compile(r'"[^"]*+(?:""[^"]*+)*+')

@@ -9,7 +9,7 @@ from typing import Any
 from posemb.data.files import File
 from posemb.data.records import Fields, Record
 from posemb.errors import UsageError, require
-from posemb.text import OnRead
+from posemb.system.text import OnRead
 
 PREFIX = "tfds:"
 BATCH_BYTES = 1 << 23

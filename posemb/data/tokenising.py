@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from posemb import console
 from posemb.data.cache import Cache, entry_name, fingerprint
 from posemb.data.documents import Documents, Offsets, Pairs, decoded, digest_of, mapped
 from posemb.data.tokenizers.base import ByteTokenizer, Tokenizer
 from posemb.data.tokenizers.pieces import Piece
 from posemb.errors import UsageError
+from posemb.system import console
 
 TOKENS, PLACES = "tokens.bin", "places.bin"
 HAS_SPECIALS = "has_special_tokens"  # an empty file, in an entry whose text spelled any

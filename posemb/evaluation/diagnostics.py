@@ -12,15 +12,15 @@ import numpy as np
 from jax.scipy.special import entr
 from jaxtyping import Array, Float, Int
 
-from posemb import hosts, mesh
 from posemb.attention import device
+from posemb.attention.hooks import Weighed
 from posemb.attention.layout import lay_out
-from posemb.attention.strips import Weighed
 from posemb.errors import OutOfMemoryError, needing_memory
 from posemb.evaluation.examples import Examples
 from posemb.evaluation.totals import Row
 from posemb.models.parameters import Parameters, parameters, rebuilder
 from posemb.models.transformer import Transformer
+from posemb.system import hosts, mesh
 
 MOST_QUERIES = 32
 FIELD_SHARE = 0.99  # the receptive field is the span that holds this share of the gradient
@@ -84,7 +84,7 @@ def examine(
     def log_probability(x: Array) -> Array:
         return jax.nn.log_softmax(model.logits(stack(x, layouts, last=1).states)[0, 0])[target]
 
-    with model.shape.precision():
+    with model.config.precision():
         layers = list(stack.weighed(x, layouts, queries))
         gradient = jax.grad(log_probability)(x)
     with jax.default_matmul_precision("highest"):

@@ -13,7 +13,7 @@ from posemb.data.objectives import ARCHITECTURES, Objective
 from posemb.data.tasks import Problem
 from posemb.data.tokenizers.base import Tokenizer
 from posemb.evaluation.examples import Examples, Scores, Series
-from posemb.evaluation.on_text import OnText
+from posemb.evaluation.lm_examples import OnText
 from posemb.plugins import Kind, subclass_of
 
 Metrics = Mapping[str, tuple[ArrayLike, ArrayLike]]

@@ -11,7 +11,7 @@ import numpy as np
 from posemb.data.cache import fingerprint
 from posemb.data.sampler import encoded
 from posemb.errors import require
-from posemb.evaluation import on_answers
+from posemb.evaluation import seq2seq_examples
 from posemb.evaluation.evaluator import Evaluator, Setup
 from posemb.evaluation.examples import Examples, Series, batches_of
 from posemb.evaluation.windows import FixedTargets, Nonoverlapping, say_if_short
@@ -93,7 +93,7 @@ def _own_examples(plugin: Plugin, evaluator: Evaluator, hook: str) -> Callable[[
             longest <= length,
             f"{where} have a prompt of {longest} tokens at length {length}. Shorten it.",
         )
-        return on_answers.of_problems(objective, problems)
+        return seq2seq_examples.of_problems(objective, problems)
 
     return at
 

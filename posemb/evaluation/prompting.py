@@ -109,7 +109,7 @@ class Prompting:
         groups = by_shape(model, [prompt.widths(new_tokens) for prompt in prompts])
         with progress_bar("writing", len(prompts), "prompts") as done:
             for widths, left in groups.items():
-                most = batch_rows(model.shape, sum(widths), self.memory_mib)
+                most = batch_rows(model.config, sum(widths), self.memory_mib)
                 rows = -(-len(left) // -(-len(left) // most))
                 while left:
                     batch = [prompts[number] for number in np.resize(left[:rows], rows)]

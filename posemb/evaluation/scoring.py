@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from posemb import console, hosts, mesh
 from posemb.attention import backends, device
 from posemb.data.examples import Batch
 from posemb.errors import OutOfMemoryError, needing_memory
@@ -19,6 +18,7 @@ from posemb.models.config import ModelConfig
 from posemb.models.loss import chunk_tokens
 from posemb.models.parameters import Parameters, parameters, rebuilder
 from posemb.models.transformer import Transformer
+from posemb.system import console, hosts, mesh
 
 CPU_BUDGET_MIB = 96  # larger batches fall out of the cache and run slower
 
@@ -40,16 +40,16 @@ def progress_bar(title: str, total: int, unit: str) -> Iterator[Callable[[int], 
         yield lambda count: bar.update(count, unit, count / (time.perf_counter() - began))
 
 
-def batch_rows(shape: ModelConfig, length: int, memory_mib: int | None) -> int:
+def batch_rows(model_config: ModelConfig, length: int, memory_mib: int | None) -> int:
     """How many windows fit the memory budget at once, and at least one."""
     if memory_mib is None:
         limit = mesh.accelerator_bytes()
         memory_mib = CPU_BUDGET_MIB if limit is None else limit // 4 >> 20
-    scores = 3 * shape.heads * min(length, device.budget().dense_keys)
-    hidden = (3 if shape.gated else 2) * shape.feed_forward_width
-    hidden *= shape.active_experts if shape.experts else 1
-    per_row = length * (10 * shape.width + hidden + scores)
-    logits = 3 * chunk_tokens(shape.vocabulary) * shape.vocabulary
+    scores = 3 * model_config.heads * min(length, device.budget().dense_keys)
+    hidden = (3 if model_config.gated else 2) * model_config.feed_forward_width
+    hidden *= model_config.active_experts if model_config.experts else 1
+    per_row = length * (10 * model_config.width + hidden + scores)
+    logits = 3 * chunk_tokens(model_config.vocabulary) * model_config.vocabulary
     return max(((memory_mib << 18) - logits) // per_row, 1)
 
 
@@ -62,7 +62,7 @@ class Scorer:
 
     def __init__(self, model: Transformer, memory_mib: int | None, split: bool = False) -> None:
         """`split` says that the weights are sharded over devices."""
-        rebuild, self.shape, self.memory_mib = rebuilder(model), model.shape, memory_mib
+        rebuild, self.config, self.memory_mib = rebuilder(model), model.config, memory_mib
         specs = mesh.weight_specs(parameters(model), split)
         self._attention: dict[object, str] = {}  # noted once for each shape, as it is traced
 
@@ -97,7 +97,7 @@ class Scorer:
     def rows_to_try(self, examples: Examples) -> Iterator[int]:
         """Yields batch sizes per device: the most that the budget allows, then halves of it."""
         each = -(-len(examples) // mesh.mesh().size)
-        rows = min(batch_rows(self.shape, sum(examples.widths), self.memory_mib), each)
+        rows = min(batch_rows(self.config, sum(examples.widths), self.memory_mib), each)
         while rows:
             batches = -(-each // rows)
             yield -(-each // batches)

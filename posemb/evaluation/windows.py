@@ -5,10 +5,10 @@ import hashlib
 
 import numpy as np
 
-from posemb import console
 from posemb.data.documents import Documents, Offsets
 from posemb.data.examples import Batch, Widths
 from posemb.errors import require
+from posemb.system import console
 
 WINDOWS_PER_SPAN = 4
 

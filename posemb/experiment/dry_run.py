@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
-from posemb import hosts, mesh
 from posemb.attention import backends, device
-from posemb.config.experiment import Experiment
+from posemb.config.resolve import Experiment
 from posemb.evaluation.plan import Plan
 from posemb.evaluation.scoring import Scorer
-from posemb.experiment.rehearsal import backends_by_length, scorable
+from posemb.experiment.backend_checks import backends_by_length, scorable
 from posemb.experiment.train import Job
 from posemb.models.parameters import count, parameters
+from posemb.system import hosts, mesh
 from posemb.training.memory import check_sizes, planned_bytes
 
 Line = tuple[str, str]
@@ -35,7 +35,7 @@ def dry_run(job: Job) -> Iterator[Line]:
     job.check_devices()
     if not mesh.target():
         job.try_metrics(job.inheritance()[0])
-    elif job.asked.origin:
+    elif job.parent and job.parent.source:
         yield (
             "note",
             "The weights of train.init_from are not read, since the target would hold them.",

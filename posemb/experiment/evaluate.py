@@ -1,34 +1,32 @@
 """`posemb.evaluate`: check everything, then measure a model and its variants."""
 
 import dataclasses
+import functools
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Literal
 
-from posemb import console, hosts, lock, mesh
-from posemb.config import keys
+from posemb.config.load import checked
 from posemb.data.cache import fingerprint
 from posemb.data.corpus import Corpus
 from posemb.errors import needing_memory, require
 from posemb.evaluation.plan import Plan
+from posemb.experiment.backend_checks import check_named_backend
 from posemb.experiment.plan import plan_evaluation, reads_data
-from posemb.experiment.recording import Recording, scorer_of, variant_name
-from posemb.experiment.rehearsal import check_named_backend
+from posemb.experiment.recording import scorer_of, variant_name
+from posemb.experiment.session import Session
 from posemb.models.parameters import Parameters, count
-from posemb.report.keys import parse
-from posemb.report.plots.pictures import draw_run
-from posemb.report.wandb_run import log_results
-from posemb.runs import wandb_client
 from posemb.runs.folder import RunFolder
 from posemb.runs.loading import LoadedModel, open_for_evaluation
 from posemb.runs.published import Published
-from posemb.runs.recorder import Recorder, forget
-from posemb.runs.results import RESULTS, Row
+from posemb.runs.recorder import forget
+from posemb.runs.results import Row
 from posemb.runs.saved_variants import without_stale_variants
 from posemb.runs.stored import Stored, open_weights
-from posemb.runs.tracking import Tracker
 from posemb.runs.variants import Variant
+from posemb.system import console, hosts, mesh
+from posemb.tracking import client
 
 
 @needing_memory("Evaluation", "Set model.dtype=bfloat16, or use more devices.")
@@ -59,31 +57,28 @@ def evaluate(
     """
     hosts.check()
     folder = RunFolder(workdir)
-    found, plan = check_evaluation(folder, overrides, model, use_stored_method)
-    origins = [found.origin] if step is None else found.origin.at(step)
+    loaded, plan = check_evaluation(folder, overrides, model, use_stored_method)
+    origins = [loaded.origin] if step is None else loaded.origin.at(step)
     console.note_once(f"Devices: {mesh.describe()}.")
-    done = [_evaluate(folder, dataclasses.replace(found, origin=one), plan) for one in origins]
+    done = [_evaluate(folder, dataclasses.replace(loaded, origin=one), plan) for one in origins]
     for _, request in done:
         forget(folder.path, request)
     return [row for rows, _ in done for row in rows]
 
 
-def _evaluate(folder: RunFolder, found: LoadedModel, plan: Plan) -> tuple[list[Row], str]:
+def _evaluate(folder: RunFolder, loaded: LoadedModel, plan: Plan) -> tuple[list[Row], str]:
     """Evaluates one checkpoint. Returns its rows, and the request's fingerprint."""
-    values, variants, origin = found.values, found.variants, found.origin
-    if found.unfinished:
+    values, variants, origin = loaded.values, loaded.variants, loaded.origin
+    if loaded.unfinished:
         variants = [Variant(v.experiment, f"{v.name} step={origin.step}".strip()) for v in variants]
-    with lock.held(folder.path):
+    settings = loaded.experiment.settings
+    request = fingerprint([json.dumps(settings.flat, sort_keys=True), origin.identity().revision])
+    with Session(folder) as session:
         if isinstance(origin, Published):
             _record_published(folder, origin, values)
-        name = variant_name(variants[0])
-        config = keys.nest(found.asked.flat)
-        request = fingerprint([json.dumps(config, sort_keys=True), origin.identity()["revision"]])
-        with (
-            Recorder(folder.path, request=request) as recorder,
-            Tracker.of_run(folder.path, config=config, variant=name) as tracker,
-        ):
-            rows = measure_all(recorder, variants, values, plan, tracker)
+        session.start(settings, request=request, variant=variant_name(variants[0]))
+        rows = session.measure(variants, plan, functools.partial(scorer_of, values=values))
+        session.show(rows, plan)
     return rows, request
 
 
@@ -95,37 +90,38 @@ def check_evaluation(
 ) -> tuple[LoadedModel, Plan]:
     """Checks an evaluation and plans it, without reading weights or writing to the folder."""
     if model is None:
-        folder.config()  # a checkpoint's own folder is no place for results
+        folder.read()  # a checkpoint's own folder is no place for results
     origin = open_weights(folder.path if model is None else model, use_stored_method)
     if model is not None:
         require(isinstance(origin, Published), f"{model} is a run. Give it as the workdir alone.")
         folder.check_empty_or_run()
         folder.check_parent(origin.identity())
         require(
-            not folder.holds_run or not folder.config()["train.steps"],
+            not folder.holds_run or not folder.settings().train.steps,
             f"{folder.path} holds a fine-tuned run. Choose another workdir.",
         )
-    changes = keys.checked(overrides or {})
+    changes = checked(overrides or {})
     folder.check_links()
-    changes |= wandb_client.destination(changes, origin.saved)
+    changes |= client.destination(changes, origin.saved.wandb)
     origin.saved = without_stale_variants(origin, changes)
-    found = open_for_evaluation(origin, changes)
-    settings, corpus = found.asked.settings, None
+    loaded = open_for_evaluation(origin, changes)
+    settings, corpus = loaded.experiment.settings, None
     if isinstance(origin, Published):
         origin.require_as_recorded(folder)
-        if reads_data(found.asked):
+        if reads_data(loaded.experiment):
             origin.require_text(changes)
-    if (reads_data(found.asked) and not settings.data.eval_source) or "data.source" in changes:
-        corpus = origin.corpus(found.asked)
+    if (
+        reads_data(loaded.experiment) and not settings.data.eval_source
+    ) or "data.source" in changes:
+        corpus = origin.corpus(loaded.experiment)
     trained = origin.trained
     if corpus and isinstance(origin, Stored):
         trained = corpus.trained_digests.after(trained.inherited)
-    plan = plan_evaluation(found.asked, corpus, trained)
-    if settings.data.eval_source and "data.eval_source" not in changes:
-        folder.check_stored_text(plan)
-    for variant in found.variants:
+    plan = plan_evaluation(loaded.experiment, corpus, trained)
+    folder.check_stored_text(settings, plan, changes)
+    for variant in loaded.variants:
         check_named_backend(variant.experiment, plan)
-    return found, plan
+    return loaded, plan
 
 
 def _record_published(folder: RunFolder, origin: Published, values: Parameters) -> None:
@@ -136,35 +132,3 @@ def _record_published(folder: RunFolder, origin: Published, values: Parameters) 
         plain = origin.experiment({}).with_tokenizer(origin.tokenizer)
         unknown = Corpus("unknown", tokenizer=origin.tokenizer)
         folder.begin(plain, unknown, count(values), None, origin.identity())
-
-
-def measure_all(
-    recorder: Recorder,
-    variants: Sequence[Variant],
-    values: Parameters,
-    plan: Plan,
-    tracker: Tracker,
-) -> list[Row]:
-    rows, path = [], recorder.folder
-    for variant in variants:
-        if len(variants) > 1:
-            console.note(f"{path.name}: {variant.name or 'unchanged'}")
-        rows += Recording(recorder, variant, plan).finish(scorer_of(variant.experiment, values))
-    recorder.save()
-    subjects = set(map(_subject, rows))
-    earlier = [row for row in RESULTS.read(path) if _subject(row) in subjects]
-    if {row["targets"] for row in earlier} - {row["targets"] for row in rows}:
-        console.note(
-            "results.csv also holds rows scored on other targets, which are drawn apart. "
-            "For one curve, list all its lengths in one evaluation."
-        )
-    draw_run(path)
-    if recorder.has_added:
-        log_results(tracker, rows, positions=bool(plan.by_position))
-    return rows
-
-
-def _subject(row: Row) -> tuple[object, ...]:
-    """Rows with the same protocol and data are expected to lie on one plot."""
-    key = parse(row["label"], row["variant"])
-    return row["protocol"], key.text, key.on_validation, key.task_options

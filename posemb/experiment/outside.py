@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from posemb import hosts, lock, mesh
-from posemb.config import keys, tokens
-from posemb.config.experiment import Experiment, resolve
+from posemb.config import tokens
+from posemb.config.declaring import Flat
+from posemb.config.load import checked
+from posemb.config.resolve import Experiment, resolve
+from posemb.config.schema import DEFAULTS, STACKS, Settings
 from posemb.data.cache import fingerprint
 from posemb.data.tokenizers.base import Tokenizer
 from posemb.data.tokenizers.loading import load_tokenizer
@@ -19,21 +21,16 @@ from posemb.evaluation.evaluator import Model
 from posemb.evaluation.plan import Plan
 from posemb.evaluation.scorers import AnyScorer, FunctionScorer, TransformerScorer
 from posemb.experiment.plan import plan_evaluation, reads_data
-from posemb.experiment.recording import Recording
+from posemb.experiment.session import Session
 from posemb.models.parameters import parameters
 from posemb.models.transformer import Transformer
-from posemb.report.plots.pictures import draw_run
-from posemb.report.wandb_run import log_results
-from posemb.runs import wandb_client
 from posemb.runs.corpus import prepare_corpus
 from posemb.runs.folder import RunFolder
-from posemb.runs.recorder import Recorder
+from posemb.runs.overrides import OUTSIDE, check_overrides
 from posemb.runs.results import Row
-from posemb.runs.tracking import Tracker
 from posemb.runs.variants import Variant
-
-SETTABLE = ("data.", "eval.", "wandb.", "seed", "train.length", "train.source_length")
-NOT_SETTABLE = ("eval.mask", keys.VARIANTS, "data.tokenizer", "data.vocabulary_size")
+from posemb.system import hosts, mesh
+from posemb.tracking import client
 
 
 @needing_memory("Evaluation", "Lower eval.lengths.")
@@ -75,7 +72,7 @@ def evaluate_model(
         isinstance(tokenizer, Tokenizer),
         "tokenizer must be one from posemb.load, or be named: bytes, hf:NAME or a path.",
     )
-    experiment = _experiment(function, keys.checked(overrides or {}), workdir, tokenizer)
+    experiment = _experiment(function, checked(overrides or {}), workdir, tokenizer)
     settings, corpus = experiment.settings, None
     if experiment.task or (reads_data(experiment) and not settings.data.eval_source):
         corpus = prepare_corpus(settings, tokenizer=experiment.tokenizer, task=experiment.task)
@@ -87,45 +84,40 @@ def evaluate_model(
         scratch = workdir is None and stack.enter_context(tempfile.TemporaryDirectory())
         folder = RunFolder(os.path.join(scratch, "model") if scratch else workdir)  # type: ignore[arg-type]
         folder.check_outside(label, settings.seed)
-        stack.enter_context(lock.held(folder.path))
-        folder.begin_outside(label, experiment.flat)
-        recorder = stack.enter_context(Recorder(folder.path))
-        tracker = stack.enter_context(Tracker.of_run(folder.path))
-        rows = Recording(recorder, Variant(experiment, ""), plan, name).finish(scorer)
-        recorder.save()
+        session = stack.enter_context(Session(folder))
+        folder.begin_outside(label, settings)
+        session.start(settings)
+        rows = session.measure([Variant(experiment, "")], plan, lambda _: scorer, name)
         if not scratch:
-            draw_run(folder.path)
-            log_results(tracker, rows, positions=bool(plan.by_position))
+            session.show(rows, plan)
     return rows
 
 
 def _experiment(
-    function: Model, changes: keys.Flat, workdir: object, tokenizer: Tokenizer
+    function: Model, changes: Flat, workdir: object, tokenizer: Tokenizer
 ) -> Experiment:
-    for key in changes:
-        require(
-            key.startswith(SETTABLE) and not key.startswith(NOT_SETTABLE),
-            f"{key} has no effect on a model that is given as it is. Remove it.",
-        )
-        require(workdir or not key.startswith("wandb."), f"{key} needs a workdir. Give one.")
+    check_overrides(changes, OUTSIDE)
     require(
         "train.length" in changes,
         "Give train.length, the length that the model was trained at. Verdicts start from it.",
     )
-    base = wandb_client.destination(changes) if workdir else {"wandb.mode": "disabled"}
+    settings = Settings.of(changes | (client.destination(changes) if workdir else {}))
+    if not workdir:
+        require(settings.wandb == DEFAULTS.wandb, "wandb needs a workdir. Give one.")
+        settings = settings.replace(wandb={"mode": "disabled"})
     if isinstance(function, Transformer):
-        stacks = [stack for stack in keys.STACKS if getattr(function, stack)]
-        base["model.architecture"] = "_".join(stacks)
-    changes = tokens.with_tokens_of(tokenizer, base.get("model.architecture", "decoder"), changes)
-    reader = tokenizer.reading(changes.pop(tokens.SPECIALS))  # data.tokenizer does not name it
-    return resolve(base, changes).with_tokenizer(reader)
+        stacks = [stack for stack in STACKS if getattr(function, stack)]
+        settings = settings.replace(model={"architecture": "_".join(stacks)})
+    settings = tokens.with_tokens_of(tokenizer, settings)
+    reader = tokenizer.reading(settings.data.special_tokens)  # data.tokenizer does not name it
+    return resolve(settings.replace(data={"special_tokens": None})).with_tokenizer(reader)
 
 
 def _scorer(function: Model, experiment: Experiment, plan: Plan, longest: int | None) -> AnyScorer:
     objective = experiment.objective
     if isinstance(function, Transformer):
         require(longest is None, "Our models know their longest length. Leave out max_length.")
-        outputs = function.shape.vocabulary
+        outputs = function.config.vocabulary
         require(
             outputs >= objective.vocabulary,
             f"The model has {outputs} tokens, and this evaluation uses {objective.vocabulary}. "

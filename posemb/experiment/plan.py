@@ -5,23 +5,23 @@ import functools
 
 import numpy as np
 
-from posemb.config import keys
-from posemb.config.experiment import Experiment
-from posemb.config.objective import source_of
+from posemb.config.declaring import under
+from posemb.config.resolve import Experiment
 from posemb.config.schema import Settings
 from posemb.data.batches import fitting_pairs
 from posemb.data.cache import Cache, fingerprint
+from posemb.data.contamination import Trained
 from posemb.data.corpus import Corpus
 from posemb.data.documents import Documents, Pairs
 from posemb.data.reading import read_source
+from posemb.data.sources import Source
 from posemb.data.tokenising import tokenised, tokenised_pairs
 from posemb.data.tokenizers.base import Tokenizer
-from posemb.data.trained import Trained
 from posemb.errors import UsageError, require
-from posemb.evaluation import on_answers
+from posemb.evaluation import seq2seq_examples
 from posemb.evaluation.evaluator import OtherModel, Setup
 from posemb.evaluation.examples import Examples, Scores, with_start
-from posemb.evaluation.on_text import OnText
+from posemb.evaluation.lm_examples import OnText
 from posemb.evaluation.plan import Plan, Protocol
 from posemb.experiment.recording import scorer_of
 from posemb.runs.loading import open_model
@@ -58,7 +58,7 @@ def plan_evaluation(
         data = held_out_data(settings, dataclasses.replace(corpus, trained_digests=own), split)
     sizes = options.targets, options.targets_per_window, options.stride, options.examples
     setup = Setup(
-        on_answers.with_task_options(objective, options.task_options, options.lengths),
+        seq2seq_examples.with_task_options(objective, options.task_options, options.lengths),
         tokenizer,
         data,
         options.lengths,
@@ -69,9 +69,7 @@ def plan_evaluation(
         open_model=open_other_model,
     )
     protocols = {
-        plugin.name: Protocol.of(
-            plugin, keys.under(options.protocol_options, f"{plugin.name}."), setup
-        )
+        plugin.name: Protocol.of(plugin, under(options.protocol_options, f"{plugin.name}."), setup)
         for plugin in experiment.evaluators
     }
     return Plan(setup, protocols).with_windows(options.position_windows, options.diagnostic_windows)
@@ -91,7 +89,7 @@ def held_out_data(settings: Settings, corpus: Corpus, split: str) -> Documents |
 
 def other_data(settings: Settings, tokenizer: Tokenizer, trained: Trained) -> Documents | Pairs:
     """Tokenises `data.eval_source`, without what was trained on."""
-    source, cache = source_of(settings, "eval"), Cache.at(settings.data.cache_dir)
+    source, cache = Source.of(settings.data, "eval"), Cache.at(settings.data.cache_dir)
     stored = read_source(source, cache)
     require(
         stored.of_records or not settings.data.eval_text_key,
@@ -119,13 +117,15 @@ def plan_validation(experiment: Experiment, corpus: Corpus) -> dict[str, Example
     sets: list[Examples]
     if data is None:
         count = -(-wanted // objective.length)  # an answer may be a single token, so count prompts
-        on_answers.require_room(count, (objective.length // 2, *longer), "train.validation_targets")
+        seq2seq_examples.require_room(
+            count, (objective.length // 2, *longer), "train.validation_targets"
+        )
         ranges = [objective.task_lengths, *((n, n) for n in longer)]
-        sets = [on_answers.of_task(objective, "validation", count, *ends) for ends in ranges]
+        sets = [seq2seq_examples.of_task(objective, "validation", count, *ends) for ends in ranges]
     elif isinstance(data, Pairs):
         pairs = fitting_pairs(data, objective, "validation")
         count = min(-(-len(pairs) * wanted // (pairs.targets.total + len(pairs))), len(pairs))
-        sets = [on_answers.of_pairs(objective, pairs, np.arange(count) * len(pairs) // count)]
+        sets = [seq2seq_examples.of_pairs(objective, pairs, np.arange(count) * len(pairs) // count)]
     else:
         trained = (objective.source_length or objective.length,)
         sets = _on_text(experiment, data, trained, "train.length")
@@ -158,17 +158,21 @@ def _on_text(
 def open_other_model(spec: str, dtype: str | None = None) -> OtherModel:
     """Opens a second model for an evaluator. Published weights are read on first use."""
     try:
-        found = open_model(spec, {"model.dtype": dtype} if dtype else {})
+        loaded = open_model(spec, {"model.dtype": dtype} if dtype else {})
     except UsageError as error:
         raise UsageError(f"An evaluator's model, {spec}, cannot be opened. {error}") from None
-    origin, objective, settings = found.origin, found.asked.as_evaluated, found.asked.settings
+    origin, objective, settings = (
+        loaded.origin,
+        loaded.experiment.as_evaluated,
+        loaded.experiment.settings,
+    )
     require(
         objective.name == "causal_lm",
         f"An evaluator's model must be of causal_lm, and {spec} is of {objective.name}. "
         "Choose another.",
     )
 
-    scorer = functools.cache(lambda: scorer_of(found.asked, found.values))
+    scorer = functools.cache(lambda: scorer_of(loaded.experiment, loaded.values))
 
     def score(examples: Examples, start_token: bool = True) -> Scores:
         require(
@@ -184,8 +188,6 @@ def open_other_model(spec: str, dtype: str | None = None) -> OtherModel:
         scorer()  # reads the weights, whose checksum identifies a run
     known = origin.identity()
     # A run's label covers its config. A published model's comes from its path, which may change.
-    label = known["label"] if isinstance(origin, Stored) else ""
-    identity = fingerprint(
-        [label, known["revision"], origin.tokenizer.digest, settings.model.dtype]
-    )
-    return OtherModel(identity, found.tokenizer, objective.length, score)
+    label = known.label if isinstance(origin, Stored) else ""
+    identity = fingerprint([label, known.revision, origin.tokenizer.digest, settings.model.dtype])
+    return OtherModel(identity, loaded.tokenizer, objective.length, score)

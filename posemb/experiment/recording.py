@@ -6,22 +6,21 @@ from collections.abc import Sequence
 import numpy as np
 from etils import epath
 
-from posemb import console, hosts, mesh, storage
-from posemb.config import keys
-from posemb.config.experiment import Experiment
+from posemb.config.declaring import under
+from posemb.config.resolve import Experiment
 from posemb.data.cache import fingerprint
 from posemb.evaluation.evaluator import Scores
-from posemb.evaluation.measuring import Measurement, Measurer
 from posemb.evaluation.plan import Plan
+from posemb.evaluation.runner import Measurement, Measurer
 from posemb.evaluation.scorers import AnyScorer, TransformerScorer
 from posemb.evaluation.totals import summary
 from posemb.models.parameters import Parameters
 from posemb.report.metrics import over_units
 from posemb.runs import results as tables
-from posemb.runs.provenance import read_provenance
 from posemb.runs.recorder import Recorder
 from posemb.runs.results import DOCUMENTS, PLAIN, POSITIONS, RESULTS, TOKEN_LOSSES, Row
 from posemb.runs.variants import Variant, mask_of, text_variant
+from posemb.system import console, hosts, mesh, storage
 
 
 def scorer_of(experiment: Experiment, values: Parameters) -> TransformerScorer:
@@ -47,12 +46,14 @@ def measurement_key(variants: Sequence[Variant], plan: Plan) -> str:
 
 
 class Recording:
-    def __init__(self, recorder: Recorder, variant: Variant, plan: Plan, method: str = "") -> None:
+    def __init__(
+        self, recorder: Recorder, label: str, variant: Variant, plan: Plan, method: str = ""
+    ) -> None:
         """`method` replaces the position method's name in the rows, for an outside model."""
         self.recorder, self.plan, self.settings = recorder, plan, variant.experiment.settings
         self.common = {
             "run": recorder.folder.name,
-            "label": read_provenance(recorder.folder)["label"],
+            "label": label,
             "method": method or variant.experiment.method_name,
             "variant": variant_name(variant),
             "seed": self.settings.seed,
@@ -75,7 +76,7 @@ class Recording:
         ]
 
     def _options(self, protocol: str) -> str:
-        options = keys.under(self.settings.eval.protocol_options, f"{protocol}.")
+        options = under(self.settings.eval.protocol_options, f"{protocol}.")
         return " ".join(f"{name}={value}" for name, value in sorted(options.items()))
 
     def record_divergence(self) -> None:

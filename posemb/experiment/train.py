@@ -1,36 +1,34 @@
 """`posemb.train`: check everything, then train or resume, then evaluate."""
 
 import contextlib
-import dataclasses
 import functools
 import hashlib
 import json
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from posemb import console, hosts, lock, mesh
 from posemb.attention import backends
-from posemb.config.experiment import Experiment
+from posemb.config.resolve import Experiment
 from posemb.data.batches import TrainingBatches
 from posemb.data.cache import fingerprint
 from posemb.data.corpus import Corpus
 from posemb.errors import DivergedError, needing_memory, require
 from posemb.evaluation.examples import batches_of
-from posemb.evaluation.measuring import Measurer
+from posemb.evaluation.runner import Measurer
 from posemb.evaluation.scoring import Scorer
-from posemb.experiment.evaluate import measure_all
+from posemb.experiment.backend_checks import backends_for, check_named_backend
 from posemb.experiment.plan import plan_evaluation, plan_validation
-from posemb.experiment.recording import Recording, scorer_of
-from posemb.experiment.rehearsal import backends_for, check_named_backend
-from posemb.experiment.request import Request, request
+from posemb.experiment.recording import scorer_of
+from posemb.experiment.request import Request
+from posemb.experiment.session import Session
 from posemb.models.cache_check import warn_if_undecodable
+from posemb.models.gradient_coverage import warn_if_unreached
 from posemb.models.parameters import Parameters, count, parameters
-from posemb.models.reach import warn_if_unreached
 from posemb.models.transformer import Transformer
 from posemb.report.plots.pictures import IN_A_RUN, drawn_in
 from posemb.runs import trust
@@ -38,11 +36,11 @@ from posemb.runs.checkpoints import Checkpoints, Saver, require_storable
 from posemb.runs.folder import RunFolder
 from posemb.runs.labels import recipe_of
 from posemb.runs.metrics import Metrics
-from posemb.runs.recorder import Recorder
+from posemb.runs.provenance import Origin
 from posemb.runs.results import Row
 from posemb.runs.scaling import dropped_scaling, require_scaling_kept
-from posemb.runs.tracking import Tracker
 from posemb.runs.variants import variants_of
+from posemb.system import console, hosts, lock, mesh
 from posemb.training import memory, parallel
 from posemb.training.loop import Loop, Unlogged
 from posemb.training.optimizer import decay_start
@@ -77,29 +75,29 @@ def checked_job(
 ) -> "Job":
     hosts.check()
     folder = RunFolder(workdir)
-    asked = request(config, overrides, folder)
-    parallel.check_batch(asked.experiment.settings.train)
+    request = Request.of(config, overrides, folder)
+    parallel.check_batch(request.experiment.settings.train)
     lock.require_free(folder.path)
-    return Job(asked, asked.corpus())
+    return Job(request, request.corpus())
 
 
 class Job:
     """A training run and its evaluation. The constructor checks the request and writes nothing."""
 
-    def __init__(self, asked: Request, corpus: Corpus) -> None:
-        experiment, folder = asked.experiment.with_tokenizer(corpus.tokenizer), asked.folder
+    def __init__(self, request: Request, corpus: Corpus) -> None:
+        experiment, folder = request.experiment.with_tokenizer(corpus.tokenizer), request.folder
         settings, train = experiment.settings, experiment.settings.train
         assert folder is not None
         folder.check(experiment, corpus)
         require_storable(folder.path)
-        if asked.parent_config is None:
+        if request.parent is None:
             folder.check_parent(None)
-        corpus = asked.after_parent(corpus)
+        corpus = request.after_parent(corpus)
         _require_hosts_alike(experiment, corpus)
-        self.asked, self.variants = asked, variants_of(experiment, experiment.flat)
+        self.parent, self.variants = request.parent, variants_of(experiment, settings.model)
         for variant in self.variants:
-            require_scaling_kept(experiment.flat, variant.experiment)
-        if asked.parent_config and (dropped := dropped_scaling(asked.parent_config, experiment)):
+            require_scaling_kept(settings, variant.experiment)
+        if self.parent and (dropped := dropped_scaling(self.parent.settings, experiment)):
             console.note_once(f"Warning: {dropped} Fine-tuning has to make up for that.")
         self.experiment, self.folder, self.corpus = experiment, folder, corpus
         self.checkpoints = Checkpoints(folder.path)
@@ -132,11 +130,11 @@ class Job:
         for variant in self.variants:
             check_named_backend(variant.experiment, self.plan)
 
-    def inheritance(self) -> tuple[Parameters | None, dict[str, Any] | None]:
+    def inheritance(self) -> tuple[Parameters | None, Origin | None]:
         """The parent's weights and record, if the run is still to start from them."""
-        if not self.asked.origin:
+        if not (self.parent and self.parent.source):
             return None, None
-        first, parent = self.asked.inherit(self.experiment)
+        first, parent = self.parent.weights_for(self.experiment)
         self.folder.check_parent(parent)
         return first, parent
 
@@ -157,20 +155,24 @@ class Job:
     @needing_memory("Training", memory.REMEDY)
     def run(self) -> list[Row]:
         """Trains as far as is needed, then evaluates."""
-        with self._trained() as (values, recorder, tracker):
-            return measure_all(recorder, self.variants, values, self.plan, tracker)
+        with self._trained() as (values, session):
+            rows = session.measure(
+                self.variants, self.plan, functools.partial(scorer_of, values=values)
+            )
+            session.show(rows, self.plan)
+        return rows
 
     @needing_memory("Training", memory.REMEDY)
     def validation_loss(self) -> float:
         """Trains as far as is needed, then scores the validation targets."""
-        with self._trained() as (values, _, _):
+        with self._trained() as (values, _):
             loss = self._validate(values)["validation_loss"]
         if loss is None:
             raise DivergedError("The validation loss is not finite. Lower train.learning_rate.")
         return loss
 
     @contextlib.contextmanager
-    def _trained(self) -> Iterator[tuple[Parameters, Recorder, Tracker]]:
+    def _trained(self) -> Iterator[tuple[Parameters, Session]]:
         """Yields the final weights, while it holds the folder's lock."""
         settings, folder = self.experiment.settings, self.folder
         console.note_once(f"Devices: {mesh.describe()}.")
@@ -182,7 +184,7 @@ class Job:
             warn_if_undecodable(self.model)
             warn_if_unreached(self.model)
             self.try_metrics(first)
-        with lock.held(folder.path) as verify_lock:
+        with Session(folder) as session:
             folder.check(self.experiment, self.corpus)  # another command may have come first
             state, unlogged = self._resume_point() or self._first_state(first)
             del first
@@ -190,24 +192,19 @@ class Job:
             unfinished = done < settings.train.steps
             launch = {"step": done, "attention": self.compiled_step[1]} if unfinished else None
             self._record(count(state.parameters), launch, parent)
-            with (
-                Recorder(folder.path, reuse=not unfinished) as recorder,
-                Tracker.of_run(folder.path, training=unfinished) as tracker,
-            ):
-                try:
-                    if unfinished:
-                        state = self._train(state, unlogged, tracker, verify_lock)
-                except DivergedError:
-                    for variant in self.variants:
-                        Recording(recorder, variant, self.plan).record_divergence()
-                    recorder.save()
-                    raise
-                values = state.parameters
-                del state  # frees the optimiser's state, to make room for long windows
-                yield values, recorder, tracker
+            session.start(settings, training=unfinished, reuse=not unfinished)
+            try:
+                if unfinished:
+                    state = self._train(state, unlogged, session)
+            except DivergedError:
+                session.record_divergence(self.variants, self.plan)
+                raise
+            values = state.parameters
+            del state  # frees the optimiser's state, to make room for long windows
+            yield values, session
 
     def _record(
-        self, parameters: int, launch: dict[str, Any] | None, parent: dict[str, Any] | None
+        self, parameters: int, launch: dict[str, Any] | None, parent: Origin | None
     ) -> None:
         for experiment in (self.experiment, *(variant.experiment for variant in self.variants)):
             for plugin in experiment.plugins.values():
@@ -269,9 +266,9 @@ class Job:
     def _resume_point(self) -> tuple[State, Unlogged] | None:
         """The checkpoint to go on from. If train.steps was raised, this records the extension."""
         train, like = self.experiment.settings.train, self.stepper.like
-        steps_before = self.folder.config()["train.steps"] if self.folder.holds_run else train.steps
+        steps_before = self.folder.provenance().steps if self.folder.holds_run else train.steps
         extended = steps_before < train.steps
-        alike_until = decay_start(dataclasses.replace(train, steps=steps_before))
+        alike_until = decay_start(train.replace(steps=steps_before))
         rewinds = extended and train.schedule == "wsd" and alike_until in self.checkpoints.steps()
         if extended and (stored := self.checkpoints.steps()):
             rewound = [step for step in stored if rewinds and step > alike_until]
@@ -292,9 +289,7 @@ class Job:
         step = mesh.place_weights(np.int32(done), split=False)
         return State(step, **saved.items), Unlogged(**saved.notes["unlogged"])
 
-    def _train(
-        self, state: State, unlogged: Unlogged, tracker: Tracker, verify_lock: Callable[[], None]
-    ) -> State:
+    def _train(self, state: State, unlogged: Unlogged, session: Session) -> State:
         train, path = self.experiment.settings.train, self.folder.path
         console.note(
             f"{path.name}: {self.experiment.method_name}, {count(state.parameters):,} "
@@ -310,10 +305,10 @@ class Job:
                 stepper=self.stepper,
                 feed=self.feed,
                 validate=self._validate,
-                verify_lock=verify_lock,
+                verify_lock=session.verify_lock,
                 saver=saver,
                 metrics=Metrics(path),
-                tracker=tracker,
+                log_step=session.tracker.log_step,
             )
             return loop.run(state, unlogged)
 

@@ -12,8 +12,6 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from posemb import console, hosts
-from posemb.config import tokens
 from posemb.data.examples import Ids, Widths
 from posemb.data.objectives import joined
 from posemb.errors import require
@@ -24,9 +22,10 @@ from posemb.experiment.recording import scorer_of
 from posemb.models.generation import NonFiniteError
 from posemb.models.sampling import Sampling
 from posemb.runs.loading import open_model
+from posemb.runs.overrides import HARNESS
 from posemb.runs.published import Published
+from posemb.system import console, hosts
 
-SETTABLE = (tokens.EVAL_START, tokens.SPECIALS, "eval.memory_mib")
 NEUTRAL_OPTIONS = {
     "num_beams": 1,
     "repetition_penalty": 1,
@@ -61,8 +60,8 @@ class PosembLM(TemplateLM):
     ) -> None:
         super().__init__()
         hosts.check()
-        found = open_model(model, overrides, use_stored_method, also=SETTABLE)
-        objective, options = found.asked.as_evaluated, found.asked.settings.eval
+        found = open_model(model, overrides, use_stored_method, HARNESS)
+        objective, options = found.experiment.as_evaluated, found.experiment.settings.eval
         require(
             objective.architecture != "encoder",
             "An encoder neither scores nor writes a continuation. Choose another model.",
@@ -82,7 +81,10 @@ class PosembLM(TemplateLM):
         """The model's label, variant and window, which the harness adds to its results."""
         _ = self._scorer  # a run's step is settled when its weights are read
         weights, variant = self._found.origin.identity(), self._found.variants[0].name
-        return weights | {
+        return {
+            "name": weights.name,
+            "label": weights.label,
+            "revision": weights.revision,
             "variant": variant,
             "window": self._window,
             "start_token": self._prompting.objective.start_token,

@@ -10,12 +10,12 @@ import lm_eval
 from lm_eval.tasks import TaskManager
 from lm_eval.utils import handle_non_serializable
 
-from posemb import console
 from posemb.errors import OutOfMemoryError, UsageError, require, suggest
 from posemb.evaluation import lm_tasks, ruler_tasks
 from posemb.evaluation.prompting import UnsupportedLengthError
 from posemb.harness.model import PosembLM
 from posemb.models.generation import NonFiniteError
+from posemb.system import console
 
 STATUSES = {
     UnsupportedLengthError: "unsupported",

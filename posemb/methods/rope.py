@@ -20,6 +20,7 @@ s = `auto` means max(1, T / `original_length`), which is the same as `dynamic_li
 Checked against: transformers (Llama), NeMo, megatron-core, x-transformers, rotary-embedding-torch
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -59,9 +60,8 @@ class RoPE(Rotary):
             (original_length or dims.train_length) if self.length_dependent else None
         )
 
-    @staticmethod
-    def idle_options(options: dict[str, Any]) -> set[str]:
-        """Returns the options that would have no effect, which a variant should not inherit."""
+    @classmethod
+    def idle_options(cls, options: Mapping[str, Any]) -> set[str]:
         follows = (
             options.get("dynamic_linear") or options.get("seq_len_interpolation_factor") == "auto"
         )

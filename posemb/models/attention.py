@@ -7,11 +7,11 @@ from jaxtyping import Array, Float
 
 from posemb.attention.cache import LayerCache, cached_attention
 from posemb.attention.cross import Memory
+from posemb.attention.dispatch import attend_sides, aux_means, encoded_sides
 from posemb.attention.dropout import Dropout
+from posemb.attention.hooks import KeySide, QuerySide, Weighed, take, weigh
 from posemb.attention.layout import Layout
-from posemb.attention.paths import attend_sides, aux_means, encoded_sides
 from posemb.attention.softmax import Softmax
-from posemb.attention.strips import KeySide, QuerySide, Weighed, take, weigh
 from posemb.models.config import ModelConfig
 from posemb.models.kv_shift import KVShift, Unshifted
 from posemb.models.layers import INIT_DEVIATION, Linear, Norm
@@ -29,29 +29,29 @@ def _spare_key(rngs: nnx.Rngs, use: int) -> Array:
 class Attention(nnx.Module):
     def __init__(
         self,
-        shape: ModelConfig,
+        config: ModelConfig,
         rngs: nnx.Rngs,
         inner_gain: float,
         outer_gain: float,
         cross: bool = False,
     ) -> None:
-        self.shape, self.backend = shape, shape.attention_backend
-        wide, narrow = shape.heads * shape.head_width, shape.kv_heads * shape.head_width
-        biased = shape.biases in ("qkv", "all")
-        self.query = Linear(shape, shape.width, wide, rngs, biased=biased)
-        self.key = Linear(shape, shape.width, narrow, rngs, biased=biased)
-        self.value = Linear(shape, shape.width, narrow, rngs, inner_gain, biased)
-        biased = shape.biases in ("not_qkv", "all")
-        self.output = Linear(shape, wide, shape.width, rngs, outer_gain, biased)
-        together = shape.qk_norm == "all_heads"
+        self.config, self.backend = config, config.attention_backend
+        wide, narrow = config.heads * config.head_width, config.kv_heads * config.head_width
+        biased = config.biases in ("qkv", "all")
+        self.query = Linear(config, config.width, wide, rngs, biased=biased)
+        self.key = Linear(config, config.width, narrow, rngs, biased=biased)
+        self.value = Linear(config, config.width, narrow, rngs, inner_gain, biased)
+        biased = config.biases in ("not_qkv", "all")
+        self.output = Linear(config, wide, config.width, rngs, outer_gain, biased)
+        together = config.qk_norm == "all_heads"
         self.query_norm, self.key_norm = (
-            Norm(shape, width if together else shape.head_width) if shape.qk_norm else None
+            Norm(config, width if together else config.head_width) if config.qk_norm else None
             for width in (wide, narrow)
         )
-        self.shift = KVShift(shape, _spare_key(rngs, 0)) if shape.kv_shift and not cross else None
+        self.shift = KVShift(config, _spare_key(rngs, 0)) if config.kv_shift and not cross else None
         self.sink = (
-            nnx.Param(INIT_DEVIATION * jax.random.normal(_spare_key(rngs, 1), (shape.heads,)))
-            if shape.learned_sinks
+            nnx.Param(INIT_DEVIATION * jax.random.normal(_spare_key(rngs, 1), (config.heads,)))
+            if config.learned_sinks
             else None
         )
 
@@ -118,9 +118,9 @@ class Attention(nnx.Module):
 
     def _softmax(self, q: Queries) -> Softmax:
         if self.sink is None:
-            return Softmax(self.shape.attention_softcap)
+            return Softmax(self.config.attention_softcap)
         sink = jnp.broadcast_to(self.sink[...].astype(jnp.float32), (1, *q.shape[1:3]))
-        return Softmax(self.shape.attention_softcap, sink)
+        return Softmax(self.config.attention_softcap, sink)
 
     def _project(self, x: Hidden) -> tuple[Queries, Keys]:
         return self._queries(x), self._heads(x, self.key, self.key_norm)
@@ -129,11 +129,11 @@ class Attention(nnx.Module):
         return self._heads(x, self.query, self.query_norm)
 
     def _heads(self, x: Hidden, linear: Linear, norm: Norm | None = None) -> Array:
-        y, limit = linear(x), self.shape.clip_qkv
+        y, limit = linear(x), self.config.clip_qkv
         y = y if limit is None else jnp.clip(y, -limit, limit)
-        if norm and self.shape.qk_norm == "all_heads":
+        if norm and self.config.qk_norm == "all_heads":
             y, norm = norm(y), None
-        heads = y.reshape(*x.shape[:2], -1, self.shape.head_width)
+        heads = y.reshape(*x.shape[:2], -1, self.config.head_width)
         return norm(heads) if norm else heads
 
     def _merge(self, heads: Float[Array, "batch last heads head_width"]) -> Last:

@@ -8,8 +8,8 @@ from flax import nnx
 from posemb.attention.cache import LayerCache
 from posemb.attention.cross import Memory
 from posemb.attention.dropout import NO_DROPOUT, Dropout
+from posemb.attention.hooks import Weighed
 from posemb.attention.layout import Layout
-from posemb.attention.strips import Weighed
 from posemb.models.attention import Attention, Aux, Last
 from posemb.models.config import ModelConfig
 from posemb.models.experts import Experts
@@ -35,28 +35,28 @@ def deep_norm_constants(layers: int, role: Role) -> tuple[float, float]:
 
 
 class Block(nnx.Module):
-    def __init__(self, shape: ModelConfig, rngs: nnx.Rngs, role: Role) -> None:
-        self.shape, self.alpha = shape, 1.0
+    def __init__(self, config: ModelConfig, rngs: nnx.Rngs, role: Role) -> None:
+        self.config, self.alpha = config, 1.0
         # As in GPT-2, outputs start smaller in deeper models, so that their sum does not grow.
-        gains = 1.0, (2 * shape.layers) ** -0.5
-        if shape.norm_placement == "deep":
-            self.alpha, beta = deep_norm_constants(shape.layers, role)
+        gains = 1.0, (2 * config.layers) ** -0.5
+        if config.norm_placement == "deep":
+            self.alpha, beta = deep_norm_constants(config.layers, role)
             gains = beta, beta
 
         def norms() -> tuple[Norm | None, Norm | None]:
-            dtype = "float32" if shape.norm_follows_sum else None
+            dtype = "float32" if config.norm_follows_sum else None
             return (
-                None if shape.norm_placement == "output" else Norm(shape, dtype=dtype),
-                Norm(shape) if shape.norm_placement in ("sandwich", "output") else None,
+                None if config.norm_placement == "output" else Norm(config, dtype=dtype),
+                Norm(config) if config.norm_placement in ("sandwich", "output") else None,
             )
 
         self.attention_norm, self.attention_output_norm = norms()
-        self.attention = Attention(shape, rngs, *gains)
+        self.attention = Attention(config, rngs, *gains)
         if role == "decoder":
             self.cross_attention_norm, self.cross_attention_output_norm = norms()
-            self.cross_attention = Attention(shape, rngs, *gains, cross=True)
+            self.cross_attention = Attention(config, rngs, *gains, cross=True)
         self.feed_forward_norm, self.feed_forward_output_norm = norms()
-        self.feed_forward = (Experts if shape.experts else FeedForward)(shape, rngs, *gains)
+        self.feed_forward = (Experts if config.experts else FeedForward)(config, rngs, *gains)
 
     def __call__(
         self,
@@ -78,7 +78,7 @@ class Block(nnx.Module):
             query_input, key_input, method, layout, last, dropout.fold_in(0), cache
         )
         x = self._add(entering, out, norm, self.attention_output_norm, dropout.fold_in(1))
-        parallel = self.shape.parallel_residual
+        parallel = self.config.parallel_residual
         if memory is not None:
             norm = self.cross_attention_norm
             query_input = self._read(entering if parallel else x, norm)
@@ -99,10 +99,12 @@ class Block(nnx.Module):
         return self.attention.weighed(self._read(x, self.attention_norm), method, layout, last)
 
     def _read(self, x: Hidden, norm: Norm | None) -> Hidden:
-        return norm(x) if norm and not self.shape.norm_follows_sum else x.astype(self.shape.dtype)
+        return norm(x) if norm and not self.config.norm_follows_sum else x.astype(self.config.dtype)
 
     def _add(
         self, x: Last, branch: Last, norm: Norm | None, output_norm: Norm | None, dropout: Dropout
     ) -> Last:
         branch = dropout(output_norm(branch) if output_norm else branch).astype(jnp.float32)
-        return norm(self.alpha * x + branch) if norm and self.shape.norm_follows_sum else x + branch
+        return (
+            norm(self.alpha * x + branch) if norm and self.config.norm_follows_sum else x + branch
+        )

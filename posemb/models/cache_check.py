@@ -13,16 +13,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from posemb import console
 from posemb.attention.cache import LayerCache, by_index, cached_attention, start_cache
 from posemb.attention.device import true_precision
+from posemb.attention.dispatch import encoded_sides
+from posemb.attention.hooks import one_strip, take
 from posemb.attention.layout import Layout, lay_out
 from posemb.attention.masks import Mask
-from posemb.attention.paths import encoded_sides
-from posemb.attention.strips import one_strip, take
 from posemb.models.parameters import Parameters, Structure, parameters, rebuilder
 from posemb.models.transformer import Transformer
 from posemb.position import Dims, Hidden, Keys, Position, Queries, Values
+from posemb.system import console
 
 LONGEST, PADDING, TOLERANCE = 133, 3, 1e-3
 WINDOW, SINKS = 5, 2  # small enough for a cache to roll within the probe

@@ -1,75 +1,35 @@
 """A model's hyperparameters, apart from its position method and its seed."""
 
 import contextlib
-import dataclasses
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import jax
 
-from posemb.attention.case import Backend
-from posemb.attention.cross import Alignment
 from posemb.attention.masks import Mask
+from posemb.config.schema import Hyperparameters, Model
 from posemb.position import Dims
 
-NormKind = Literal["layer", "layer_no_bias", "rms"]
-Placement = Literal["pre", "post", "sandwich", "output", "deep"]
-QKNorm = bool | Literal["all_heads"]
-Activation = Literal["gelu", "gelu_exact", "relu", "swiglu", "geglu"]
-Biases = Literal["none", "qkv", "not_qkv", "all"]
-Shifted = Literal["keys", "keys_and_values"]
-Precision = Literal["highest", "tensorfloat32", "bfloat16"]
 # A pattern repeats over the layers: L is a local one, with the window, and G a global one.
 WINDOW_PATTERNS = {"all": "L", "even": "LG", "odd": "GL"}
 
 
-@dataclasses.dataclass(frozen=True)
-class ModelConfig:
+class ModelConfig(Hyperparameters):
     vocabulary: int
-    width: int
-    layers: int
-    heads: int
-    kv_heads: int
-    feed_forward_width: int
-    dtype: str = "float32"
-    window: int | None = None
-    remat: bool = False
-    enhanced_mask_decoder: bool = False
     classes: int | None = None  # outputs of a classification head, in place of the vocabulary
-    head_width: int = 0  # 0 becomes width / heads
-    norm: NormKind = "layer"
-    norm_epsilon: float = 1e-5
-    norm_placement: Placement = "pre"
-    activation: Activation = "gelu"
-    biases: Biases = "none"
-    parallel_residual: bool = False
-    qk_norm: QKNorm = False
-    kv_shift: Shifted | None = None
-    dropout: float = 0.0
-    attention_dropout: float = 0.0
-    tie_embeddings: bool = False
-    output_scale: float = 1.0
-    embedding_norm: bool = False
-    attention_scale: float | None = None
-    clip_qkv: float | None = None
-    attention_softcap: float | None = None
-    learned_sinks: bool = False
-    output_softcap: float | None = None
-    embedding_scale: float = 1.0
-    window_layers: str = "all"
-    global_window: int | None = None
-    position_layers: str | None = None
-    plain_rope_base: float | None = None
-    cross_position: Alignment | None = None
-    sinks: int | None = None
-    mask_block: int | None = None
-    experts: int | None = None
-    active_experts: int = 2
-    balance_weight: float = 0.01
-    attention_backend: Backend = "auto"
-    matmul_precision: Precision | None = None
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "head_width", self.head_width or self.width // self.heads)
+    if TYPE_CHECKING:  # these are no longer unset
+        kv_heads: int
+        head_width: int
+        feed_forward_width: int
+        active_experts: int
+        balance_weight: float
+
+    @classmethod
+    def of_model(cls, model: Model, vocabulary: int, classes: int | None = None) -> "ModelConfig":
+        """`model` has been through `posemb.config.rules`."""
+        sizes = {name: getattr(model, name) for name in Hyperparameters.model_fields}
+        sizes["head_width"] = model.head_width or model.width // model.heads
+        return cls(**sizes, vocabulary=vocabulary, classes=classes)
 
     @property
     def gated(self) -> bool:

@@ -39,7 +39,7 @@ def prefill(
     segments = jnp.pad(prompts.segments, ((0, 0), (0, new_tokens - 1)), constant_values=1)
     whole = lay_out(stack.position, stack.mask, segments.shape, segments, prefix=prompts.prefix)
     layouts = stack.layouts(whole)
-    with model.shape.precision():
+    with model.config.precision():
         memory, _ = model.read(prompts.source, prompts.source_segments, whole, rows)
         if memory:
             keys = [b.cross_attention.source_keys(memory, n) for n, b in enumerate(stack.blocks)]
@@ -65,7 +65,7 @@ def advance(
     )
     parts = [layout.part(state.read, count) for layout in state.layouts]
     memory = _for_tokens(model, state.memory, state.read, count)
-    with model.shape.precision():
+    with model.config.precision():
         out = model.stack(model.embed(tokens), parts, memory=memory, caches=state.caches)
         return model.logits(out.states), state._replace(caches=out.caches, read=state.read + count)
 

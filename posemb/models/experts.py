@@ -67,9 +67,9 @@ grouped_product.defvjp(lambda *inputs: (grouped_product(*inputs), inputs[:3]), _
 
 class ExpertLinear(nnx.Module):
     def __init__(
-        self, shape: ModelConfig, sizes: tuple[int, int, int], rngs: nnx.Rngs, gain: float
+        self, config: ModelConfig, sizes: tuple[int, int, int], rngs: nnx.Rngs, gain: float
     ) -> None:
-        self.dtype, self.sizes, self.remat = shape.dtype, sizes, shape.remat
+        self.dtype, self.sizes, self.remat = config.dtype, sizes, config.remat
         self.kernel = nnx.Param(gain * INIT_DEVIATION * jax.random.normal(rngs.params(), sizes))
 
     def __call__(self, x: Float[Array, "groups size inputs"], owners: Owners) -> Array:
@@ -93,31 +93,31 @@ def _assign_slots(chosen: Int[Array, " choices"], experts: int) -> tuple[Array, 
 
 class Experts(nnx.Module):
     def __init__(
-        self, shape: ModelConfig, rngs: nnx.Rngs, inner_gain: float, outer_gain: float
+        self, config: ModelConfig, rngs: nnx.Rngs, inner_gain: float, outer_gain: float
     ) -> None:
-        assert shape.experts
-        self.shape = shape
-        self.router = Linear(shape, shape.width, shape.experts, rngs)
+        assert config.experts
+        self.config = config
+        self.router = Linear(config, config.width, config.experts, rngs)
         self.router.dtype = "float32"  # rounded logits would tie, and favour the first experts
-        sizes = (shape.experts, shape.width, shape.feed_forward_width)
-        self.up = ExpertLinear(shape, sizes, rngs, inner_gain)
-        self.gate = ExpertLinear(shape, sizes, rngs, inner_gain) if shape.gated else None
-        self.down = ExpertLinear(shape, (sizes[0], sizes[2], sizes[1]), rngs, outer_gain)
+        sizes = (config.experts, config.width, config.feed_forward_width)
+        self.up = ExpertLinear(config, sizes, rngs, inner_gain)
+        self.gate = ExpertLinear(config, sizes, rngs, inner_gain) if config.gated else None
+        self.down = ExpertLinear(config, (sizes[0], sizes[2], sizes[1]), rngs, outer_gain)
 
     def __call__(
         self, x: Hidden, real: Bool[Array, "#batch length"]
     ) -> tuple[Hidden, Float[Array, " batch"]]:
         """Returns the output, and each row's load-balancing loss over its `real` tokens."""
         probabilities = jax.nn.softmax(self.router(x))
-        shares, chosen = lax.top_k(probabilities, self.shape.active_experts)
+        shares, chosen = lax.top_k(probabilities, self.config.active_experts)
         shares /= shares.sum(-1, keepdims=True)
         slots, owners, size = _assign_slots(chosen.ravel(), probabilities.shape[-1])
-        flat = x.reshape(-1, x.shape[-1]).astype(self.shape.dtype)
-        token_of_choice = jnp.arange(chosen.size) // self.shape.active_experts
+        flat = x.reshape(-1, x.shape[-1]).astype(self.config.dtype)
+        token_of_choice = jnp.arange(chosen.size) // self.config.active_experts
         token_of_slot = jnp.zeros(len(owners) * size, jnp.int32).at[slots].set(token_of_choice)
         groups = flat[token_of_slot].reshape(len(owners), size, -1)
         gate = self.gate(groups, owners) if self.gate else None
-        out = self.down(activate(self.shape.activation, self.up(groups, owners), gate), owners)
+        out = self.down(activate(self.config.activation, self.up(groups, owners), gate), owners)
         outputs = out.reshape(len(token_of_slot), -1)[slots].reshape(*chosen.shape, -1)
         return (outputs * shares[..., None]).sum(2), _balance_loss(probabilities, chosen, real)
 

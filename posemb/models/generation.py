@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from posemb import mesh
 from posemb.attention import device
 from posemb.errors import RunError, UsageError, needing_memory, require
 from posemb.models.cache_check import REMEDY, fault_of
@@ -20,6 +19,7 @@ from posemb.models.parameters import Parameters, Structure, parameters
 from posemb.models.prompts import Ids, Rows, batched
 from posemb.models.sampling import Sampling
 from posemb.models.transformer import Transformer
+from posemb.system import mesh
 
 GREEDY = Sampling()
 STREAM_TOKENS = 4
@@ -133,7 +133,7 @@ def _checked(
     allowed: int | None,
     seed: int,
 ) -> tuple[_Plan, _Request]:
-    vocabulary = model.shape.vocabulary
+    vocabulary = model.config.vocabulary
     allowed = vocabulary if allowed is None else allowed
     require(0 < allowed <= vocabulary, f"allowed must be from 1 to {vocabulary}, not {allowed}.")
     for token in stop:

@@ -42,8 +42,8 @@ class FreeGains(nnx.Module):
 
 
 class KVShift(nnx.Module):
-    def __init__(self, shape: ModelConfig, key: Array) -> None:
-        heads, both = shape.kv_heads, shape.kv_shift == "keys_and_values"
+    def __init__(self, config: ModelConfig, key: Array) -> None:
+        heads, both = config.kv_heads, config.kv_shift == "keys_and_values"
         for_keys, for_values = jax.random.split(key)
         self.key = FreeGains(heads, for_keys) if both else Share(heads)
         self.value = FreeGains(heads, for_values) if both else None

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from posemb import mesh
 from posemb.models.config import ModelConfig
 from posemb.position import Hidden
+from posemb.system import mesh
 
 INIT_DEVIATION = 0.02
 NONLINEARITIES: dict[str, Callable[[Array], Array]] = {
@@ -36,14 +36,14 @@ def with_full_kernel(layer: Any, product: Callable[[Array, Array], Array], x: Ar
 class Linear(nnx.Module):
     def __init__(
         self,
-        shape: ModelConfig,
+        config: ModelConfig,
         inputs: int,
         outputs: int,
         rngs: nnx.Rngs,
         gain: float = 1,
         biased: bool = False,
     ) -> None:
-        self.dtype, self.sizes, self.remat = shape.dtype, (inputs, outputs), shape.remat
+        self.dtype, self.sizes, self.remat = config.dtype, (inputs, outputs), config.remat
         draw = jax.random.normal(rngs.params(), (inputs, outputs))
         self.kernel = nnx.Param(gain * INIT_DEVIATION * draw)
         self.bias = nnx.Param(jnp.zeros(outputs)) if biased else None
@@ -61,12 +61,12 @@ class Linear(nnx.Module):
 class Norm(nnx.Module):
     """LayerNorm or RMSNorm. Flax's makes more passes over memory, and slows a CPU step by 5%."""
 
-    def __init__(self, shape: ModelConfig, width: int | None = None, dtype: Any = None) -> None:
-        width = width or shape.width
-        self.dtype, self.epsilon = dtype or shape.dtype, shape.norm_epsilon
-        self.centred = shape.norm != "rms"
+    def __init__(self, config: ModelConfig, width: int | None = None, dtype: Any = None) -> None:
+        width = width or config.width
+        self.dtype, self.epsilon = dtype or config.dtype, config.norm_epsilon
+        self.centred = config.norm != "rms"
         self.scale = nnx.Param(jnp.ones(width))
-        self.bias = nnx.Param(jnp.zeros(width)) if shape.norm == "layer" else None
+        self.bias = nnx.Param(jnp.zeros(width)) if config.norm == "layer" else None
 
     def __call__(self, x: Float[Array, "*tokens width"]) -> Float[Array, "*tokens width"]:
         flat = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
@@ -92,13 +92,16 @@ def activate(activation: str, up: Array, gate: Array | None) -> Array:
 
 class FeedForward(nnx.Module):
     def __init__(
-        self, shape: ModelConfig, rngs: nnx.Rngs, inner_gain: float, outer_gain: float
+        self, config: ModelConfig, rngs: nnx.Rngs, inner_gain: float, outer_gain: float
     ) -> None:
-        self.activation = shape.activation
-        sizes, biased = (shape.width, shape.feed_forward_width), shape.biases in ("not_qkv", "all")
-        self.up = Linear(shape, *sizes, rngs, inner_gain, biased)
-        self.gate = Linear(shape, *sizes, rngs, inner_gain, biased) if shape.gated else None
-        self.down = Linear(shape, sizes[1], sizes[0], rngs, outer_gain, biased)
+        self.activation = config.activation
+        sizes, biased = (
+            (config.width, config.feed_forward_width),
+            config.biases in ("not_qkv", "all"),
+        )
+        self.up = Linear(config, *sizes, rngs, inner_gain, biased)
+        self.gate = Linear(config, *sizes, rngs, inner_gain, biased) if config.gated else None
+        self.down = Linear(config, sizes[1], sizes[0], rngs, outer_gain, biased)
 
     def __call__(self, x: Hidden) -> Hidden:
         flat = x.reshape(-1, x.shape[-1])

@@ -59,7 +59,7 @@ def _prefix(
 def _padded(
     name: str, sequences: Rows, model: Transformer, stack: Stack, new_tokens: int = 0
 ) -> tuple[Int[Array, "batch length"], Int[Array, "batch length"]]:
-    rows, vocabulary = [np.asarray(ids) for ids in sequences], model.shape.vocabulary
+    rows, vocabulary = [np.asarray(ids) for ids in sequences], model.config.vocabulary
     require(rows, f"There is no {name}. Give a list of sequences of token ids.")
     for number, ids in enumerate(rows):
         require(ids.size, f"{name} {number} is empty. Give it at least one token.")

@@ -14,8 +14,8 @@ from posemb import rotary
 from posemb.attention.cache import LayerCache
 from posemb.attention.cross import Memory
 from posemb.attention.dropout import NO_DROPOUT, Dropout
+from posemb.attention.hooks import Weighed
 from posemb.attention.layout import Layout
-from posemb.attention.strips import Weighed
 from posemb.errors import require
 from posemb.models.attention import Aux, Last
 from posemb.models.block import Block, Output, Role
@@ -41,28 +41,28 @@ class PlainRoPE(Position):
         return rotary.rotate(q, angle, "half"), rotary.rotate(k, angle, "half"), None
 
 
-def _check_position_layers(shape: ModelConfig, position: Position) -> None:
+def _check_position_layers(config: ModelConfig, position: Position) -> None:
     require(
-        shape.position_layers is None or "embed" not in position.hooks(0),
+        config.position_layers is None or "embed" not in position.hooks(0),
         f"{type(position).__name__} acts on the input, so no layer can leave it out. Unset "
         "model.position_layers, or choose a method that acts in attention.",
     )
     require(
-        "R" not in (shape.position_layers or "") or not position.reads_sinks,
+        "R" not in (config.position_layers or "") or not position.reads_sinks,
         f"{type(position).__name__} would renumber the sinks only in the M layers of "
         "model.position_layers, and the R layers would keep their true distances. Choose another.",
     )
     require(
-        shape.plain_rope_base is None or shape.head_width % 2 == 0,
-        f"RoPE turns pairs of channels, but a head has {shape.head_width}. Set model.head_width.",
+        config.plain_rope_base is None or config.head_width % 2 == 0,
+        f"RoPE turns pairs of channels, but a head has {config.head_width}. Set model.head_width.",
     )
 
 
 class EnhancedMaskDecoder(nnx.Module):
     """DeBERTa's decoder: adds absolute positions to the last layer's queries, and runs it twice."""
 
-    def __init__(self, shape: ModelConfig, length: int, key: Array) -> None:
-        self.position = nnx.Param(INIT_DEVIATION * jax.random.normal(key, (length, shape.width)))
+    def __init__(self, config: ModelConfig, length: int, key: Array) -> None:
+        self.position = nnx.Param(INIT_DEVIATION * jax.random.normal(key, (length, config.width)))
 
     def __call__(self, layer: Callable[..., Output], x: Hidden, layout: Layout) -> Output:
         rows = len(self.position[...])
@@ -84,20 +84,20 @@ class Pass(NamedTuple):
 
 
 class Stack(nnx.Module):
-    def __init__(self, shape: ModelConfig, position: Position, rngs: nnx.Rngs, role: Role) -> None:
-        self.shape = shape
-        self.masks = tuple(shape.mask(position.dims.causal, n) for n in range(shape.layers))
+    def __init__(self, config: ModelConfig, position: Position, rngs: nnx.Rngs, role: Role) -> None:
+        self.config = config
+        self.masks = tuple(config.mask(position.dims.causal, n) for n in range(config.layers))
         self.mask = self.masks[0]
-        _check_position_layers(shape, position)
+        _check_position_layers(config, position)
         self.position = position
-        self.embedding_norm = Norm(shape, dtype="float32") if shape.embedding_norm else None
-        self.blocks = nnx.List([Block(shape, rngs, role) for _ in range(shape.layers)])
-        self.norm = None if shape.norm_follows_sum else Norm(shape)
+        self.embedding_norm = Norm(config, dtype="float32") if config.embedding_norm else None
+        self.blocks = nnx.List([Block(config, rngs, role) for _ in range(config.layers)])
+        self.norm = None if config.norm_follows_sum else Norm(config)
         length = position.dims.train_length
         # Its key is drawn either way, so that the other weights do not depend on it.
         key = rngs.params()
         self.mask_decoder = (
-            EnhancedMaskDecoder(shape, length, key) if shape.enhanced_mask_decoder else None
+            EnhancedMaskDecoder(config, length, key) if config.enhanced_mask_decoder else None
         )
         self.max_length = (
             min(position.max_length or length, length) if self.mask_decoder else position.max_length
@@ -105,10 +105,10 @@ class Stack(nnx.Module):
 
     def method(self, layer: int, position: Position | None = None) -> Position:
         """The layer's method under `model.position_layers`. `position` replaces the stack's own."""
-        kind, dims = self.shape.position_kind(layer), self.position.dims
+        kind, dims = self.config.position_kind(layer), self.position.dims
         if kind == "R":
-            assert self.shape.plain_rope_base
-            return PlainRoPE(dims, nnx.Rngs(), self.shape.plain_rope_base)
+            assert self.config.plain_rope_base
+            return PlainRoPE(dims, nnx.Rngs(), self.config.plain_rope_base)
         if kind == "N":
             return Position(dims, nnx.Rngs())
         return self.position if position is None else position
@@ -151,14 +151,14 @@ class Stack(nnx.Module):
                 dropout=dropout.fold_in(number + 1),
                 cache=caches[number] if caches else None,
             )
-            apply = jax.checkpoint(layer) if self.shape.remat else layer
+            apply = jax.checkpoint(layer) if self.config.remat else layer
             x, cache, outputs = (
                 self.mask_decoder(apply, x, layout) if final and self.mask_decoder else apply(x)
             )
             kept.append(cache)
             aux.append(outputs)
         x = x[:, -(last or length) :]
-        return Pass(self.norm(x) if self.norm else x.astype(self.shape.dtype), kept, aux)
+        return Pass(self.norm(x) if self.norm else x.astype(self.config.dtype), kept, aux)
 
     def weighed(self, x: Hidden, layouts: Sequence[Layout], last: int) -> Iterator[Weighed]:
         """Yields each layer's attention weights for the `last` tokens of a decoder-only model."""

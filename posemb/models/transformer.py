@@ -24,34 +24,34 @@ SOURCE_STREAM, DROPOUT_STREAM = 1, 2  # folded into a training step's key
 
 
 class Transformer(nnx.Module):
-    def __init__(self, shape: ModelConfig, positions: dict[str, Position], rngs: nnx.Rngs) -> None:
+    def __init__(self, config: ModelConfig, positions: dict[str, Position], rngs: nnx.Rngs) -> None:
         """`positions` has a method for "encoder", "decoder" or both: that sets the architecture."""
-        self.shape = shape
+        self.config = config
         # A tied head would otherwise start with logits that are too small to learn from.
         init = nnx.initializers.normal(
-            INIT_DEVIATION / (shape.output_scale if shape.tie_embeddings else 1)
+            INIT_DEVIATION / (config.output_scale if config.tie_embeddings else 1)
         )
-        self.tokens = nnx.Embed(shape.vocabulary, shape.width, embedding_init=init, rngs=rngs)
+        self.tokens = nnx.Embed(config.vocabulary, config.width, embedding_init=init, rngs=rngs)
         both = len(positions) == 2
 
         def stack(name: Role) -> Stack | None:
             if name not in positions:
                 return None
-            return Stack(shape, positions[name], rngs, name if both else "single")
+            return Stack(config, positions[name], rngs, name if both else "single")
 
         self.encoder, self.decoder = stack("encoder"), stack("decoder")
         if self._cross_stack:
             require_crossable(self._cross_stack.position)
         # As in BERT, an encoder's head has a hidden layer.
-        sizes, biased = (shape.width, shape.width), shape.biases in ("not_qkv", "all")
-        self.transform = None if self.decoder else Linear(shape, *sizes, rngs, biased=biased)
-        self.transform_norm = None if self.decoder else Norm(shape)
+        sizes, biased = (config.width, config.width), config.biases in ("not_qkv", "all")
+        self.transform = None if self.decoder else Linear(config, *sizes, rngs, biased=biased)
+        self.transform_norm = None if self.decoder else Norm(config)
         require(
-            not (shape.tie_embeddings and shape.classes),
+            not (config.tie_embeddings and config.classes),
             "A classifier has no output embeddings to tie. Set model.tie_embeddings=False.",
         )
-        outputs = shape.classes or shape.vocabulary
-        self.head = None if shape.tie_embeddings else Linear(shape, shape.width, outputs, rngs)
+        outputs = config.classes or config.vocabulary
+        self.head = None if config.tie_embeddings else Linear(config, config.width, outputs, rngs)
 
     @property
     def stack(self) -> Stack:
@@ -68,12 +68,12 @@ class Transformer(nnx.Module):
     def _cross_stack(self) -> Stack | None:
         """The stack whose method cross-attention uses. `aligned` needs the bidirectional one."""
         stacks = {"after_source": self.decoder, "aligned": self.encoder}
-        return stacks[self.shape.cross_position] if self.shape.cross_position else None
+        return stacks[self.config.cross_position] if self.config.cross_position else None
 
     def cross_methods(self) -> list[Position]:
         """Returns the position method of each layer's cross-attention."""
         stack, plain = self._cross_stack, Position(self.stack.position.dims, nnx.Rngs())
-        return [stack.method(layer) if stack else plain for layer in range(self.shape.layers)]
+        return [stack.method(layer) if stack else plain for layer in range(self.config.layers)]
 
     def __call__(
         self,
@@ -99,13 +99,15 @@ class Transformer(nnx.Module):
             Logits, as `[batch, length, outputs]`. A classifier's answer is at each row's last
             token.
         """
-        with self.shape.precision():
+        with self.config.precision():
             states, _ = self._states(tokens, source, segments, source_segments, length, prefix)
             return self.logits(states)
 
     def logits(self, states: Float[Array, "*tokens width"]) -> Float[Array, "*tokens outputs"]:
         """Computes logits from the final states of `stack`."""
-        return loss.logits(self._head_input(states), self._head_kernel(), self.shape.output_softcap)
+        return loss.logits(
+            self._head_input(states), self._head_kernel(), self.config.output_softcap
+        )
 
     def score(
         self,
@@ -123,32 +125,32 @@ class Transformer(nnx.Module):
         """
         dropout = self._dropout(key, np.arange(len(tokens)) if rows is None else rows)
         # The load-balancing loss needs whole rows, even in the final layer.
-        last = None if self.shape.experts else targets.shape[1]
-        with self.shape.precision():
+        last = None if self.config.experts else targets.shape[1]
+        with self.config.precision():
             states, layers = self._states(tokens, **inputs, key=key, last=last, dropout=dropout)
             states = self._head_input(states[:, -targets.shape[1] :])
-            head, cap = self._head_kernel(), self.shape.output_softcap
+            head, cap = self._head_kernel(), self.config.output_softcap
             scored = loss.score(states, head, jnp.asarray(targets), cap=cap)
         names = dict.fromkeys(name for layer in layers for name in layer)
         aux = {n: jnp.stack([layer[n] for layer in layers if n in layer]).mean(0) for n in names}
         penalties = [aux["loss"]] if "loss" in aux else []
         if BALANCE in aux:
-            penalties.append(self.shape.balance_weight * aux.pop(BALANCE))
+            penalties.append(self.config.balance_weight * aux.pop(BALANCE))
         penalty = jnp.stack(penalties).sum(0) if penalties else None
         return scored._replace(penalty=penalty, aux=aux or None)
 
     @property
     def has_aux_outputs(self) -> bool:
         methods = [stack.position for stack in (self.encoder, self.decoder) if stack]
-        return any("aux_outputs" in m.hooks(n) for m in methods for n in range(self.shape.layers))
+        return any("aux_outputs" in m.hooks(n) for m in methods for n in range(self.config.layers))
 
     def flops(self, tokens: int, source: int = 0) -> int:
         """Returns the FLOPs of one row's forward pass, with logits for every token."""
-        shape = self.shape
-        outputs = (shape.classes or shape.vocabulary) + shape.width * (not self.decoder)
-        encoder = shape.stack_flops(source, False) if source else 0
-        stack = shape.stack_flops(tokens, self.stack.mask.causal, source)
-        return encoder + stack + 2 * tokens * shape.width * outputs
+        config = self.config
+        outputs = (config.classes or config.vocabulary) + config.width * (not self.decoder)
+        encoder = config.stack_flops(source, False) if source else 0
+        stack = config.stack_flops(tokens, self.stack.mask.causal, source)
+        return encoder + stack + 2 * tokens * config.width * outputs
 
     def supports(self, tokens: int, source: int = 0) -> bool:
         stacks = ((self.stack, tokens), (self.source_stack, source))
@@ -211,12 +213,12 @@ class Transformer(nnx.Module):
         layout = lay_out(stack.position, stack.mask, x.shape, segments, key=key)
         states, _, aux = stack(x, stack.layouts(layout), dropout=dropout)
         visible = visible_across(decoder_layout.documents, layout.documents)
-        alignment = self.shape.cross_position
+        alignment = self.config.cross_position
         places = placed(alignment, decoder_layout.at, layout.at, visible) if alignment else ()
         return Memory(states, visible, self.cross_methods(), *places), aux
 
     def _dropout(self, key: PRNGKeyArray | None, rows: ArrayLike) -> Dropout:
-        rates = self.shape.dropout, self.shape.attention_dropout
+        rates = self.config.dropout, self.config.attention_dropout
         if key is None or not any(rates):
             return NO_DROPOUT
         stream = jax.random.fold_in(key, DROPOUT_STREAM)
@@ -225,9 +227,9 @@ class Transformer(nnx.Module):
 
     def _head_input(self, states: Float[Array, "*tokens width"]) -> Float[Array, "*tokens width"]:
         if self.transform and self.transform_norm:
-            hidden = NONLINEARITIES[self.shape.activation](self.transform(states))
+            hidden = NONLINEARITIES[self.config.activation](self.transform(states))
             states = self.transform_norm(hidden)
-        return states if self.shape.output_scale == 1 else states * self.shape.output_scale
+        return states if self.config.output_scale == 1 else states * self.config.output_scale
 
     def _head_kernel(self) -> Float[Array, "width outputs"]:
         return self.head.kernel[...] if self.head else self.tokens.embedding[...].T
@@ -240,8 +242,8 @@ class Transformer(nnx.Module):
             f"tokens must be integers of shape [batch, length], not {ids.dtype} {ids.shape}.",
         )
         require(
-            known is None or 0 <= known.min() <= known.max() < self.shape.vocabulary,
-            f"Token ids must be from 0 to {self.shape.vocabulary - 1}. Padding is segment 0.",
+            known is None or 0 <= known.min() <= known.max() < self.config.vocabulary,
+            f"Token ids must be from 0 to {self.config.vocabulary - 1}. Padding is segment 0.",
         )
         x = jnp.take(self.tokens.embedding[...], ids.astype(jnp.int32), 0).astype(jnp.float32)
-        return x if self.shape.embedding_scale == 1 else x * self.shape.embedding_scale
+        return x if self.config.embedding_scale == 1 else x * self.config.embedding_scale

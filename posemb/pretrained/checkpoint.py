@@ -10,9 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from posemb import mesh
-from posemb.config.experiment import Experiment, resolve
-from posemb.config.keys import Flat
+from posemb.config.declaring import Flat
+from posemb.config.resolve import Experiment, resolve
 from posemb.data.tokenizers.base import ByteTokenizer
 from posemb.errors import UsageError, require
 from posemb.models.parameters import Parameters, named, parameters
@@ -21,6 +20,7 @@ from posemb.pretrained.fields import Fields
 from posemb.pretrained.files import ADAPTER, CONFIG, GENERATION, Files, locate
 from posemb.pretrained.layout import slots
 from posemb.pretrained.tensors import Tensors, require_no_faults
+from posemb.system import mesh
 
 HEAD = "lm_head.weight"
 
@@ -63,7 +63,7 @@ class Checkpoint:
         own = _shapes(jax.eval_shape(lambda: parameters(experiment.build())))
         wanted = _shapes(like)
         self._require_fit(own, wanted)
-        sources = self.family.sources(experiment.shape)
+        sources = self.family.sources(experiment.model_config)
         plan = {name: slots(sources, name, shape) for name, shape in wanted.items()}
         rename = functools.partial(families.unprefixed, self.family)
         tensors = Tensors(self.name, self.files.shards(), rename)

@@ -14,14 +14,14 @@ import jax
 import numpy as np
 import safetensors.numpy
 
-from posemb.config.keys import OPTIONS, Flat
-from posemb.config.tokens import SPECIALS, START
+from posemb.config.declaring import Flat
+from posemb.config.schema import OPTIONS
 from posemb.data.tokenizers.base import Tokenizer
 from posemb.errors import RunError, UsageError, require
 from posemb.models.config import ModelConfig
 from posemb.models.parameters import named, parameters
 from posemb.models.transformer import Transformer
-from posemb.pretrained import expressing, families, rope_export, tokenizer_export
+from posemb.pretrained import export_config, families, rope_export, tokenizer_export
 from posemb.pretrained.checkpoint import without_tokenizer
 from posemb.pretrained.files import CONFIG, GENERATION, INDEX, WEIGHTS
 from posemb.pretrained.layout import Slot, slots
@@ -33,9 +33,9 @@ TURNED = re.compile(r"decoder\.blocks\.(\d+)\.attention\.(query|key)(_norm)?\.")
 Shard = dict[str, dict[str, Slot]]
 
 
-def check_export(shape: ModelConfig, flat_config: Flat, out: str | os.PathLike[str]) -> Path:
+def check_export(model_config: ModelConfig, flat_config: Flat, out: str | os.PathLike[str]) -> Path:
     """Raises if the model cannot be exported to `out`, without needing its weights."""
-    expressing.config_json(shape, flat_config)
+    export_config.config_json(model_config, flat_config)
     folder = Path(os.path.abspath(os.path.expanduser(out)))
     require(
         not folder.exists() or (folder.is_dir() and set(os.listdir(folder)) <= {STAGING}),
@@ -56,8 +56,8 @@ def export(
 
     Under its `data.start_token`, the exported tokenizer puts `start_token` before every text.
     """
-    folder = check_export(model.shape, flat_config, out)
-    config = expressing.config_json(model.shape, flat_config)
+    folder = check_export(model.config, flat_config, out)
+    config = export_config.config_json(model.config, flat_config)
     ours, (family, imported) = named(parameters(model)), families.translate(config)
     dtypes = {array.dtype for array in ours.values() if array.ndim > 1}
     dtype = dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32)
@@ -67,11 +67,15 @@ def export(
         "bos_token_id": start_token,
         "eos_token_id": end_tokens[0] if len(end_tokens) == 1 else list(end_tokens) or None,
     }
-    files, generation = {}, {}
+    files: dict[str, bytes] = {}
+    generation: dict[str, Any] = {}
     if tokenizer:
         length = config.get("max_position_embeddings") or flat_config["train.length"]
         tokens = tokenizer_export.Tokens(
-            start_token, end_tokens, bool(flat_config[START]), flat_config[SPECIALS] is False
+            start_token,
+            end_tokens,
+            bool(flat_config["data.start_token"]),
+            flat_config["data.special_tokens"] is False,
         )
         files, settings = tokenizer_export.files_and_config(tokenizer, tokens, length)
         files["tokenizer_config.json"] = _json(settings)
@@ -79,7 +83,7 @@ def export(
     files[GENERATION] = _json(generation | ids)
     # Some families' default id would lie outside a small vocabulary.
     padding = generation.get("pad_token_id")
-    config["pad_token_id"] = padding if padding in range(model.shape.vocabulary) else None
+    config["pad_token_id"] = padding if padding in range(model.config.vocabulary) else None
     config[families.TRAINED_LENGTH] = flat_config["train.length"]
     if len(shards) > 1:
         homes = {stored: file for file, shard in shards.items() for stored in shard}
@@ -88,7 +92,7 @@ def export(
     files[CONFIG] = _json(config | ids | {"dtype": dtype.name})
     with _staged(folder, [*shards, *files]) as staging:
         for file, shard in shards.items():
-            tensors = dict(_tensors(shard, ours, model.shape, flat_config, dtype))
+            tensors = dict(_tensors(shard, ours, model.config, flat_config, dtype))
             safetensors.numpy.save_file(tensors, staging / file, metadata={"format": "pt"})
             del tensors
         for name, content in files.items():
@@ -123,7 +127,7 @@ def _staged(folder: Path, names: list[str]) -> Iterator[Path]:
 def _shards(family: families.Family, imported: Flat, dtype: np.dtype) -> dict[str, Shard]:
     """Divides the tensors among weight files, and returns those by name."""
     experiment = without_tokenizer(imported)
-    sources, whole = family.sources(experiment.shape), Shard()
+    sources, whole = family.sources(experiment.model_config), Shard()
     for name, like in named(parameters(experiment.abstract_model())).items():
         (slot,) = slots(sources, name, like.shape)
         stored = slot.name if name.startswith("head.") else family.PREFIX + slot.name
@@ -140,7 +144,7 @@ def _shards(family: families.Family, imported: Flat, dtype: np.dtype) -> dict[st
 
 
 def _tensors(
-    shard: Shard, ours: dict[str, jax.Array], shape: ModelConfig, flat: Flat, dtype: np.dtype
+    shard: Shard, ours: dict[str, jax.Array], model_config: ModelConfig, flat: Flat, dtype: np.dtype
 ) -> Iterator[tuple[str, np.ndarray]]:
     adjacent = flat.get(OPTIONS + "pairing") == "adjacent"
     for stored, parts in shard.items():
@@ -148,9 +152,9 @@ def _tensors(
         for name in parts.keys() & ours.keys():  # a bias that the model lacks stays zero
             # A JAX array caches its host copy for as long as it lives, so fetch a temporary one.
             array, turned = np.asarray(ours[name].copy()), TURNED.match(name)
-            if adjacent and turned and shape.position_kind(int(turned[1])) == "M":
-                width = rope_export.rotary_width(shape, flat)
-                array = _paired_by_halves(array, shape.head_width, width)
+            if adjacent and turned and model_config.position_kind(int(turned[1])) == "M":
+                width = rope_export.rotary_width(model_config, flat)
+                array = _paired_by_halves(array, model_config.head_width, width)
             parts[name].write(tensor, array)
         yield stored, tensor
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from posemb.mesh import Part
+from posemb.system.mesh import Part
 
 
 @dataclasses.dataclass(frozen=True)

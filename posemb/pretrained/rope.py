@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from posemb.config.keys import Flat
+from posemb.config.declaring import Flat
 from posemb.pretrained.fields import Fields
 
 BASE, FRACTION = "rope_theta", "partial_rotary_factor"

@@ -7,9 +7,9 @@ import numpy as np
 from flax import nnx
 
 from posemb import methods
-from posemb.config.keys import METHOD, OPTIONS, Flat, under
-from posemb.config.lookup import find_method
-from posemb.config.options import build_method
+from posemb.config.declaring import Flat, under
+from posemb.config.method_options import build_method, find_method
+from posemb.config.schema import METHOD, OPTIONS
 from posemb.methods._rotary import Rotary
 from posemb.models.config import ModelConfig
 from posemb.position import At
@@ -28,7 +28,7 @@ TRANSLATED = (
 
 
 def config(
-    shape: ModelConfig,
+    model_config: ModelConfig,
     flat: Flat,
     base: str = rope.BASE,
     fraction: str | None = None,
@@ -40,11 +40,11 @@ def config(
     """
     options = under(flat, OPTIONS)
     found = {"max_position_embeddings": flat["train.length"], base: 1e4, "rope_scaling": None}
-    if _inexpressible(shape, flat):
+    if _inexpressible(model_config, flat):
         return found
-    found[base], scaling = _own_form(shape, flat) if flat[METHOD] in TYPES else (None, None)
+    found[base], scaling = _own_form(model_config, flat) if flat[METHOD] in TYPES else (None, None)
     if flat[METHOD] not in TYPES or (scaling and scaling["rope_type"] not in kinds):
-        found[base], scaling = options["base"], _as_longrope(shape, flat)
+        found[base], scaling = options["base"], _as_longrope(model_config, flat)
     if flat[METHOD] == "dynamic_ntk":  # transformers takes its original length from there
         found["max_position_embeddings"] = options["original_length"]
     elif {"factor", "original_length"} <= options.keys():
@@ -55,13 +55,13 @@ def config(
     return found | {"rope_scaling": scaling}
 
 
-def rotary_width(shape: ModelConfig, flat: Flat) -> int:
-    return int(shape.head_width * flat[OPTIONS + "rotary_percentage"])
+def rotary_width(model_config: ModelConfig, flat: Flat) -> int:
+    return int(model_config.head_width * flat[OPTIONS + "rotary_percentage"])
 
 
-def _own_form(shape: ModelConfig, flat: Flat) -> tuple[float, Flat | None]:
+def _own_form(model_config: ModelConfig, flat: Flat) -> tuple[float, Flat | None]:
     """Returns the base and the scaling section, for a method that transformers implements."""
-    method, options, width = flat[METHOD], under(flat, OPTIONS), rotary_width(shape, flat)
+    method, options, width = flat[METHOD], under(flat, OPTIONS), rotary_width(model_config, flat)
     kind, base = TYPES[method], options["base"]
     scaling = {name: options[name] for name in SAME_NAME if options.get(name) is not None}
     if method == "rope":
@@ -80,12 +80,14 @@ def _own_form(shape: ModelConfig, flat: Flat) -> tuple[float, Flat | None]:
     return base, None if kind == "default" else {"rope_type": kind} | scaling
 
 
-def _as_longrope(shape: ModelConfig, flat: Flat) -> Flat | None:
+def _as_longrope(model_config: ModelConfig, flat: Flat) -> Flat | None:
     """Writes as LongRoPE a method that only changes each pair's frequency, by a fixed factor."""
     name, length = flat[METHOD], flat["train.length"]
     if name not in methods.__all__ or find_method(name).factory.encode is not Rotary.encode:
         return None
-    method = build_method(name, shape.dims(True, length), nnx.Rngs(0), **under(flat, OPTIONS))
+    method = build_method(
+        name, model_config.dims(True, length), nnx.Rngs(0), **under(flat, OPTIONS)
+    )
     assert isinstance(method, Rotary)
     at = At(*[jnp.ones((1, 1), jnp.int32)] * 5)
     frequencies, amplitude = np.asarray(method.frequencies(at)), np.asarray(method.amplitude(at))
@@ -102,7 +104,7 @@ def _as_longrope(shape: ModelConfig, flat: Flat) -> Flat | None:
     }
 
 
-def _inexpressible(shape: ModelConfig, flat: Flat) -> dict[str, str]:
+def _inexpressible(model_config: ModelConfig, flat: Flat) -> dict[str, str]:
     """Maps each config key that no family could express to the reason."""
     method, options = flat[METHOD], under(flat, OPTIONS)
     found = {
@@ -115,14 +117,14 @@ def _inexpressible(shape: ModelConfig, flat: Flat) -> dict[str, str]:
     if method in TYPES:
         unknown = options.keys() - {*SAME_NAME, *TRANSLATED}
         found |= dict.fromkeys(sorted(unknown), "it has no such option")
-    elif not (found or _as_longrope(shape, flat)):
+    elif not (found or _as_longrope(model_config, flat)):
         return {METHOD: f"it has {', '.join(TYPES)}, and other fixed rules for RoPE's frequencies"}
     return {OPTIONS + name: why for name, why in found.items()}
 
 
-def obstacles(shape: ModelConfig, flat: Flat, imported: Flat) -> dict[str, str]:
+def obstacles(model_config: ModelConfig, flat: Flat, imported: Flat) -> dict[str, str]:
     """Maps each lost config key to the reason. `imported` is the exported config, read back."""
-    found, fraction = _inexpressible(shape, flat), OPTIONS + "rotary_percentage"
+    found, fraction = _inexpressible(model_config, flat), OPTIONS + "rotary_percentage"
     if found:
         return found
     if imported[METHOD] not in ("longrope", rope.METHODS.get(TYPES.get(flat[METHOD], ""))):

@@ -11,8 +11,8 @@ from jax.typing import DTypeLike
 from safetensors import SafetensorError, safe_open
 
 from posemb.errors import UsageError, require
-from posemb.mesh import Part
 from posemb.pretrained.layout import Slot
+from posemb.system.mesh import Part
 
 FLOATS = ("F64", "F32", "F16", "BF16")
 # Masks and frequencies that older versions of transformers saved, and that it now recomputes,

@@ -4,11 +4,11 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from posemb import console
 from posemb.data.tokenizers.base import Tokenizer
 from posemb.data.tokenizers.subwords import JSON_FILE, MODEL_FILE, library, steady
 from posemb.data.tokenizers.vocab_and_merges import opening_template
 from posemb.errors import require
+from posemb.system import console
 
 # These tie tokenizer_config.json to its own class, code or files.
 LEFT_BEHIND = ("auto_map", "backend", "name_or_path", "special_tokens_map_file", "tokenizer_file")

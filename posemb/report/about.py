@@ -7,7 +7,7 @@ from posemb.report.cautions import named
 from posemb.report.comparison import Comparison, Entry
 from posemb.report.keys import RunKey
 from posemb.report.tables import UNKNOWN, Cell, Number, Table
-from posemb.text import printable
+from posemb.system.text import printable
 
 SPEED_NOTE = (
     "Tokens/s is the median seen in training, whatever else the hardware was doing. "

@@ -17,7 +17,7 @@ from posemb.report.samples import Samples
 from posemb.report.tables import Table, tables_of
 from posemb.report.verdicts import TOLERANCE
 from posemb.runs.results import DOCUMENTS, RESULTS, Row
-from posemb.text import printable
+from posemb.system.text import printable
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from posemb.intervals import Lineage
 from posemb.runs.results import Row
-from posemb.text import printable
+from posemb.system.text import printable
 
 # A variant's parts, in order. The file's name comes last, as it may contain any of the others.
 VARIANT = re.compile(

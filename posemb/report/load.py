@@ -14,7 +14,6 @@ from posemb.report.keys import keyed
 from posemb.report.metadata import (
     MetadataOfRuns,
     RunMetadata,
-    ancestry,
     describe,
     metadata_of,
     unequal_settings,
@@ -23,7 +22,7 @@ from posemb.report.metrics import with_own_metrics
 from posemb.report.samples import COLUMNS
 from posemb.report.training import TRAINING, pooled, validations
 from posemb.runs.metrics import Metrics
-from posemb.runs.provenance import read_provenance
+from posemb.runs.provenance import Provenance
 from posemb.runs.results import (
     DISTANCES,
     DOCUMENTS,
@@ -36,8 +35,8 @@ from posemb.runs.results import (
     Row,
     Table,
 )
-from posemb.storage import read_json
-from posemb.text import printable
+from posemb.system.storage import read_json
+from posemb.system.text import printable
 
 ROUNDING = 1e-5  # allows for a spreadsheet's digits, and is far below any difference shown
 OF_A_RUN = ("run", "seed", "lineage", "unequal", "parent")
@@ -45,7 +44,7 @@ OF_A_RUN = ("run", "seed", "lineage", "unequal", "parent")
 
 def load(runs: Sequence[Path]) -> tuple[dict[str, list[Row]], MetadataOfRuns, list[str]]:
     """Returns the merged tables by file name, the metadata, and the runs that have no results."""
-    provenances = [read_provenance(run) for run in runs]
+    provenances = [Provenance.read(run) for run in runs]
     tables: dict[str, list[Row]] = {table.name: [] for table in TABLES}
     metadata: dict[str, dict[Lineage, RunMetadata]] = collections.defaultdict(dict)
     absent, diverged = [], []
@@ -54,12 +53,12 @@ def load(runs: Sequence[Path]) -> tuple[dict[str, list[Row]], MetadataOfRuns, li
     respelled = _respelled(provenances)
     settings = unequal_settings(provenances)
     for run, provenance, unequal in zip(runs, provenances, settings, strict=True):
-        before = ancestry(provenance)
+        before = provenance.ancestry
         names = {"run": run.name, "unequal": unequal}
-        names |= {"parent": provenance["parent"]["name"]} if before else {}
+        names |= {"parent": provenance.parent.name} if provenance.parent and before else {}
         names = {column: printable(name) for column, name in names.items()}
         # Results first: an evaluation that is under way writes them last.
-        names |= respelled.get(provenance["label"], {})
+        names |= respelled.get(provenance.label, {})
         own = {t.name: keyed((row | names for row in t.read(run)), before) for t in TABLES}
         results = with_own_metrics(own[RESULTS.name], own[EVALUATOR_METRICS.name])
         own[RESULTS.name] = results
@@ -92,14 +91,14 @@ def load(runs: Sequence[Path]) -> tuple[dict[str, list[Row]], MetadataOfRuns, li
     return tables, dict(metadata), absent
 
 
-def _respelled(provenances: Sequence[Row]) -> dict[str, Row]:
+def _respelled(provenances: Sequence[Provenance]) -> dict[str, Row]:
     """The label to use in place of each that differs from an earlier one in its options' words.
 
     A label's hash covers every option, but its words leave out those that are defaults of its day.
     """
     first: dict[tuple[str, str], str] = {}
     respelled = {}
-    for label in (provenance["label"] for provenance in provenances):
+    for label in (provenance.label for provenance in provenances):
         same = first.setdefault((label.partition(" ")[0], label.rpartition(" #")[2]), label)
         if same != label:
             respelled[label] = {"label": same}
@@ -112,7 +111,7 @@ def tables_of_run(run: Path) -> dict[str, list[Row]]:
     results = with_own_metrics(tables[RESULTS.name], tables[EVALUATOR_METRICS.name])
     if results and (records := Metrics(run).read()):
         first = results[0]
-        metadata = {first["label"]: {first["lineage"]: metadata_of(read_provenance(run), records)}}
+        metadata = {first["label"]: {first["lineage"]: metadata_of(Provenance.read(run), records)}}
         tables[TRAINING.name] = pooled(results, list(validations(first, records)), metadata)
     return tables | {RESULTS.name: results}
 

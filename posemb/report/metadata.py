@@ -9,11 +9,11 @@ from typing import Any
 from posemb.intervals import Lineage
 from posemb.report.convergence import Logged, losses, symptom
 from posemb.report.keys import parse
-from posemb.text import printable
+from posemb.runs.provenance import Provenance
+from posemb.system.text import printable
 
 METHOD = "position_embedding_type"
 
-Provenance = Mapping[str, Any]
 # The runs among which a setting is compared: () for all, or (stack, method) for a method's option.
 Peers = tuple[str, ...]
 ARCHITECTURES = {"encoder_decoder": "encoder-decoder"}
@@ -73,31 +73,20 @@ def _hardware(launch: Mapping[str, Any]) -> str:
 def metadata_of(provenance: Provenance, records: Sequence[Mapping[str, Any]]) -> RunMetadata:
     """`records` are the lines of metrics.jsonl."""
     logged = [record for record in records if "tokens" in record]
-    steps, speeds = provenance["recipe"]["train.steps"], [r["tokens_per_second"] for r in logged]
+    steps, speeds = provenance.steps, [r["tokens_per_second"] for r in logged]
     return RunMetadata(
-        outside=bool(provenance.get("outside")),
-        parameters=provenance["parameters"],
+        outside=bool(provenance.outside),
+        parameters=provenance.parameters,
         tokens=logged[0]["tokens"] // logged[0]["step"] * steps if logged else None,
         steps=steps,
         tokens_per_second=statistics.median(speeds) if speeds else None,
-        hardware=_hardware(provenance["launches"][-1]) if provenance["launches"] else "",
-        corpus=provenance["corpus_fingerprint"][:8],
+        hardware=_hardware(provenance.launches[-1]) if provenance.launches else "",
+        corpus=provenance.corpus_fingerprint[:8],
         diverged=any("status" in record for record in records),
-        parent=(provenance["parent"] or {}).get("revision"),
+        parent=provenance.parent.revision if provenance.parent else None,
         training=losses(records, "loss"),
         validation=losses(records, "validation_loss"),
     )
-
-
-def ancestry(provenance: Provenance) -> Lineage:
-    """The seeds that went into a fine-tuned run's first weights. Its label leaves them out."""
-    config = (provenance["parent"] or {}).get("config")
-    if config is None:
-        return ()
-    if not (config["train.steps"] and config.get("train.init_from")):
-        return (config["seed"],)
-    # A grandparent's seed is not recorded, so its path and the parent's checksum stand in.
-    return config["train.init_from"], config["seed"], provenance["parent"]["revision"]
 
 
 def unequal_settings(provenances: Sequence[Provenance]) -> list[str]:
@@ -107,7 +96,7 @@ def unequal_settings(provenances: Sequence[Provenance]) -> list[str]:
     peers: collections.Counter[Peers] = collections.Counter()
     for provenance, own in zip(provenances, settings, strict=True):
         peers.update({among for among, _ in own})
-        shown = parse(provenance["label"]).options
+        shown = parse(provenance.label).options
         for (among, key), value in own.items():
             values[among, key].append(value)
             if among and key in shown:
@@ -128,10 +117,10 @@ def unequal_settings(provenances: Sequence[Provenance]) -> list[str]:
 
 
 def _settings(provenance: Provenance) -> dict[tuple[Peers, str], Any]:
-    if provenance.get("outside"):
+    if provenance.outside:
         return {}
-    recipe = provenance["recipe"] | {"corpus": provenance["corpus_fingerprint"][:8]}
-    recipe |= {"parent": provenance["parent"]["label"]} if provenance["parent"] else {}
+    recipe = provenance.recipe | {"corpus": provenance.corpus_fingerprint[:8]}
+    recipe |= {"parent": provenance.parent.label} if provenance.parent else {}
     found: dict[tuple[Peers, str], Any] = {}
     for key, value in recipe.items():
         stack, is_option, option = key.partition(".position_options.")
@@ -142,14 +131,14 @@ def _settings(provenance: Provenance) -> dict[tuple[Peers, str], Any]:
     return found
 
 
-def describe(config: Mapping[str, Any], provenance: Mapping[str, Any]) -> dict[str, str]:
+def describe(config: Mapping[str, Any], provenance: Provenance) -> dict[str, str]:
     """Describes a run in words, by topic. Topics that are unknown for this model are left out."""
     data, model, train = (
         collections.defaultdict(lambda: None, config.get(name, {}))
         for name in ("data", "model", "train")
     )
-    parent, launches = provenance["parent"], provenance["launches"]
-    found = {"Starting weights": parent["name"]} if parent else {}
+    parent, launches = provenance.parent, provenance.launches
+    found = {"Starting weights": parent.name} if parent else {}
     if train["steps"]:
         source = data["source"]
         options = {"symbols": data["symbols"]} | (data["task_options"] or {})

@@ -20,7 +20,7 @@ from posemb.report.metrics import with_own_metrics
 from posemb.report.tables import Number, score, signed
 from posemb.report.verdicts import Reach
 from posemb.runs.results import RESULTS, Row
-from posemb.text import printable
+from posemb.system.text import printable
 
 UNLIMITED, WIDTH, NAME_WIDTH, WORDS_WIDTH = 10_000, 100, 32, 13
 GAP = 3  # between two columns

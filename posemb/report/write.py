@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 
 from etils.epath import Path
 
-from posemb import storage
 from posemb.errors import UsageError, require
 from posemb.report import markup, records
 from posemb.report.findings import Findings, findings_of
@@ -15,7 +14,8 @@ from posemb.report.plots import pictures
 from posemb.report.training import TRAINING
 from posemb.report.verdicts import TOLERANCE
 from posemb.runs.results import RESULTS, TABLES, Table
-from posemb.text import printable
+from posemb.system import storage
+from posemb.system.text import printable
 
 PAGE = "report.html"
 SCORES, VERDICTS = Table("scores.csv", {}, ()), Table("verdicts.csv", {}, ())

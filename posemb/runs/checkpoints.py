@@ -19,10 +19,10 @@ import orbax.checkpoint as ocp
 from etils import epath
 from jaxtyping import Array, UInt
 
-from posemb import console, hosts, storage
 from posemb.errors import RunError, UsageError, needing_memory, require
 from posemb.models.parameters import named
-from posemb.paths import is_remote
+from posemb.system import console, hosts, storage
+from posemb.system.paths import is_remote
 
 Result = TypeVar("Result")
 NOTES = "notes"  # an item of plain JSON, beside the arrays

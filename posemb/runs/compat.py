@@ -14,8 +14,8 @@ from typing import Any
 from etils import epath
 
 from posemb.errors import require
-from posemb.storage import read_json
-from posemb.user_code import UserCode
+from posemb.system.storage import read_json
+from posemb.system.user_code import UserCode
 
 FORMAT, VERSION_KEY = 2, "format_version"
 
@@ -56,10 +56,9 @@ def config(flat: Mapping[str, Any], where: object) -> dict[str, Any]:
 
 
 def provenance(record: dict[str, Any], where: object) -> dict[str, Any]:
-    upgraded = record | {VERSION_KEY: FORMAT}
     if _version(record, where) == 1 and (parent := record["parent"]) and "config" in parent:
-        upgraded["parent"] = parent | {"config": _from_format_1(parent["config"])}
-    return upgraded
+        return record | {"parent": parent | {"config": _from_format_1(parent["config"])}}
+    return record
 
 
 def trained_text(record: dict[str, Any], folder: epath.Path) -> dict[str, Any]:
@@ -68,7 +67,12 @@ def trained_text(record: dict[str, Any], folder: epath.Path) -> dict[str, Any]:
         data = read_json(folder / "config.json")["data"]
         # There was one list of digests for all ancestors, and no count of held-out documents.
         digests = record["inherited"]
-        merged = {"digests": digests, "count": len(digests) // 16, "entry": None, "held_out": {}}
+        merged: dict[str, Any] = {
+            "digests": digests,
+            "count": len(digests) // 16,
+            "entry": None,
+            "held_out": {},
+        }
         held_out = {name: data.get(f"{name}_documents") for name in ("test", "validation")}
         record = record | {"held_out": held_out, "ancestors": [merged] if digests else []}
     by_size = {"split_by": "size"}
@@ -78,10 +82,10 @@ def trained_text(record: dict[str, Any], folder: epath.Path) -> dict[str, Any]:
 def generation(
     stored: dict[str, Any], parent: Mapping[str, Any] | None, start: int | None, end: int | None
 ) -> dict[str, Any]:
-    """A tokenizer's settings for generation. A published parent's were not stored at first."""
-    if stored or not parent or parent["config"]["train.steps"]:
+    """A tokenizer's settings for generation. `parent` is the config of the run's parent."""
+    if stored or not parent or parent["train.steps"]:
         return stored
-    return {"bos_token_id": start, "eos_token_id": end}
+    return {"bos_token_id": start, "eos_token_id": end}  # a published parent's were not stored
 
 
 def is_recorded_code(code: UserCode, digest: str | None) -> bool:
@@ -92,7 +96,7 @@ def is_recorded_code(code: UserCode, digest: str | None) -> bool:
 def recorded(recipe: Mapping[str, Any]) -> dict[str, Any]:
     """A recipe as provenance.json and labels have it, which a new key or option leaves as it is."""
     unrecorded = (*EARLIER_KEYS.items(), *EARLIER_TEXT_KEYS.items(), ("model.sinks", 0))
-    kept = {}
+    kept: dict[str, Any] = {}
     for key, value in recipe.items():
         option = key.rpartition(".")[2] if "position_options." in key else None
         if (option, value) == ("long_factor", "linear"):

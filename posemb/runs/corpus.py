@@ -9,21 +9,20 @@ from typing import Any, get_args
 import numpy as np
 from etils import epath
 
-from posemb import console, storage
-from posemb.config.objective import held_out_of, source_of
-from posemb.config.schema import Settings
+from posemb.config.schema import Settings, SplitBy
 from posemb.data.cache import Cache
+from posemb.data.contamination import Trained
 from posemb.data.corpus import Corpus, Recipe, load_corpus
 from posemb.data.sampler import Sampler
 from posemb.data.sources import Source
-from posemb.data.splits import HeldOut, SplitBy
+from posemb.data.splits import HeldOut
 from posemb.data.tokenizers import loading
 from posemb.data.tokenizers.base import Tokenizer
 from posemb.data.tokenizers.training import TRAINED
-from posemb.data.trained import Trained
 from posemb.errors import UsageError, require
-from posemb.paths import StrictPath, is_remote
 from posemb.runs import compat
+from posemb.system import console, storage
+from posemb.system.paths import StrictPath, is_remote
 
 TOKENIZER, TRAINED_FILE = "tokenizer", "corpus/trained.json"
 MOST_DIGESTS = 1 << 15  # half a megabyte
@@ -43,13 +42,13 @@ def prepare_corpus(
         require_same_tokenizer(folder, chosen, tokenizer or data.tokenizer)
     if chosen is None and data.tokenizer not in TRAINED:
         chosen = loading.load_tokenizer(data.tokenizer)
-    source, cache = task or source_of(settings), Cache.at(data.cache_dir)
+    source, cache = task or Source.of(data), Cache.at(data.cache_dir)
     if isinstance(source, Source):
         _require_records_for_keys(settings, source, cache)
     chosen = chosen and chosen.reading(data.special_tokens)
     recipe = chosen or Recipe(data.tokenizer, data.vocabulary_size)
-    validation = source_of(settings, "validation") if data.validation_source else None
-    corpus = load_corpus(source, recipe, cache, held_out_of(settings), data.max_tokens, validation)
+    validation = Source.of(data, "validation") if data.validation_source else None
+    corpus = load_corpus(source, recipe, cache, HeldOut.of(data), data.max_tokens, validation)
     sizes = [f"{name} has {len(some):,} pairs" for name, some in corpus.pairs.items()]
     sizes += [
         f"{name} has {len(d):,} document{'' if len(d) == 1 else 's'}, {d.total:,} tokens"
@@ -62,11 +61,11 @@ def prepare_corpus(
 
 def _require_records_for_keys(settings: Settings, source: Source, cache: Cache) -> None:
     data = settings.data
-    key = "data.text_key" if data.text_key else "data.rows" if data.rows == "lines" else None
+    key = "text_key" if data.text_key else "rows" if data.rows == "lines" else None
     if key and not (data.eval_source or data.validation_source):
         require(
             source.holds_records(source.files(str(cache.root))[0]),
-            f"{key} does nothing for the plain text of {data.source}. Unset it.",
+            f"data.{key} does nothing for the plain text of {data.source}. Unset it.",
         )
 
 

@@ -1,18 +1,18 @@
 """Creates a run's folder, and guards it against being continued as a different run."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from etils import epath
 
-from posemb import console, hosts, storage
-from posemb.config import keys, lookup
-from posemb.config.experiment import Experiment, resolve
-from posemb.config.files import read_config
-from posemb.config.schema import Settings
-from posemb.config.validation import default_warmup
+from posemb.config.declaring import Flat, nest
+from posemb.config.load import read_config
+from posemb.config.plugin_options import find_plugin
+from posemb.config.resolve import Experiment, resolve
+from posemb.config.rules import default_warmup
+from posemb.config.schema import STACKS, Settings
 from posemb.data.corpus import Corpus
 from posemb.errors import require
 from posemb.evaluation.plan import Plan
@@ -21,11 +21,11 @@ from posemb.runs import compat
 from posemb.runs.corpus import write_record
 from posemb.runs.labels import differences, label_of, recipe_keys, training_code
 from posemb.runs.metrics import Metrics
-from posemb.runs.provenance import environment, read_provenance
+from posemb.runs.provenance import Origin, Provenance, environment
 from posemb.runs.results import RESULTS, TABLES, TOKEN_LOSSES
-from posemb.user_code import UserCode, read_user_code
+from posemb.system import console, hosts, storage
+from posemb.system.user_code import UserCode, read_user_code
 
-STEPS, WARMUP, KEPT = "train.steps", "train.warmup_steps", "train.keep_checkpoints"
 CHECKPOINTS = "checkpoints"
 CODE_SUFFIX = ".py.txt"  # not .py, so that nothing imports a copy
 
@@ -37,47 +37,51 @@ class RunFolder:
         self.provenance_path = self.path / "provenance.json"
 
     def stored_code(self, role: str) -> epath.Path:
-        return self.path / f"{role}{'_method' * (role in keys.STACKS)}{CODE_SUFFIX}"
+        return self.path / f"{role}{'_method' if role in STACKS else ''}{CODE_SUFFIX}"
 
     @property
     def holds_run(self) -> bool:
         return self.config_path.is_file()
 
-    def config(self) -> keys.Flat:
+    def read(self) -> tuple[Settings, Provenance]:
         require(self.holds_run, f"{self.path} holds no run. Name a folder made by `posemb train`.")
-        written = keys.checked(compat.config(read_config(self.config_path), self.config_path))
+        settings = Settings.of(compat.config(read_config(self.config_path), self.config_path))
         provenance = self.provenance()
         require(
-            not provenance.get("outside"),
+            not provenance.outside,
             f"{self.path} holds only the results of posemb.evaluate_model, and no weights. Call "
             "that again, or choose another workdir.",
         )
-        flat, trained = keys.flatten(Settings()) | written, provenance["recipe"]
-        if flat[STEPS] in (extension["from_steps"] for extension in provenance["extensions"]):
-            flat[STEPS] = trained[STEPS]  # killed between the two writes of an extension
-        edits = differences(trained, recipe_keys(flat))
+        if settings.train.steps in (extension["from_steps"] for extension in provenance.extensions):
+            # It was killed between the two writes of an extension.
+            settings = settings.replace(train={"steps": provenance.steps})
+        edits = differences(provenance.recipe, recipe_keys(settings))
         require(
             not edits,
             f"{self.config_path} was edited after the run began ({edits}). "
             "Undo that, and give a changed config a workdir of its own.",
         )
-        return flat
+        return settings, provenance
 
-    def provenance(self) -> dict[str, Any]:
-        return read_provenance(self.path)
+    def settings(self) -> Settings:
+        return self.read()[0]
 
-    def resolve(self, config: Any, overrides: Mapping[str, Any] | None = None) -> Experiment:
+    def provenance(self) -> Provenance:
+        return Provenance.read(self.path)
+
+    def resolve(self, config: Flat, overrides: Flat) -> Experiment:
         """Resolves a config for training here. An extended run keeps its original warm-up."""
-        base = keys.checked(config)
-        if self.holds_run and base.get(WARMUP) is None:
-            self.config()
-            provenance = self.provenance()
-            recipe, extensions = provenance["recipe"], provenance["extensions"]
-            first_steps = extensions[0]["from_steps"] if extensions else recipe[STEPS]
-            steps = (base | keys.checked(overrides or {})).get(STEPS, Settings().train.steps)
-            if steps > first_steps and recipe[WARMUP] == default_warmup(first_steps):
-                base[WARMUP] = recipe[WARMUP]
-        return resolve(base, overrides, self.find)
+        wanted = Settings.of(config | overrides).train
+        if self.holds_run and wanted.warmup_steps is None:
+            saved, provenance = self.read()
+            first = (
+                provenance.extensions[0]["from_steps"]
+                if provenance.extensions
+                else provenance.steps
+            )
+            if wanted.steps > first and saved.train.warmup_steps == default_warmup(first):
+                config = config | {"train.warmup_steps": saved.train.warmup_steps}
+        return resolve(config, overrides, self.find)
 
     def code_outside(self, spec: str) -> UserCode | None:
         """Reads a user's code, but never from the run's folder, which may come from anyone."""
@@ -90,7 +94,7 @@ class RunFolder:
 
     def find(self, role: str, spec: str) -> Plugin:
         """Load a plug-in to train here."""
-        return lookup.find(role, spec, self.code_outside(spec))
+        return find_plugin(role, spec, self.code_outside(spec))
 
     def check(self, experiment: Experiment, corpus: Corpus) -> None:
         """Refuse, changing nothing, unless this experiment may start or resume here."""
@@ -102,9 +106,10 @@ class RunFolder:
         self.check_empty_or_run()
         if not self.holds_run:
             return
-        provenance = self.provenance()
-        saved, wanted = recipe_keys(self.config()), recipe_keys(experiment.flat)
-        changed = differences(saved, wanted | {STEPS: min(saved[STEPS], wanted[STEPS])})
+        saved, provenance = self.read()
+        steps = min(saved.train.steps, experiment.settings.train.steps)  # they may be raised
+        wanted = experiment.settings.replace(train={"steps": steps})
+        changed = differences(recipe_keys(saved), recipe_keys(wanted))
         require(
             not changed,
             f"{self.path} holds a run with a different config ({changed}). "
@@ -112,21 +117,21 @@ class RunFolder:
         )
         for role, code in training_code(experiment).items():
             require(
-                compat.is_recorded_code(code, provenance["method_sha256"].get(role)),
-                f"The {'method' if role in keys.STACKS else role}'s code has changed since this "
+                compat.is_recorded_code(code, provenance.method_sha256.get(role)),
+                f"The {'method' if role in STACKS else role}'s code has changed since this "
                 f"run began, in {code.path} or a module that it imports. Restore it from the "
                 f"*{CODE_SUFFIX} files in {self.path}, or choose another workdir.",
             )
-        was, now = self.config()[KEPT], experiment.settings.train.keep_checkpoints
+        was, now = saved.train.keep_checkpoints, experiment.settings.train.keep_checkpoints
         require(
             now == "all" or (was != "all" and now >= was),
-            f"This run has {KEPT}={was}, and {now} would delete some. Set it as it was; you can "
-            "delete checkpoints' folders yourself.",
+            f"This run has train.keep_checkpoints={was}, and {now} would delete some. Set it as it "
+            "was; you can delete checkpoints' folders yourself.",
         )
         require(
-            provenance["corpus_fingerprint"] == corpus.fingerprint,
+            provenance.corpus_fingerprint == corpus.fingerprint,
             f"The corpus {experiment.settings.data.source} differs from the one this run began "
-            f"with, which was read from {self.config()['data.source']}. Choose another workdir, or "
+            f"with, which was read from {saved.data.source}. Choose another workdir, or "
             "restore that corpus.",
         )
 
@@ -147,25 +152,27 @@ class RunFolder:
                 f"{path} is a link to another folder. Replace it with a copy.",
             )
 
-    def check_stored_text(self, plan: Plan) -> None:
+    def check_stored_text(self, settings: Settings, plan: Plan, overrides: Flat) -> None:
         """Refuses a stored data.eval_source, unless the run shows that it was made with that text.
 
         Otherwise the run's sender could have any file of the reader's scored into the run.
         """
+        if not settings.data.eval_source or "data.eval_source" in overrides:
+            return
         scored = {row["targets"] for row in RESULTS.read(self.path)}
         on_text = [p.series for p in plan.protocols.values() if p.evaluator.reads_data]
         require(
             plan.setup.data is None
-            or plan.setup.data.fingerprint == self.provenance().get("eval_fingerprint")
+            or plan.setup.data.fingerprint == self.provenance().eval_fingerprint
             or any(series.fingerprint in scored for series in on_text),
-            f"{self.config()['data.eval_source']} is not known to be the text that this run was "
+            f"{settings.data.eval_source} is not known to be the text that this run was "
             "evaluated on. To score it all the same, give it as data.eval_source.",
         )
 
-    def check_parent(self, parent: dict[str, Any] | None) -> None:
+    def check_parent(self, parent: Origin | None) -> None:
         """Refuses a parent other than the run's own. Weights identify it, so it may have moved."""
-        was = self.provenance()["parent"] if self.holds_run else parent
-        described = [p and f"{p['label']} ({p['revision']})" for p in (was, parent)]
+        was = self.provenance().parent if self.holds_run else parent
+        described = [p and f"{p.label} ({p.revision})" for p in (was, parent)]
         require(
             described[0] == described[1],
             f"{self.path} began from {described[0] or 'fresh weights'}, not from "
@@ -211,7 +218,7 @@ class RunFolder:
     ) -> None:
         """Record a raised train.steps. It is `seamless` if no step so far would have differed."""
         provenance = self.provenance()
-        before, after = provenance["recipe"][STEPS], experiment.settings.train.steps
+        before, after = provenance.steps, experiment.settings.train.steps
 
         def set_results_aside() -> None:
             paths = [self.path / name for name in [*figures, *(table.name for table in TABLES)]]
@@ -221,13 +228,13 @@ class RunFolder:
                     path.unlink()
 
         hosts.on_host_zero(set_results_aside)
-        extensions = provenance["extensions"]
+        extensions = provenance.extensions
         extensions.append({"from_steps": before, "at_step": step, "seamless": seamless})
-        provenance["recipe"][STEPS] = after
-        provenance["label"] = label_of(
-            experiment, corpus, provenance["parent"], [e for e in extensions if not e["seamless"]]
+        provenance.recipe["train.steps"] = after
+        provenance.label = label_of(
+            experiment, corpus, provenance.parent, [e for e in extensions if not e["seamless"]]
         )
-        storage.write_json(self.provenance_path, provenance)
+        provenance.write(self.path)
         how = "the same as" if seamless else "unlike"
         console.note(
             f"{self.path.name}: continuing from {before} to {after} steps. The schedule will be "
@@ -240,64 +247,55 @@ class RunFolder:
         corpus: Corpus,
         parameters: int,
         launch: dict[str, Any] | None,
-        parent: dict[str, Any] | None = None,
+        parent: Origin | None = None,
         eval_fingerprint: str | None = None,
     ) -> None:
         """Record the run, or this launch of it. config.json comes last and marks it as whole."""
-        codes = {role: one.code for role, one in experiment.plugins.items() if one.code}
-        provenance: dict[str, Any] = {
-            compat.VERSION_KEY: compat.FORMAT,
-            "label": label_of(experiment, corpus, parent),
-            "parent": parent,
-            "recipe": compat.recorded(recipe_keys(experiment.flat)),
-            "parameters": parameters,
-            "method_sha256": {},
-            "corpus_fingerprint": corpus.fingerprint,
-            "wandb_id": hosts.on_host_zero(_wandb_id),
-            "extensions": [],
-            "launches": [],
-        }
         if self.holds_run:
             provenance = self.provenance()
-        provenance["method_sha256"] |= {role: code.digest for role, code in codes.items()}
-        provenance["eval_fingerprint"] = eval_fingerprint
+        else:
+            label, recipe = label_of(experiment, corpus, parent), recipe_keys(experiment.settings)
+            provenance = Provenance(
+                label, compat.recorded(recipe), _wandb_id(), parameters, parent=parent
+            )
+            provenance.corpus_fingerprint = corpus.fingerprint
+        codes = {role: one.code for role, one in experiment.plugins.items() if one.code}
+        provenance.method_sha256 |= {role: code.digest for role, code in codes.items()}
+        provenance.eval_fingerprint = eval_fingerprint
         if launch:
-            provenance["launches"].append(launch | environment())
-        storage.write_json(self.provenance_path, provenance)
+            provenance.launches.append(launch | environment())
+        provenance.write(self.path)
         for role, code in codes.items():
             storage.write_bytes(self.stored_code(role), code.content)
             for module, content in code.imports:
                 storage.write_bytes(self.path / f"{role}.imports.{module}{CODE_SUFFIX}", content)
         write_record(self.path, experiment.settings, corpus)
-        self._write_config(experiment.flat)
+        self._write_config(experiment.settings.flat)
 
     def check_outside(self, label: str, seed: int) -> None:
         self.check_empty_or_run()
         if self.holds_run:
             was = self.provenance()
             require(
-                (was["label"], was["recipe"]["seed"]) == (label, seed),
-                f"{self.path} holds {was['label']} with seed {was['recipe']['seed']}, not {label} "
+                (was.label, was.recipe["seed"]) == (label, seed),
+                f"{self.path} holds {was.label} with seed {was.recipe['seed']}, not {label} "
                 f"with seed {seed}. Choose another workdir.",
             )
 
-    def begin_outside(self, label: str, flat: keys.Flat) -> None:
+    def begin_outside(self, label: str, settings: Settings) -> None:
         """Sets the folder up for `evaluate_model`, which knows only a model's name and length."""
-        recipe = {"seed": flat["seed"], "train.length": flat["train.length"], STEPS: 0}
-        unknown = {"parent": None, "parameters": None, "corpus_fingerprint": "unknown"}
-        nothing: dict[str, Any] = {"method_sha256": {}, "extensions": [], "launches": []}
-        about = {"label": label, "outside": True, "recipe": recipe, "wandb_id": _wandb_id()}
-        storage.write_json(
-            self.provenance_path, {compat.VERSION_KEY: compat.FORMAT} | about | unknown | nothing
-        )
-        own = {key: v for key, v in flat.items() if key.startswith(("data.", "eval.", "wandb."))}
-        self._write_config(recipe | own)
+        recipe = {"seed": settings.seed, "train.length": settings.train.length, "train.steps": 0}
+        Provenance(label, recipe, _wandb_id(), outside=True).write(self.path)
+        known = {
+            key: v for key, v in settings.flat.items() if not key.startswith(("model.", "train."))
+        }
+        self._write_config(known | recipe)
 
-    def _write_config(self, flat: keys.Flat) -> None:
-        storage.write_json(self.config_path, {compat.VERSION_KEY: compat.FORMAT} | keys.nest(flat))
+    def _write_config(self, flat: Flat) -> None:
+        storage.write_json(self.config_path, {compat.VERSION_KEY: compat.FORMAT} | nest(flat))
 
 
 def _wandb_id() -> str:
     """A trial of `wandb agent` must report under the id that the agent gave it."""
     given = os.environ.get("WANDB_SWEEP_ID") and os.environ.get("WANDB_RUN_ID")
-    return given or os.urandom(8).hex()
+    return hosts.on_host_zero(lambda: given or os.urandom(8).hex())

@@ -6,48 +6,50 @@ from typing import Any
 
 from flax import nnx
 
-from posemb.config import keys, lookup, stacks
-from posemb.config.data_keys import SOURCE_KEYS
-from posemb.config.experiment import Experiment
-from posemb.config.options import construct, defaults, derived_options, owners
-from posemb.config.schema import shapes_training
+from posemb.config.declaring import Change, Flat
+from posemb.config.load import flatten
+from posemb.config.method_options import construct, defaults, derived_options, owners
+from posemb.config.plugin_options import EVALUATOR
+from posemb.config.resolve import Experiment
+from posemb.config.schema import Settings, change_of, is_method_key, method_key
 from posemb.data.corpus import Corpus, fingerprint
 from posemb.plugins import name_of
 from posemb.runs import compat
-from posemb.user_code import UserCode
+from posemb.runs.provenance import Origin
+from posemb.system.user_code import UserCode
+
+DECIDING = (Change.NEVER, Change.FINE_TUNING, Change.VARIANT)
 
 
 def training_code(experiment: Experiment) -> dict[str, UserCode]:
     """The code of the user's plug-ins that affect the weights, by role."""
     plugins = experiment.plugins.items()
-    return {r: one.code for r, one in plugins if one.code and not r.startswith(lookup.EVALUATOR)}
+    return {r: one.code for r, one in plugins if one.code and not r.startswith(EVALUATOR)}
 
 
-def recipe_keys(flat: keys.Flat) -> keys.Flat:
+def recipe_keys(settings: Settings) -> Flat:
     """The keys that decide the weights. Files count by their content, so they may move."""
+    portable = settings.replace(
+        train={"init_from": None, "optimizer": name_of(settings.train.optimizer)}
+    )
     recipe = {
         key: value
-        for key, value in flat.items()
-        if shapes_training(key)
-        and value is not None
-        and key not in (*SOURCE_KEYS, "train.init_from")
-        and not stacks.is_method_key(key)
+        for key, value in portable.flat.items()
+        if value is not None and change_of(key) in DECIDING and not is_method_key(key)
     }
-    if "train.optimizer" in recipe:
-        recipe["train.optimizer"] = name_of(recipe["train.optimizer"])
-    for stack, choice in stacks.choices(flat).items():
-        recipe[stacks.type_key(stack)] = choice.spec.rpartition(":")[2]
-        recipe |= keys.flatten(choice.options, stacks.options_prefix(stack))
+    for stack, choice in settings.model.choices.items():
+        recipe[method_key(stack)] = name_of(choice.spec)
+        recipe |= flatten(choice.options, f"model.{stack}.position_options.")
     return json.loads(json.dumps(recipe))
 
 
-def recipe_of(experiment: Experiment) -> keys.Flat:
+def recipe_of(experiment: Experiment) -> Flat:
     """The keys and code hashes that decide the weights. The corpus is not included."""
     codes = {f"{stack}.code": code.digest for stack, code in training_code(experiment).items()}
-    return recipe_keys(experiment.flat) | codes
+    return recipe_keys(experiment.settings) | codes
 
 
-def differences(saved: keys.Flat, wanted: keys.Flat) -> str:
+def differences(saved: Flat, wanted: Flat) -> str:
     before, now = compat.recorded(saved), compat.recorded(wanted)
     differing = (key for key in before | now if before.get(key) != now.get(key))
     return "; ".join(
@@ -58,17 +60,17 @@ def differences(saved: keys.Flat, wanted: keys.Flat) -> str:
 def label_of(
     experiment: Experiment,
     corpus: Corpus,
-    parent: dict[str, Any] | None,
+    parent: Origin | None,
     extensions: Sequence[Any] = (),
 ) -> str:
     """The method, its chosen options, and a hash of all that decides the weights but the seed."""
     if parent and not experiment.settings.train.steps:
         # A published model's length, objective and tokenizer are not all settled by its files.
-        objective, name = experiment.objective, parent["label"].rpartition(" #")[0]
-        described = [parent["revision"], objective.length, objective.name, corpus.tokenizer.digest]
+        objective, name = experiment.objective, parent.label.rpartition(" #")[0]
+        described = [parent.revision, objective.length, objective.name, corpus.tokenizer.digest]
         return f"{name} #{fingerprint(described)[:8]}"
-    origin = {"parent": parent["label"]} if parent else {}
-    recipe = compat.recorded(recipe_keys(experiment.flat)) | {"seed": None} | origin
+    origin = {"parent": parent.label} if parent else {}
+    recipe = compat.recorded(recipe_keys(experiment.settings)) | {"seed": None} | origin
     codes = [code.digest for code in training_code(experiment).values()]
     inputs = [corpus.fingerprint, *codes, *map(json.dumps, extensions)]
     digest = fingerprint([json.dumps(recipe, sort_keys=True), *inputs])
@@ -82,7 +84,7 @@ def label_of(
 
 def _method_words(experiment: Experiment, stack: str) -> str:
     """The method's name, and each option that has neither today's default nor an earlier one."""
-    method, options = experiment.methods[stack], stacks.choice(experiment.flat, stack).options
+    method, options = experiment.methods[stack], experiment.settings.model.choice(stack).options
     today = defaults(method.factory, options)
     earlier = {
         name: compat.earlier_defaults(owner).get(name.rpartition(".")[2], today[name])

@@ -7,10 +7,10 @@ from typing import Any
 
 from etils import epath
 
-from posemb import hosts
 from posemb.errors import UsageError
-from posemb.paths import is_remote
-from posemb.storage import write_bytes, write_here
+from posemb.system import hosts
+from posemb.system.paths import is_remote
+from posemb.system.storage import write_bytes, write_here
 
 UPLOAD_SECONDS = 30  # an object store takes the whole file each time
 

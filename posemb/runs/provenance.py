@@ -1,6 +1,7 @@
 """provenance.json: what a run was made from, and what software and hardware it met."""
 
 import contextlib
+import dataclasses
 import datetime
 import importlib.metadata
 import json
@@ -13,32 +14,72 @@ from typing import Any
 
 from etils import epath
 
-from posemb.console import COMMAND
-from posemb.errors import require
+from posemb.errors import UsageError
 from posemb.runs import compat
-from posemb.storage import read_json
+from posemb.system import storage
+from posemb.system.console import COMMAND
 
 PACKAGES = ("posemb", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
-FIELDS = {
-    "label",
-    "recipe",
-    "method_sha256",
-    "corpus_fingerprint",
-    "wandb_id",
-    "launches",
-    "extensions",
-    "parent",
-}
+NAME = "provenance.json"
 
 
-def read_provenance(folder: epath.Path) -> dict[str, Any]:
-    path = folder / "provenance.json"
-    found = read_json(path)
-    require(
-        isinstance(found, dict) and found.keys() >= FIELDS,
-        f"{path} is damaged, or does not belong to a run. Restore it from a copy.",
-    )
-    return compat.provenance(found, path)
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """Identifies trained weights, such as those that a run began from."""
+
+    name: str
+    label: str
+    revision: str  # it changes with the weights
+    config: dict[str, Any] | None = None  # by dotted key, as a fine-tuned run records its parent's
+
+
+@dataclasses.dataclass
+class Provenance:
+    label: str
+    recipe: dict[str, Any]  # the keys that decide the weights
+    wandb_id: str
+    parameters: int | None = None
+    corpus_fingerprint: str = "unknown"
+    eval_fingerprint: str | None = None  # of the text that training was last launched to score
+    parent: Origin | None = None
+    method_sha256: dict[str, str] = dataclasses.field(
+        default_factory=dict
+    )  # of users' code, by role
+    extensions: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # of train.steps
+    launches: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    outside: bool = False  # whether it holds the results of `evaluate_model`, and no weights
+
+    @classmethod
+    def read(cls, folder: epath.Path) -> "Provenance":
+        path = folder / NAME
+        try:
+            record = compat.provenance(storage.read_json(path), path)
+            fields = {f.name: record[f.name] for f in dataclasses.fields(cls) if f.name in record}
+            fields["parent"] = record["parent"] and Origin(**record["parent"])
+            return cls(**fields)
+        except (AttributeError, KeyError, TypeError):
+            raise UsageError(
+                f"{path} is damaged, or does not belong to a run. Restore it from a copy."
+            ) from None
+
+    def write(self, folder: epath.Path) -> None:
+        storage.write_json(
+            folder / NAME, {compat.VERSION_KEY: compat.FORMAT} | dataclasses.asdict(self)
+        )
+
+    @property
+    def steps(self) -> int:
+        return self.recipe["train.steps"]
+
+    @property
+    def ancestry(self) -> tuple[int | str, ...]:
+        """The seeds that went into a fine-tuned run's first weights. Its label leaves them out."""
+        if not (self.parent and (config := self.parent.config)):
+            return ()
+        if not (config["train.steps"] and (grandparent := config.get("train.init_from"))):
+            return (config["seed"],)
+        # A grandparent's seed is not recorded, so its path and the parent's checksum stand in.
+        return grandparent, config["seed"], self.parent.revision
 
 
 def environment() -> dict[str, Any]:

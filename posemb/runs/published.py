@@ -8,12 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from posemb import mesh, pretrained
-from posemb.config import keys
-from posemb.config.experiment import Experiment
-from posemb.config.keys import Flat
-from posemb.config.objective import TEXT, objective_of
-from posemb.config.schema import Settings
+from posemb import pretrained
+from posemb.config.declaring import Flat
+from posemb.config.resolve import Experiment
+from posemb.config.rules import objective_of
+from posemb.config.schema import TEXT, Settings
 from posemb.config.tokens import with_tokens_of
 from posemb.data.objectives import Objective
 from posemb.data.tokenizers.base import Tokenizer
@@ -23,7 +22,9 @@ from posemb.models.parameters import Parameters
 from posemb.runs.corpus import TOKENIZER as STORED_TOKENIZER
 from posemb.runs.corpus import stored_tokenizer
 from posemb.runs.folder import RunFolder
+from posemb.runs.provenance import Origin
 from posemb.runs.weights import WeightSource
+from posemb.system import mesh
 
 LENGTH, OBJECTIVE, TOKENIZER = "train.length", "data.objective", "data.tokenizer"
 T5_NOISE = (0.15, 3.0)  # the share of tokens that its training hid, and their spans' mean length
@@ -44,23 +45,24 @@ class Published(WeightSource):
         self._pinned = f"{name}@{self.checkpoint.revision}" if on_hub else name
         self._recorded_objective: str | None = None
         self.code_digests = {}
-        self.saved = self.checkpoint.config | {
-            TOKENIZER: self._pinned,
-            "train.init_from": self._pinned,
-            "train.steps": 0,
-            "train.fsdp": True,
-        }
-        self._set_length(self.saved[LENGTH])
+        self.saved = Settings.of(self.checkpoint.config).replace(
+            data={"tokenizer": self._pinned},
+            train={"init_from": self._pinned, "steps": 0, "fsdp": True},
+        )
+        self._set_length(self.saved.train.length)
 
     @classmethod
     def recorded_in(cls, folder: RunFolder) -> "Published":
         """The model whose results a folder holds, as it was described when they were scored."""
-        parent, config = folder.provenance()["parent"], folder.config()
-        model = cls(parent["name"], parent["revision"])
-        model._set_length(config[LENGTH])
-        model._recorded_objective = config[OBJECTIVE]
-        if config[TOKENIZER] != config["train.init_from"]:
-            model.saved[TOKENIZER] = str(folder.path / STORED_TOKENIZER)
+        recorded, provenance = folder.read()
+        assert provenance.parent is not None
+        model = cls(provenance.parent.name, provenance.parent.revision)
+        model._set_length(recorded.train.length)
+        model._recorded_objective = recorded.data.objective
+        if recorded.data.tokenizer != recorded.train.init_from:
+            model.saved = model.saved.replace(
+                data={"tokenizer": str(folder.path / STORED_TOKENIZER)}
+            )
         return model
 
     def describe(self, changes: Flat) -> None:
@@ -70,12 +72,12 @@ class Published(WeightSource):
         self.use_tokenizer(changes.get(TOKENIZER))
 
     def _set_length(self, length: int) -> None:
-        # Published models are long and large already.
-        self.saved |= {LENGTH: length, "eval.lengths": (length, 2 * length, 4 * length)}
+        lengths = (length, 2 * length, 4 * length)  # published models are long and large already
+        self.saved = self.saved.replace(train={"length": length}, eval={"lengths": lengths})
 
     def use_tokenizer(self, spec: str | None) -> None:
         """Call it before `tokenizer`. A checkpoint's own tokenizer may be named, but no other."""
-        if spec is None or spec == self.saved[TOKENIZER]:
+        if spec is None or spec == self.saved.data.tokenizer:
             return
         if self.checkpoint.files.has_tokenizer():
             require(
@@ -84,22 +86,22 @@ class Published(WeightSource):
                 f"Unset {TOKENIZER}.",
             )
         else:
-            self.saved[TOKENIZER] = spec
+            self.saved = self.saved.replace(data={"tokenizer": spec})
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        checkpoint, rows = self.checkpoint, self.saved["model.vocabulary_size"]
-        is_own = self.saved[TOKENIZER] == self._pinned
+        checkpoint, rows = self.checkpoint, self.saved.model.vocabulary_size or 0
+        is_own = self.saved.data.tokenizer == self._pinned
         require(
             not is_own or checkpoint.files.has_tokenizer(),
             f"{checkpoint.name} holds no tokenizer. Set {TOKENIZER} to the one that it was trained "
             "with: a folder, a file or hf:NAME.",
         )
-        tokenizer = load_tokenizer(self.saved[TOKENIZER]).within(rows)
+        tokenizer = load_tokenizer(self.saved.data.tokenizer).within(rows)
         # A T5's tokenizer is assumed to have sentinels, which its embedding may disprove.
         if max(tokenizer.specials.sentinels, default=0) >= rows:
             tokenizer.specials = dataclasses.replace(tokenizer.specials, sentinels=())
-        if self.saved["model.architecture"] == "encoder_decoder" and not is_own:
+        if self.saved.model.architecture == "encoder_decoder" and not is_own:
             start = checkpoint.start_token
             tokenizer.specials = dataclasses.replace(tokenizer.specials, start=start)
         generation = checkpoint.generation
@@ -111,19 +113,22 @@ class Published(WeightSource):
         """The objective under which it reads plain text, or None if the user has to say."""
         own = self.checkpoint.objective
         if own == "span_corruption":
-            t5 = Objective("span_corruption", "encoder_decoder", self.saved[LENGTH], 0, *T5_NOISE)
+            t5 = Objective(
+                "span_corruption", "encoder_decoder", self.saved.train.length, 0, *T5_NOISE
+            )
             if len(self.tokenizer.specials.sentinels) < t5.spans.count:
                 return None  # so it cannot have been trained as T5 was
         return None if own is None else self._recorded_objective or own
 
     def with_defaults(self, changes: Flat) -> Flat:
-        """Adds the keys whose default depends on the data that `changes` names."""
-        objective = objective_of(keys.flatten(Settings()) | self.saved | changes, self.objective)
+        """Adds the keys whose default follows from its tokenizer or from the data to score."""
+        wanted = with_tokens_of(self.tokenizer, Settings.of(self.saved.flat | changes))
+        objective = objective_of(wanted, self.objective)
         defaults = {"eval.position_windows": 0} if objective == "causal_lm" else {}
-        return defaults | changes | {OBJECTIVE: objective}
+        tokens = {key: wanted.get(key) for key in ("data.start_token", "data.special_tokens")}
+        return defaults | changes | tokens | {OBJECTIVE: objective}
 
     def experiment(self, changes: Flat) -> Experiment:
-        changes = with_tokens_of(self.tokenizer, self.saved["model.architecture"], changes)
         return super().experiment(self.with_defaults(changes))
 
     def require_text(self, changes: Flat) -> None:
@@ -145,15 +150,16 @@ class Published(WeightSource):
         """A folder's rows share one label, so they must all be of one description of the model."""
         if not folder.holds_run:
             return
-        recorded, plain = folder.config(), self.experiment({}).flat
+        recorded, plain = folder.settings(), self.experiment({}).settings
         for key in (LENGTH, OBJECTIVE) if self.objective else (LENGTH,):
             require(
-                recorded[key] == plain[key],
-                f"{folder.path} holds results under {key}={recorded[key]}, not {plain[key]}. "
-                "Choose another workdir. To add to those results, leave out --model and that key.",
+                recorded.get(key) == plain.get(key),
+                f"{folder.path} holds results under {key}={recorded.get(key)}, not "
+                f"{plain.get(key)}. Choose another workdir. To add to those results, leave out "
+                "--model and that key.",
             )
         require(
-            self.saved[TOKENIZER] == self._pinned
+            self.saved.data.tokenizer == self._pinned
             or self.tokenizer.digest == stored_tokenizer(folder.path).digest,
             f"{folder.path} holds results under another {TOKENIZER}. Choose another workdir.",
         )
@@ -167,7 +173,7 @@ class Published(WeightSource):
         )
         return self.checkpoint.weights(like, dtype, split)
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> Origin:
         name, revision = self.checkpoint.name, self.checkpoint.revision
         short = revision.removeprefix("sha256:")[:8]
-        return {"name": name, "label": f"{name.rpartition('/')[2]} #{short}", "revision": revision}
+        return Origin(name, f"{name.rpartition('/')[2]} #{short}", revision)

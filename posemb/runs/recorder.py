@@ -6,8 +6,8 @@ import time
 
 from etils import epath
 
-from posemb import hosts, storage
 from posemb.runs.results import RESULTS, TABLES, Row, Table
+from posemb.system import hosts, storage
 
 SETTLED = ("ok", "unsupported")
 # A save rewrites whole tables, so that none is ever half written. Working this many times as long

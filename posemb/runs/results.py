@@ -13,8 +13,8 @@ import pyarrow.csv
 
 from posemb.errors import UsageError, require
 from posemb.runs.compat import LATER_COLUMNS
-from posemb.storage import write_bytes
-from posemb.text import printable, read_text
+from posemb.system.storage import write_bytes
+from posemb.system.text import printable, read_text
 
 Row = dict[str, Any]
 Identity = tuple[Any, ...]

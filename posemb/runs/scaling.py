@@ -8,11 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from posemb.config import stacks
-from posemb.config.experiment import Experiment
-from posemb.config.keys import Flat
-from posemb.config.lookup import find_method
-from posemb.config.options import checked_options, construct
+from posemb.config.method_options import checked_options, construct, find_method
+from posemb.config.resolve import Experiment
+from posemb.config.schema import Settings
 from posemb.errors import UsageError
 from posemb.methods._rotary import Rotary
 from posemb.methods._wrapper import innermost
@@ -20,7 +18,7 @@ from posemb.methods.rope import RoPE
 from posemb.position import At
 
 
-def require_scaling_kept(trained: Flat, experiment: Experiment) -> None:
+def require_scaling_kept(trained: Settings, experiment: Experiment) -> None:
     if dropped := dropped_scaling(trained, experiment):
         raise UsageError(
             f"{dropped} Keep that method and give it a fixed factor, wrap it in logn, set "
@@ -29,18 +27,18 @@ def require_scaling_kept(trained: Flat, experiment: Experiment) -> None:
         )
 
 
-def dropped_scaling(trained: Flat, experiment: Experiment) -> str | None:
+def dropped_scaling(trained: Settings, experiment: Experiment) -> str | None:
     """Describes the scaling that is lost. Retuning it or choosing plain RoPE does not count."""
-    for stack, choice in stacks.choices(trained).items():
+    for stack, choice in trained.model.choices.items():
         # Only a built-in method can be made again without running a run's stored code.
-        if ":" in choice.spec or choice == stacks.choice(experiment.flat, stack):
+        if ":" in choice.spec or choice == experiment.settings.model.choice(stack):
             continue
         new, cls = innermost(experiment.build_position(stack)), find_method(choice.spec).factory
         options = checked_options(choice.spec, cls, choice.options)
         old = innermost(construct(cls, new.dims, nnx.Rngs(0), options))
         if not (isinstance(old, Rotary) and isinstance(new, Rotary)):
             continue
-        before, after = (_scaling(method, trained["train.length"]) for method in (old, new))
+        before, after = (_scaling(method, trained.train.length) for method in (old, new))
         kept = np.allclose(before, 1) or np.array_equal(before, after)
         retuned = isinstance(new, type(old)) and new.length_dependent <= old.length_dependent
         removed = type(new) is RoPE and not new.length_dependent and np.allclose(after, 1)

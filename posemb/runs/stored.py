@@ -8,11 +8,11 @@ from typing import Any, Literal
 
 import jax.numpy as jnp
 
-from posemb import mesh, pretrained
-from posemb.config import keys, lookup, stacks
-from posemb.config.experiment import Experiment
-from posemb.config.keys import Flat
-from posemb.config.lookup import Find
+from posemb import pretrained
+from posemb.config.declaring import Flat
+from posemb.config.plugin_options import EVALUATOR, OPTIMIZER, TASK, Find, find_plugin
+from posemb.config.resolve import Experiment
+from posemb.config.schema import STACKS, Settings
 from posemb.config.values import fit
 from posemb.data.corpus import Corpus, Trained
 from posemb.data.tokenizers.base import Tokenizer
@@ -23,24 +23,30 @@ from posemb.runs import compat, trust
 from posemb.runs.checkpoints import Checkpoints, checksums, read
 from posemb.runs.corpus import read_trained, stored_tokenizer
 from posemb.runs.folder import RunFolder
+from posemb.runs.provenance import Origin
 from posemb.runs.published import Published
 from posemb.runs.weights import WeightSource
-from posemb.user_code import UserCode, absolute, read_copy, read_user_code
+from posemb.system import mesh
+from posemb.system.user_code import UserCode, absolute, read_copy, read_user_code
 
 
 class Stored(WeightSource):
     def __init__(self, folder: RunFolder, use_stored_method: bool = False) -> None:
         self.folder, self.use_stored_method = folder, use_stored_method
-        self.saved, self.code_digests = folder.config(), folder.provenance()["method_sha256"]
-        self.saved["model.attention_backend"] = "auto"  # the choice was for the training's devices
-        self.saved["data.cache_dir"] = None  # or the run's sender could have files written anywhere
+        saved, self.provenance = folder.read()
+        self.code_digests = self.provenance.method_sha256
+        # The backend was chosen for the training's devices. With its own cache, the run's sender
+        # could have files written anywhere.
+        self.saved = saved.replace(model={"attention_backend": "auto"}, data={"cache_dir": None})
         self._checksum = 0
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        tokenizer, parent = stored_tokenizer(self.folder.path), self.folder.provenance()["parent"]
+        tokenizer, parent = stored_tokenizer(self.folder.path), self.provenance.parent
         metadata, specials = tokenizer.metadata, tokenizer.specials
-        generation = compat.generation(metadata.generation, parent, specials.start, specials.end)
+        generation = compat.generation(
+            metadata.generation, parent.config if parent else None, specials.start, specials.end
+        )
         tokenizer.metadata = dataclasses.replace(metadata, generation=generation)
         return tokenizer
 
@@ -51,7 +57,7 @@ class Stored(WeightSource):
     def corpus(self, experiment: Experiment) -> Corpus:
         corpus = super().corpus(experiment)
         require(
-            corpus.fingerprint == self.folder.provenance()["corpus_fingerprint"],
+            corpus.fingerprint == self.provenance.corpus_fingerprint,
             f"The corpus {experiment.settings.data.source} differs from the one this run was "
             "trained on, so its test split may hold training text. Point data.source to the "
             "original (for 'builtin', use the same Python version), or set data.eval_source to "
@@ -62,18 +68,19 @@ class Stored(WeightSource):
     def weights(self, like: Parameters, split: bool, dtype: Any = jnp.float32) -> Parameters:
         checkpoints, step = Checkpoints(self.folder.path), self.wanted_step
         items = {"parameters": mesh.like_weights(like, split)}
-        found = read(checkpoints.path / str(step), items) if step else checkpoints.newest(items)
-        if found is None:
+        checkpoint = (
+            read(checkpoints.path / str(step), items) if step else checkpoints.newest(items)
+        )
+        if checkpoint is None:
             raise UsageError(f"{self.folder.path} has no checkpoint yet. Run `posemb train` first.")
-        self.step, self._checksum = found.step, checksums(found.items)["parameters"]
-        return found.items["parameters"]
+        self.step, self._checksum = checkpoint.step, checksums(checkpoint.items)["parameters"]
+        return checkpoint.items["parameters"]
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> Origin:
         """Call `weights` first, since it decides which step is used."""
-        label = self.folder.provenance()["label"]
-        unfinished = f" at step {self.step}" * (self.step != self.saved["train.steps"])
+        unfinished = "" if self.step == self.saved.train.steps else f" at step {self.step}"
         revision = f"step {self.step}, checksum {self._checksum:08x}"
-        return {"name": str(self.folder.path), "label": label + unfinished, "revision": revision}
+        return Origin(str(self.folder.path), self.provenance.label + unfinished, revision)
 
     def at(self, step: int | str) -> list[WeightSource]:
         step = fit("--step", step, int | Literal["all"])
@@ -89,15 +96,15 @@ class Stored(WeightSource):
         return [*origins.values()]
 
     def finder(self, changes: Flat) -> Find:
+        given, wanted = Settings.of(changes), Settings.of(self.saved.flat | changes)
+
         def is_named(role: str) -> bool:
             """Whether the user has asked for a plug-in other than the one that the run names."""
-            if role.startswith(lookup.EVALUATOR):
-                return "eval.protocols" in changes
-            if role in keys.STACKS:
-                before, now = (stacks.choice(c, role) for c in (self.saved, self.saved | changes))
-                return now.spec != before.spec
-            source = self.saved["data.source"]
-            return role == lookup.TASK and changes.get("data.source", source) != source
+            if role.startswith(EVALUATOR):
+                return given.eval.protocols is not None
+            if role in STACKS:
+                return wanted.model.choice(role).spec != self.saved.model.choice(role).spec
+            return role == TASK and wanted.data.source != self.saved.data.source
 
         allowed = {spec for _, spec in trust.code_in(changes)}
         require(
@@ -106,16 +113,16 @@ class Stored(WeightSource):
         )
 
         def find(role: str, spec: str) -> Plugin | None:
-            if role == lookup.OPTIMIZER and not keys.under(changes, keys.OPTIMIZER_OPTIONS):
+            if role == OPTIMIZER and not given.train.optimizer_options:
                 return None  # trained weights need none
             is_allowed = absolute(spec) in allowed
             if ":" not in spec or (is_named(role) and is_allowed):
-                return lookup.find(role, spec)
+                return find_plugin(role, spec)
             code = self._trained_code(role, spec)
             if not (self.use_stored_method or is_allowed):
                 trust.require_own(code, self._remedy(role))
             self.code_digests[role] = code.digest
-            return lookup.find(role, spec, code)
+            return find_plugin(role, spec, code)
 
         return find
 
@@ -158,7 +165,7 @@ def open_weights(spec: str | os.PathLike[str], use_stored_method: bool = False) 
         origin: WeightSource = Published(spec)
     else:
         folder = RunFolder(spec)
-        if folder.config()["train.steps"]:
+        if folder.settings().train.steps:
             return Stored(folder, use_stored_method)
         origin = Published.recorded_in(folder)
     require(not use_stored_method, "A published model has no stored method. Remove that option.")

@@ -10,11 +10,10 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from posemb import console
 from posemb.data.tasks import PREFIX as TASK
 from posemb.errors import require
-from posemb.runs import wandb_client
-from posemb.user_code import UserCode, absolute, read_user_code
+from posemb.system import console
+from posemb.system.user_code import UserCode, absolute, read_user_code
 
 
 def _records() -> Path:
@@ -64,14 +63,16 @@ def code_in(config: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield from ((key, absolute(spec)) for spec in specs if ":" in str(spec))
 
 
-def require_own_code(stored: Mapping[str, Any], named: Collection[str] = ()) -> None:
+def require_own_code(
+    stored: Mapping[str, Any], named: Collection[str] = (), within: str = ""
+) -> None:
     """Refuses code that a stored config names, unless its key is among those `named` afresh."""
     for key, spec in code_in(stored):
         if key not in named and (code := read_user_code(spec)):
-            require_own(code, f"To allow it, read it and then set {key} yourself.")
+            require_own(code, f"To allow it, read it and then set {within}{key} yourself.")
 
 
 def as_config(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """A run's upgraded config.json, as the config of a command with these overrides."""
     require_own_code(stored, overrides)
-    return {**stored, "data.cache_dir": None, **wandb_client.destination(overrides, stored)}
+    return {**stored, "data.cache_dir": None}

@@ -3,21 +3,19 @@
 import dataclasses
 from pathlib import Path
 
-from posemb.config import keys, stacks, tokens
-from posemb.config.experiment import Experiment, resolve
-from posemb.config.keys import Flat
-from posemb.config.lookup import find_method
-from posemb.config.masks import sized_mask
-from posemb.config.model_keys import VARIANT_KEYS
-from posemb.config.options import differences
-from posemb.config.schema import Settings
+from posemb.config import tokens
+from posemb.config.declaring import Change, Flat
+from posemb.config.load import checked
+from posemb.config.masks import masked
+from posemb.config.method_options import differences, find_method
+from posemb.config.resolve import Experiment, resolve
+from posemb.config.schema import METHOD, STACKS, Choice, Hyperparameters, Model, Settings
 from posemb.data import tfds
 from posemb.errors import UsageError, require
 from posemb.models.parameters import named, parameters
 from posemb.plugins import Plugin
 from posemb.runs.checkpoints import require_fit
-
-MASK = "eval.mask"
+from posemb.runs.overrides import VARIANT, check_overrides
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,36 +24,32 @@ class Variant:
     name: str  # empty for the model as it was trained
 
 
-def varies_the_model(key: str) -> bool:
-    return key in VARIANT_KEYS or key == MASK or stacks.is_method_key(key)
-
-
 def variants_of(
-    asked: Experiment, saved: Flat, digests: dict[str, str] | None = None
+    experiment: Experiment, trained: Model, digests: dict[str, str] | None = None
 ) -> list[Variant]:
     """The model as asked for, then each of `eval.variants`. All take the same weights.
 
-    `saved` and `digests` are the config and users' code as trained.
+    `digests` are those of users' code as it was trained.
     """
-    digests = _digests(asked) if digests is None else digests
-    base = _masked(asked)
-    found = [Variant(base, " ".join(_changed(saved, base, digests)))]
-    shapes = named(parameters(base.abstract_model())) if asked.settings.eval.variants else {}
-    for name, changes in _listed(asked.settings).items():
+    digests = _digests(experiment) if digests is None else digests
+    base, listed = _masked(experiment), _listed(experiment.settings)
+    variants = [Variant(base, " ".join(_changed(trained, base, digests)))]
+    shapes = named(parameters(base.abstract_model())) if listed else {}
+    for name, changes in listed.items():
         try:
-            experiment = _masked(_with(asked, changes))
-            require_fit(named(parameters(experiment.abstract_model())), shapes)
+            check_overrides(changes, VARIANT)
+            varied = _masked(_with(experiment, changes))
+            require_fit(named(parameters(varied.abstract_model())), shapes)
         except UsageError as error:
             raise UsageError(f"eval.variants.{name}: {error}") from None
-        words = _changed(saved, experiment, digests)
+        words = _changed(trained, varied, digests)
         require(
-            _changed(base.flat, experiment, _digests(base)),
+            _changed(base.settings.model, varied, _digests(base)),
             f"eval.variants.{name} changes nothing: the plain model is always scored. Remove it.",
         )
-        found.append(
-            Variant(experiment, " ".join(words if words[:1] == [name] else [f"{name}:", *words]))
-        )
-    return found
+        words = words if words[:1] == [name] else [f"{name}:", *words]
+        variants.append(Variant(varied, " ".join(words)))
+    return variants
 
 
 def _digests(experiment: Experiment) -> dict[str, str]:
@@ -66,26 +60,18 @@ def _listed(settings: Settings) -> dict[str, Flat]:
     listed: dict[str, Flat] = {}
     for dotted, value in settings.eval.variants.items():
         name, _, key = dotted.partition(".")
-        require(key, f"eval.variants.{name} must hold config keys, such as {name}.{keys.METHOD}.")
+        require(key, f"eval.variants.{name} must hold config keys, such as {name}.{METHOD}.")
         listed.setdefault(name, {})[key] = value
-    for name, changes in listed.items():
-        listed[name] = keys.checked(changes)
-        for key in listed[name]:
-            require(
-                varies_the_model(key),
-                f"eval.variants.{name} cannot set {key}. Variants are scored on the same targets, "
-                "so they may change only the method, its options, the mask and the precision.",
-            )
-    return listed
+    return {name: checked(changes) for name, changes in listed.items()}
 
 
 def _with(experiment: Experiment, changes: Flat) -> Experiment:
     def find(role: str, spec: str) -> Plugin | None:
         own = experiment.plugins.get(role)
-        return own if role not in keys.STACKS or (own and own.spec == spec) else find_method(spec)
+        return own if role not in STACKS or (own and own.spec == spec) else find_method(spec)
 
     return dataclasses.replace(
-        resolve(experiment.flat, changes, find), tokenizer=experiment.tokenizer
+        resolve(experiment.settings, changes, find), tokenizer=experiment.tokenizer
     )
 
 
@@ -94,33 +80,38 @@ def _masked(experiment: Experiment) -> Experiment:
     mask = experiment.settings.eval.mask
     if mask is None:
         return experiment
-    changes = sized_mask(mask, experiment.flat, max(experiment.objective.widths))
-    require(changes, f"eval.mask={mask} adds nothing to this model's own mask. Unset eval.mask.")
-    return _with(experiment, changes | {MASK: None})
+    model = masked(experiment.settings.model, mask, max(experiment.objective.widths))
+    require(
+        model != experiment.settings.model,
+        f"eval.mask={mask} adds nothing to this model's own mask. Unset eval.mask.",
+    )
+    return experiment.with_settings(model=model, eval={"mask": None})
 
 
-def _changed(saved: Flat, now: Experiment, digests: dict[str, str]) -> list[str]:
-    flat, by_stack = now.flat, {}
-    for stack, before in stacks.choices(saved).items():
+def _changed(trained: Model, now: Experiment, digests: dict[str, str]) -> list[str]:
+    model, by_stack = now.settings.model, {}
+    for stack, before in trained.choices.items():
         method, words = now.methods[stack], []
         require(
-            _has_pose(before) or not _has_pose(stacks.choice(flat, stack)),
+            _has_pose(before) or not _has_pose(model.choice(stack)),
             "pose acts only in training, so it would change nothing here. Fine-tune under it with "
             "train.init_from, or choose another model.position_embedding_type.",
         )
         digest = method.code and method.code.digest
         if method.name != before.spec.rpartition(":")[2] or digest != digests.get(stack):
             words.append(method.name + (f"#{digest[:8]}" if digest else ""))
-        by_stack[stack] = words + differences(before, stacks.choice(flat, stack), method.factory)
+        by_stack[stack] = words + differences(before, model.choice(stack), method.factory)
     first, *others = by_stack.values()
     alike = all(words == first for words in others)
     words = first if alike else [f"{stack}.{w}" for stack, ws in by_stack.items() for w in ws]
     return words + [
-        f"{k.removeprefix('model.')}={flat[k]}" for k in VARIANT_KEYS if flat[k] != saved.get(k)
+        f"{name}={model.get(name)}"
+        for name, key in Hyperparameters.declared().items()
+        if key.change == Change.VARIANT and model.get(name) != trained.get(name)
     ]
 
 
-def _has_pose(choice: stacks.Choice) -> bool:
+def _has_pose(choice: Choice) -> bool:
     return "pose" in (choice.spec, *choice.options.values())
 
 
@@ -135,10 +126,8 @@ def mask_of(settings: Settings) -> str:
 
 def text_variant(settings: Settings) -> list[str]:
     """The words that a variant's name gets for other text, a start token or task options."""
-    source, words = (
-        settings.data.eval_source,
-        ["start_token"] if tokens.adds_start(settings) else [],
-    )
+    source = settings.data.eval_source
+    words = ["start_token"] if tokens.adds_start(settings) else []
     words += [f"task.{name}={value}" for name, value in sorted(settings.eval.task_options.items())]
     if source and source.startswith(tfds.PREFIX):
         return [f"eval_source={source}", f"eval_split={settings.data.eval_split or 'test'}", *words]

@@ -5,19 +5,20 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from posemb.config import keys, lookup
-from posemb.config.experiment import Experiment, resolve
-from posemb.config.keys import Flat
-from posemb.config.lookup import Find
+from posemb.config.declaring import Flat
+from posemb.config.plugin_options import Find, find_plugin
+from posemb.config.resolve import Experiment, resolve
+from posemb.config.schema import Settings
 from posemb.data.corpus import Corpus, Trained
 from posemb.data.tokenizers.base import Tokenizer
 from posemb.errors import UsageError
 from posemb.models.parameters import Parameters
 from posemb.runs.corpus import prepare_corpus
+from posemb.runs.provenance import Origin
 
 
 class WeightSource(abc.ABC):
-    saved: Flat  # the config as trained
+    saved: Settings  # as trained
     code_digests: dict[str, str]  # of users' plug-ins, by role
     step: int | None = None  # the training step of the weights, once they are read
     wanted_step: int | None = None  # if not the newest
@@ -39,11 +40,10 @@ class WeightSource(abc.ABC):
         """Reads the weights onto the mesh. `dtype` is for published ones; a run's are float32."""
 
     @abc.abstractmethod
-    def identity(self) -> dict[str, Any]:
-        """Its `name` and `label`, and a `revision` that changes with the weights."""
+    def identity(self) -> Origin: ...
 
     def finder(self, changes: Flat) -> Find:
-        return lookup.find
+        return find_plugin
 
     def at(self, step: int | str) -> list["WeightSource"]:
         """One weight source for each checkpoint that `step` names."""
@@ -51,7 +51,3 @@ class WeightSource(abc.ABC):
 
     def experiment(self, changes: Flat) -> Experiment:
         return resolve(self.saved, changes, self.finder(changes))
-
-
-def model_keys(flat: Flat) -> Flat:
-    return {f"model.{key}": value for key, value in keys.under(flat, "model.").items()}

@@ -9,15 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from posemb import mesh, rotary
-from posemb.config import stacks
-from posemb.config.experiment import Experiment
-from posemb.config.options import construct
+from posemb import rotary
+from posemb.config.method_options import construct
+from posemb.config.resolve import Experiment
 from posemb.evaluation.examples import Examples
 from posemb.evaluation.scoring import Scorer
 from posemb.methods.longrope import LongRoPE
 from posemb.models.parameters import Parameters, named, parameters
 from posemb.position import At, Dims
+from posemb.system import mesh
 
 NAME = "longrope"
 
@@ -37,7 +37,7 @@ class Fitness:
     def __init__(self, experiment: Experiment, weights: Parameters, examples: Examples) -> None:
         """The experiment's method is LongRoPE, or a wrapper of it."""
         model, settings = experiment.abstract_model(), experiment.settings
-        given = stacks.choice(experiment.flat, "decoder").options
+        given = settings.model.choice("decoder").options
         options = {name: _Traced if value == NAME else value for name, value in given.items()}
         factory = experiment.methods["decoder"].factory
         factory = _Traced if factory is LongRoPE else factory

@@ -13,18 +13,17 @@ import numpy as np
 from etils import epath
 from flax import nnx
 
-from posemb import console, hosts, lock, mesh, storage
-from posemb.config import keys
-from posemb.config.data_keys import FREE_DATA_KEYS, SOURCE_KEYS
-from posemb.config.experiment import Experiment
-from posemb.config.keys import METHOD, OPTIONS, Flat
-from posemb.config.objective import source_of
+from posemb.config.declaring import Flat, under
+from posemb.config.load import checked
+from posemb.config.resolve import Experiment
+from posemb.config.schema import METHOD, OPTIONS
 from posemb.data import overlap
 from posemb.data.cache import Cache, fingerprint
+from posemb.data.contamination import COPY_SHARE
 from posemb.data.documents import Documents
 from posemb.data.reading import read_source
+from posemb.data.sources import Source
 from posemb.data.tokenising import tokenised
-from posemb.data.trained import COPY_SHARE
 from posemb.errors import RunError, require, require_positive
 from posemb.evaluation.examples import with_start
 from posemb.evaluation.windows import Nonoverlapping, Text, say_if_short
@@ -34,19 +33,19 @@ from posemb.methods.ntk import NTK
 from posemb.methods.yarn import YaRN
 from posemb.position import At, Dims
 from posemb.runs.loading import LoadedModel, open_model
+from posemb.runs.overrides import SEARCH, VARIANT
 from posemb.runs.stored import Stored
-from posemb.runs.variants import varies_the_model
 from posemb.search.evolution import ONE, Candidate, Evolution, budget
 from posemb.search.fitness import NAME, Fitness
+from posemb.system import console, hosts, lock, mesh, storage
 
 RESULT, CANDIDATES = "longrope.json", "candidates.json"
-OTHER_KEYS = (*FREE_DATA_KEYS, *SOURCE_KEYS, "eval.start_token", "eval.memory_mib")
 WINDOWS, TARGETS = 5, 8192  # by default the authors' five windows, or more if those are short
 SOURCE = "data.validation_source"
 SAVE_SECONDS = 2
 
 
-class Found(NamedTuple):
+class Searched(NamedTuple):
     config: Flat  # the `model.*` keys that give the model these factors
     losses: dict[str, float]  # on the validation windows: each starting point's, then the best
 
@@ -62,11 +61,11 @@ def search(
     rounds: int = 40,
     seed: int = 0,
     use_stored_method: bool = False,
-) -> Found:
+) -> Searched:
     """The factors under which a run or a published model has the least loss at `length`."""
     hosts.check()
     require_positive(windows=windows)
-    changes = keys.checked(overrides or {})
+    changes = checked(overrides or {})
     is_placed = _options_prefix(changes) is not None
     changes = changes if is_placed else {METHOD: NAME} | changes
     prefix = _options_prefix(changes)
@@ -74,38 +73,39 @@ def search(
     for key in (f"{prefix}factor", f"{prefix}long_factor"):
         require(key not in changes, f"The search sets {key}. Remove it.")
     stand_in = {f"{prefix}long_factor": "linear"}  # until the search has factors
-    found = open_model(model, changes | stand_in, use_stored_method, also=OTHER_KEYS)
-    objective = found.asked.as_evaluated
+    loaded = open_model(model, changes | stand_in, use_stored_method, SEARCH)
+    objective = loaded.experiment.as_evaluated
     require(
         objective.name == "causal_lm",
         f"The search needs a causal language model, not one of {objective.name}.",
     )
-    options = keys.under(found.asked.flat, _options_prefix(found.asked.flat) or OPTIONS)
-    dims, original = found.asked.build_position("decoder").dims, options["original_length"]
-    _require_rope(found.origin.experiment({}), is_placed)
+    flat = loaded.experiment.settings.flat
+    options = under(flat, _options_prefix(flat) or OPTIONS)
+    dims, original = loaded.experiment.build_position("decoder").dims, options["original_length"]
+    _require_rope(loaded.origin.experiment({}), is_placed)
     require(length > original, f"The length must be past the model's own, {original:,}. Raise it.")
     factor = length / original
     starts = starting_points(dims, options, factor)
     evolution = Evolution([*starts.values()], round(ONE * (factor + 1)), population, rounds, seed)
 
-    text = Text(validation_text(found), length, "validation", "the length")
+    text = Text(validation_text(loaded), length, "validation", "the length")
     count = windows or max(WINDOWS, -(-TARGETS // length))
     spans = Nonoverlapping(text, count * length)
     say_if_short("The validation text", len(spans.starts), count, "windows")
     opening = objective.opening
 
-    config = {key: value for key, value in changes.items() if varies_the_model(key)}
+    config = {key: value for key, value in changes.items() if VARIANT.takes(key)}
     if "train.length" in changes:  # the factors suit only this original length
         config[f"{prefix}original_length"] = original
     config[f"{prefix}factor"] = factor
-    found = open_model(model, changes | config | stand_in, use_stored_method, also=OTHER_KEYS)
+    loaded = open_model(model, changes | config | stand_in, use_stored_method, SEARCH)
     examples = with_start(spans.windows(length), opening)
-    fitness = Fitness(found.variants[0].experiment, found.values, examples)
+    fitness = Fitness(loaded.variants[0].experiment, loaded.values, examples)
     console.note_once(f"Devices: {mesh.describe()}.")
     console.note(f"Each candidate is scored on {len(examples):,} windows of {length:,} tokens.")
 
-    weights = found.origin.identity()
-    request = [weights["label"], weights["revision"], sorted(config.items()), spans.fingerprint]
+    weights = loaded.origin.identity()
+    request = [weights.label, weights.revision, sorted(config.items()), spans.fingerprint]
     folder, total = storage.locate(out), budget(population, rounds)
     with (
         lock.held(folder),
@@ -119,7 +119,7 @@ def search(
         config[f"{prefix}long_factor"] = _factors(best)
         storage.write_json(folder / RESULT, config)
     named = starts | {"searched": best}
-    return Found(config, {name: evolution.losses[one] for name, one in named.items()})
+    return Searched(config, {name: evolution.losses[one] for name, one in named.items()})
 
 
 def _require_rope(trained: Experiment, is_placed: bool) -> None:
@@ -137,17 +137,17 @@ def _require_rope(trained: Experiment, is_placed: bool) -> None:
     )
 
 
-def validation_text(found: LoadedModel) -> Documents:
+def validation_text(loaded: LoadedModel) -> Documents:
     """Tokenises `data.validation_source` or the validation split, refusing any test text in it."""
-    origin, settings, is_given = found.origin, found.asked.settings, SOURCE in found.changes
+    origin, settings, is_given = loaded.origin, loaded.experiment.settings, SOURCE in loaded.changes
     cache, tests = Cache.at(settings.data.cache_dir), {}
     if settings.data.eval_source:
-        tests["data.eval_source"] = read_source(source_of(settings, "eval"), cache).content
-    own = origin.experiment({key: v for key, v in found.changes.items() if key != SOURCE})
-    has_corpus = isinstance(origin, Stored) or "data.source" in found.changes
+        tests["data.eval_source"] = read_source(Source.of(settings.data, "eval"), cache).content
+    own = origin.experiment({key: v for key, v in loaded.changes.items() if key != SOURCE})
+    has_corpus = isinstance(origin, Stored) or "data.source" in loaded.changes
     corpus = origin.corpus(own) if has_corpus else None
     if is_given:
-        stored = read_source(source_of(settings, "validation"), cache)
+        stored = read_source(Source.of(settings.data, "validation"), cache)
         text = origin.trained.without_copies(stored, SOURCE, cache)
         tests |= {"the test split": corpus.untokenised["test"]} if corpus else {}
     else:
@@ -171,7 +171,7 @@ def validation_text(found: LoadedModel) -> Documents:
             f"The validation text overlaps {name}, so the factors would be fitted to the test. "
             f"Set {SOURCE} to other text.",
         )
-    return tokenised(text, found.tokenizer, cache)
+    return tokenised(text, loaded.tokenizer, cache)
 
 
 def starting_points(dims: Dims, options: Flat, factor: float) -> dict[str, Candidate]:

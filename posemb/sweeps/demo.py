@@ -5,16 +5,17 @@ from typing import Any
 
 from etils import epath
 
-from posemb import hosts
-from posemb.config import keys, stacks
-from posemb.config.keys import METHOD, Flat
+from posemb.config.declaring import Flat
+from posemb.config.load import checked
+from posemb.config.schema import METHOD, is_method_key
 from posemb.errors import require
-from posemb.experiment.request import request
+from posemb.experiment.request import Request
 from posemb.experiment.train import Job
-from posemb.report import upload
 from posemb.report.findings import Findings
 from posemb.report.write import check_destination, report
 from posemb.runs.folder import RunFolder
+from posemb.system import hosts
+from posemb.tracking import upload
 
 RUNS: dict[str, Flat] = {
     "rope": {METHOD: "rope"},  # fails
@@ -38,9 +39,9 @@ TOKENIZER: Flat = {"data.tokenizer": "bpe", "data.vocabulary_size": 1024}
 
 
 def demo(root: epath.Path, overrides: Mapping[str, Any]) -> Findings:
-    changes = keys.checked(overrides)
+    changes = checked(overrides)
     require(
-        not any(stacks.is_method_key(key) for key in changes),
+        not any(is_method_key(key) for key in changes),
         "The demo chooses its own methods. Use `posemb train` for another method or its options.",
     )
     hosts.check()
@@ -48,9 +49,11 @@ def demo(root: epath.Path, overrides: Mapping[str, Any]) -> Findings:
     length = (RECIPE | changes)["train.length"]
     recipe = RECIPE | {"eval.lengths": (length, 4 * length, 8 * length)}
     recipe |= {} if "data.tokenizer" in changes else TOKENIZER
-    asked = [request(recipe | own, changes, RunFolder(root / name)) for name, own in RUNS.items()]
-    corpus = asked[0].corpus()
-    jobs = [Job(one, corpus) for one in asked]
+    requests = [
+        Request.of(recipe | own, changes, RunFolder(root / name)) for name, own in RUNS.items()
+    ]
+    corpus = requests[0].corpus()
+    jobs = [Job(one, corpus) for one in requests]
     for job in jobs:
         job.run()
     return report([job.folder.path for job in jobs], root)
@@ -58,4 +61,4 @@ def demo(root: epath.Path, overrides: Mapping[str, Any]) -> Findings:
 
 def publish(root: epath.Path, overrides: Mapping[str, Any], findings: Findings) -> str | None:
     """If the demo's runs are online, sends the report to wandb and returns its link."""
-    return upload.publish([root / name for name in RUNS], keys.checked(overrides), root, findings)
+    return upload.publish([root / name for name in RUNS], checked(overrides), root, findings)

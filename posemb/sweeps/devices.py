@@ -5,10 +5,10 @@ import os
 
 import jax
 
-from posemb import hosts, mesh
 from posemb.errors import require
 from posemb.sweeps import processes
 from posemb.sweeps.spec import Sweep
+from posemb.system import hosts, mesh
 from posemb.training import targets
 
 

@@ -7,17 +7,15 @@ import pickle
 import queue
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
-from posemb import console, hosts
 from posemb.errors import require
-from posemb.paths import is_remote
-from posemb.runs.wandb_client import SERVICE
-from posemb.sweeps.shared_lines import SharedLines
-from posemb.sweeps.spec import name_of
 from posemb.sweeps.tasks import SETTLED, Board, Task
+from posemb.system import console, hosts
+from posemb.system.paths import is_remote
+from posemb.tracking.client import SERVICE
 
 SHARED_MEMORY = 0.75  # the share of a GPU that its workers divide; each also needs a CUDA context
 
@@ -28,7 +26,6 @@ def start(
     log: IO[Any] | None = None,
     sharers: int = 1,
     cores: Sequence[int] = (),
-    more: Mapping[str, str] = {},
 ) -> subprocess.Popen[bytes]:
     """Starts a worker process for the last task of a board made by `Board.narrowed`.
 
@@ -39,7 +36,7 @@ def start(
         defaults["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
         if not any(name.endswith("_MEM_FRACTION") for name in os.environ):
             defaults["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{SHARED_MEMORY / sharers:.4f}"
-    environment = {**defaults, **os.environ, **more} | ({hosts.GPUS: gpu} if gpu else {})
+    environment = {**defaults, **os.environ} | ({hosts.GPUS: gpu} if gpu else {})
     environment.pop(SERVICE, None)  # the sweep's uploader may end first, or be on a login node
     process = subprocess.Popen(
         [sys.executable, "-m", "posemb.cli.worker"],
@@ -90,9 +87,7 @@ def own_cores(workers: int) -> list[list[int]]:
     return [cores[a:b] for a, b in itertools.pairwise(edges)]
 
 
-def run_all(
-    board: Board, tasks: Sequence[Task], places: list[str | None], shared: SharedLines
-) -> None:
+def run_all(board: Board, tasks: Sequence[Task], places: list[str | None]) -> None:
     free: queue.SimpleQueue[tuple[str | None, list[int]]] = queue.SimpleQueue()
     for gpu, cores in zip(places, own_cores(len(places)), strict=True):
         free.put((gpu, [] if gpu else cores))
@@ -104,16 +99,13 @@ def run_all(
         gpu, cores = free.get()
         with contextlib.ExitStack() as stack:
             stack.callback(free.put, (gpu, cores))
-            log, more = None, {}
+            log = None
             if len(places) > 1 and not is_remote(board.root):
                 path = board.root / "logs" / f"{task.name}.log"
                 path.parent.mkdir(parents=True, exist_ok=True)
                 log, where = stack.enter_context(path.open("a")), f", logging to {path}"
-            elif len(places) == 1:  # a log file keeps every line
-                names = own.folder(task).name, name_of(task.point)
-                more = stack.enter_context(shared.elsewhere(*names))
             console.note(f"[{numbers[task.name]}] {task.name}{where}")
-            process = start(own, gpu, log, places.count(gpu), cores, more)
+            process = start(own, gpu, log, places.count(gpu), cores)
             running.append(process)
             if stopping:
                 ask_to_stop(process)

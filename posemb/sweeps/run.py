@@ -8,21 +8,21 @@ from collections.abc import Iterator
 import jax
 from etils import epath
 
-from posemb import console, hosts, lock, mesh, storage
-from posemb.config.keys import Flat
+from posemb.config.declaring import Flat
 from posemb.errors import RunError, UsageError, require
 from posemb.experiment.dry_run import Line
-from posemb.report import upload, write
+from posemb.report import write
 from posemb.report.findings import Findings
 from posemb.report.terminal import print_table
 from posemb.report.write import SWEEP_FILE
 from posemb.runs import trust
 from posemb.runs.results import RESULTS
 from posemb.sweeps import devices, processes, slurm
-from posemb.sweeps.shared_lines import SharedLines
 from posemb.sweeps.spec import name_of, parse
 from posemb.sweeps.tasks import SETTLED, STAGES, STATES, Board, Task
 from posemb.sweeps.work import Worker
+from posemb.system import console, hosts, lock, mesh, storage
+from posemb.tracking import upload
 
 
 def stored_sweep(root: epath.Path) -> Flat:
@@ -93,9 +93,8 @@ def do_all(board: Board, flat: Flat) -> bool:
         # This process only launches, but JAX would take most of every GPU for it.
         jax.config.update("jax_platforms", "cpu")  # workers do not inherit this
     _check_launch(board, here)
-    with mesh.targeting(devices.of_a_run(sweep)), console.recording() as shown:
+    with mesh.targeting(devices.of_a_run(sweep)):
         worker.check_all()
-    shared = SharedLines(shown)
     with lock.held(board.root):
         _store(flat, board.root)
         hosts.on_host_zero(board.forget_stale)
@@ -107,22 +106,20 @@ def do_all(board: Board, flat: Flat) -> bool:
             return False
         for kinds in STAGES:
             if sweep.tune and "run" in kinds:  # only now are their overrides known
-                with mesh.targeting(devices.of_a_run(sweep)), console.recording(shown):
+                with mesh.targeting(devices.of_a_run(sweep)):
                     worker.check_all("run")
             tasks = hosts.on_host_zero(functools.partial(board.unsettled, *kinds))
             if here:
-                _do_in_turn(worker, tasks, shared)
+                _do_in_turn(worker, tasks)
             else:
-                processes.run_all(board, tasks, processes.slots(sweep.workers), shared)
-            shared.next_stage()
+                processes.run_all(board, tasks, processes.slots(sweep.workers))
     return True
 
 
-def _do_in_turn(worker: Worker, tasks: list[Task], shared: SharedLines) -> None:
+def _do_in_turn(worker: Worker, tasks: list[Task]) -> None:
     for task in tasks:
         try:
-            with shared.here(worker.board.folder(task).name, name_of(task.point)):
-                worker.do(task)
+            worker.do(task)
         except Exception as error:
             if hosts.count() > 1 and not isinstance(error, UsageError | RunError):
                 raise  # the other hosts may not have had this error, and would then wait for ever

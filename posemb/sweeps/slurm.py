@@ -12,12 +12,12 @@ import submitit
 from etils import epath
 from submitit.core.utils import FailedJobError, FailedSubmissionError
 
-from posemb import storage
 from posemb.errors import RunError, require
-from posemb.paths import is_remote
 from posemb.sweeps import processes
 from posemb.sweeps.slurm_keys import UNSAFE
 from posemb.sweeps.tasks import STAGES, Board
+from posemb.system import storage
+from posemb.system.paths import is_remote
 
 JOBS = "slurm_jobs.json"
 PROGRAMS = ("sbatch", "srun", "squeue")

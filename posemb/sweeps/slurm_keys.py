@@ -1,17 +1,16 @@
 """The keys under `sweep.slurm`, and the sbatch options that they stand for."""
 
-import dataclasses
 import re
-import typing
-from typing import Any
+from typing import Annotated, Any
 
-from posemb.config import keys
-from posemb.config.keys import Flat
+from pydantic import Field
+
+from posemb.config.declaring import Flat, Section
+from posemb.config.schema import NATURAL, POSITIVE, SWEEP
 from posemb.config.values import fit
-from posemb.errors import require, require_positive
+from posemb.errors import require
 
-PREFIX, OPTIONS = keys.SWEEP + "slurm.", "options."
-MOST_GPUS = 1024
+PREFIX, OPTIONS = SWEEP + "slurm.", "options."
 # An #SBATCH line drops backslashes, ends at a line break, and must be valid UTF-8.
 UNSAFE = re.compile(r"[\\\n\r\0\ud800-\udfff]")
 # The options that have a key of their own, and those that the sweep's jobs depend on.
@@ -24,8 +23,7 @@ RESERVED = ("array", "dependency", "signal", "output", "error", "open_mode")
 RESERVED_SIZES = ("nodes", "ntasks", "ntasks_per_node")
 
 
-@dataclasses.dataclass(frozen=True)
-class Slurm:
+class Slurm(Section):
     """What each job of a Slurm sweep asks for."""
 
     partition: str | None = None
@@ -40,23 +38,23 @@ class Slurm:
     """Generic resources. If it names GPUs, as in `gpu:a100:2`, it replaces `sweep.slurm.gpus`."""
     exclude: str | None = None
     """Nodes to avoid."""
-    minutes: int = 240
+    minutes: Annotated[int, POSITIVE] = 240
     """Each job's time limit."""
-    gpus: int = 1
+    gpus: Annotated[int, Field(ge=0, le=1024)] = 1
     """GPUs for each job, all on one node."""
-    cpus: int = 4
+    cpus: Annotated[int, POSITIVE] = 4
     """CPUs for each job."""
-    memory_gib: int | None = None
+    memory_gib: Annotated[int | None, POSITIVE] = None
     """Memory for each job."""
     setup: tuple[str, ...] = ()
     """A shell line to run first, or a list of them such as `['module load cuda', 'export A=1']`."""
-    array_limit: int = 16
+    array_limit: Annotated[int, POSITIVE] = 16
     """The most jobs that run at once."""
-    array_size: int = 1000
+    array_size: Annotated[int, POSITIVE] = 1000
     """Jobs in each array. Keep it within the site's `MaxArraySize`."""
-    requeues: int = 3
+    requeues: Annotated[int, NATURAL] = 3
     """How often a job may run out of time and go on."""
-    options: Flat = dataclasses.field(default_factory=dict)
+    options: Flat = {}
     """Any other sbatch option, as in `options.mail-type=END`. `true` gives one with no value."""
 
     def sbatch(self) -> Flat:
@@ -71,23 +69,16 @@ class Slurm:
         return {k: v for k, v in (named | self.options).items() if v is not None and v is not False}
 
 
-TYPES: Flat = {name: k for name, k in typing.get_type_hints(Slurm).items() if name != "options"}
-
-
-def parse(given: Flat, options: Flat) -> Slurm:
-    """`given` already has the types of TYPES, and `options` are as the user wrote them."""
-    if gpus := _gpus_in(given.get("gres")):
+def parse(given: Flat) -> Slurm:
+    slurm = Slurm.of(given, PREFIX)
+    if gpus := _gpus_in(slurm.gres):
         require(
-            given.get("gpus", gpus) == gpus,
+            "gpus" not in given or slurm.gpus == gpus,
             f"{PREFIX}gres asks for {gpus} GPU(s), unlike {PREFIX}gpus. Unset {PREFIX}gpus.",
         )
-        given = given | {"gpus": gpus}
-    slurm = Slurm(**given, options=dict(_option(name, value) for name, value in options.items()))
-    require(len(slurm.options) == len(options), f"{PREFIX}options names one twice. Keep one.")
-    sizes = ("minutes", "cpus", "memory_gib", "array_limit", "array_size")
-    require_positive(**{PREFIX + name: getattr(slurm, name) for name in sizes})
-    require(0 <= slurm.gpus <= MOST_GPUS, f"{PREFIX}gpus must be from 0 to {MOST_GPUS:,}.")
-    require(slurm.requeues >= 0, f"{PREFIX}requeues must be 0 or more.")
+    options = dict(_option(name, value) for name, value in slurm.options.items())
+    require(len(options) == len(slurm.options), f"{PREFIX}options names one twice. Keep one.")
+    slurm = slurm.replace(gpus=gpus or slurm.gpus, options=options)
     for name, value in slurm.sbatch().items():
         require(
             not UNSAFE.search(str(value)),

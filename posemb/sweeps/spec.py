@@ -10,18 +10,20 @@ import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from posemb import storage
-from posemb.config import keys, references, stacks
-from posemb.config.keys import Flat
+from posemb.config import references
+from posemb.config.declaring import Flat, under
+from posemb.config.load import checked, flatten
+from posemb.config.schema import ALIASES, KEYS, METHOD, SWEEP, is_method_key
 from posemb.config.values import fit
 from posemb.errors import require, suggest
 from posemb.sweeps import slurm_keys
 from posemb.sweeps.slurm_keys import Slurm
+from posemb.system import storage
 
-PREFIX = keys.SWEEP
+PREFIX = SWEEP
 MOST_POINTS, MOST_WORKERS, LONGEST_NAME = 10_000, 1024, 120
 TOO_MANY = f"A sweep may have {MOST_POINTS:,} points. Split it."
-OPEN = {"grid.": "KEY", "tune.": "KEY", "slurm.options.": "NAME"}  # sections that take any name
+SECTIONS = ("grid.", "tune.", "slurm.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,15 +58,14 @@ TYPES: Flat = {
     "runs": tuple[str, ...],
     "executor": Literal["local", "slurm"],
     "workers": int,
-    **{f"slurm.{name}": kind for name, kind in slurm_keys.TYPES.items()},
 }
 
 
 def merged(config: Any, overrides: Mapping[str, Any]) -> Flat:
     """The file and the command line as plain JSON, which is how the sweep's folder keeps them."""
-    flat, changes = references.following(config, overrides), keys.flatten(overrides)
-    base = keys.checked({k: v for k, v in flat.items() if not k.startswith(PREFIX)})
-    given = keys.checked({k: v for k, v in changes.items() if not k.startswith(PREFIX)})
+    flat, changes = references.following(config, overrides), flatten(overrides)
+    base = checked({k: v for k, v in flat.items() if not k.startswith(PREFIX)})
+    given = checked({k: v for k, v in changes.items() if not k.startswith(PREFIX)})
     own = {k: v for k, v in (flat | changes).items() if k.startswith(PREFIX)}
     for key, read in ((PREFIX + "runs", _folders), (PREFIX + "slurm.setup", _shell_lines)):
         if isinstance(own.get(key), str):
@@ -81,7 +82,7 @@ def merged(config: Any, overrides: Mapping[str, Any]) -> Flat:
     def followers(point: Flat) -> Flat:
         """The keys that refer to those which this point sets."""
         now = references.following(config, changes | point)
-        moved = keys.checked({k: v for k, v in now.items() if not k.startswith(PREFIX)})
+        moved = checked({k: v for k, v in now.items() if not k.startswith(PREFIX)})
         return {k: v for k, v in moved.items() if v != base.get(k) and k not in given | point}
 
     for trial in (*sweep.trials, *({"seed": seed} for seed in sweep.seeds)):
@@ -123,8 +124,8 @@ def _plain(value: Any) -> Any:
 
 
 def parse(flat: Flat) -> Sweep:
-    section = keys.under(flat, PREFIX)
-    base = keys.checked({k: v for k, v in flat.items() if not k.startswith(PREFIX)})
+    section = under(flat, PREFIX)
+    base = checked({k: v for k, v in flat.items() if not k.startswith(PREFIX)})
     grid, tune = (_axes(section, name) for name in ("grid", "tune"))
     listed = section.get("points", [{}])
     require(
@@ -133,8 +134,10 @@ def parse(flat: Flat) -> Sweep:
     )
     options = {}
     for key, value in section.items():
-        if key != "points" and not key.startswith(tuple(OPEN)):
-            valid = [PREFIX + name for name in (*TYPES, "points", *map("".join, OPEN.items()))]
+        if key != "points" and not key.startswith(SECTIONS):
+            valid = [
+                PREFIX + name for name in (*TYPES, "points", *(f"{one}KEY" for one in SECTIONS))
+            ]
             require(
                 key in TYPES, f"There is no key {PREFIX + key!r}. {suggest(PREFIX + key, valid)}"
             )
@@ -143,7 +146,7 @@ def parse(flat: Flat) -> Sweep:
     require(seeds, "sweep.seeds is empty. List a seed, or unset it.")
     sizes = [len(listed), len(seeds), *map(len, (grid | tune).values())]
     require(math.prod(sizes) <= MOST_POINTS, TOO_MANY)
-    listed = [keys.checked(point) for point in listed]
+    listed = [checked(point) for point in listed]
     varied = collections.Counter([*{*itertools.chain(*listed)}, *grid, *tune, "seed"])
     for key, places in varied.items():
         require(places == 1, f"{key} is varied in two places. Keep one; seeds go in sweep.seeds.")
@@ -155,9 +158,7 @@ def parse(flat: Flat) -> Sweep:
         runs=options.get("runs", ()),
         executor=options.get("executor", "local"),
         workers=options.get("workers"),
-        slurm=slurm_keys.parse(
-            keys.under(options, "slurm."), keys.under(section, "slurm.options.")
-        ),
+        slurm=slurm_keys.parse(under(section, "slurm.")),
     )
     _check(sweep, section)
     return sweep
@@ -165,13 +166,13 @@ def parse(flat: Flat) -> Sweep:
 
 def _axes(section: Flat, name: str) -> dict[str, tuple[Any, ...]]:
     axes = {}
-    for key, listed in keys.under(section, f"{name}.").items():
+    for key, listed in under(section, f"{name}.").items():
         # Each value is read once, as its key's type, so that text such as 2024 stays text.
-        kind = keys.TYPES.get(key, Any)
+        kind = KEYS[key].kind if key in KEYS else Any
         values = fit(f"{PREFIX}{name}.{key}", listed, tuple[kind, ...])  # type: ignore[valid-type]
         require(values, f"{PREFIX}{name}.{key} is empty. List its values, or remove it.")
-        key = keys.ALIASES.get(key, key)
-        keys.checked({key: values[0]})  # refuses a key that does not exist
+        key = ALIASES.get(key, key)
+        checked({key: values[0]})  # refuses a key that does not exist
         require(key not in axes, f"{PREFIX}{name} lists {key} under two names. Keep one.")
         axes[key] = values
     return axes
@@ -186,15 +187,13 @@ def _check(sweep: Sweep, section: Flat) -> None:
     require(
         sweep.runs or any(sweep.points) or sweep.tune or len(sweep.seeds) > 1,
         "Nothing varies. Set sweep.grid.KEY, sweep.points or sweep.seeds, as in "
-        f"--config.sweep.grid.{keys.METHOD}=rope,alibi.",
+        f"--config.sweep.grid.{METHOD}=rope,alibi.",
     )
     require(
         not sweep.runs or not (sweep.tune or "seeds" in section),
         "A sweep over sweep.runs trains nothing. Unset sweep.tune and sweep.seeds.",
     )
-    require(
-        on_slurm or not keys.under(section, "slurm."), "sweep.slurm needs sweep.executor=slurm."
-    )
+    require(on_slurm or not under(section, "slurm."), "sweep.slurm needs sweep.executor=slurm.")
     require(
         not (on_slurm and sweep.workers), "Slurm has sweep.slurm.array_limit, not sweep.workers."
     )
@@ -229,4 +228,4 @@ def name_of(overrides: Flat) -> str:
 
 def _order(item: tuple[str, Any]) -> tuple[bool, bool, bool, str]:
     key = item[0]
-    return key == "seed", not key.endswith("_type"), not stacks.is_method_key(key), key
+    return key == "seed", not key.endswith("_type"), not is_method_key(key), key

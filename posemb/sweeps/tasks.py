@@ -8,13 +8,13 @@ from typing import Any, Literal
 
 from etils import epath
 
-from posemb import lock, storage
-from posemb.config.keys import Flat
+from posemb.config.declaring import Flat
 from posemb.errors import require
 from posemb.report.write import TUNING, find_runs
 from posemb.runs.metrics import Metrics
 from posemb.runs.results import DOCUMENTS, RESULTS
 from posemb.sweeps.spec import Sweep, name_of
+from posemb.system import lock, storage
 
 # Trials have a seed of their own, so that no reported run is the one that was picked for its luck.
 TUNING_SEED = 2**31

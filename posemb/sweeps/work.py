@@ -1,32 +1,32 @@
 """Checks and does a sweep's tasks, in this process."""
 
 import contextlib
-import dataclasses
 import json
 from collections.abc import Iterator
 
-from posemb import console, hosts, lock
-from posemb.config.keys import Flat
+from posemb.config.declaring import Flat
 from posemb.data.cache import fingerprint
 from posemb.data.corpus import Corpus
 from posemb.errors import DivergedError, RunError, UsageError, require
 from posemb.experiment.dry_run import Line, dry_run, training_flops
 from posemb.experiment.evaluate import check_evaluation, evaluate
 from posemb.experiment.recording import measurement_key
-from posemb.experiment.request import request
+from posemb.experiment.request import Request
 from posemb.experiment.train import Job
 from posemb.report.write import check_destination
 from posemb.runs.folder import RunFolder
 from posemb.sweeps.spec import name_of
 from posemb.sweeps.tasks import Board, Task
+from posemb.system import console, hosts, lock
 
 # Points that differ only in these compile to the same programs.
 COSTLESS = ("seed", "train.learning_rate", "train.warmup_steps", "train.weight_decay")
 
 
 class Worker:
-    def __init__(self, board: Board) -> None:
-        self.board, self.sweep = board, board.sweep
+    def __init__(self, board: Board, launched: bool = False) -> None:
+        """A worker that was `launched` repeats no note that its launcher's checks have printed."""
+        self.board, self.sweep, self._launched = board, board.sweep, launched
         self._corpora: dict[str, Corpus] = {}
         self._checked: set[str] = set()
 
@@ -34,12 +34,12 @@ class Worker:
         base = self.sweep.base
         folder = RunFolder(self.board.folder(task))
         grouped = base | {"wandb.group": base.get("wandb.group") or self.board.root.name}
-        asked = request(grouped, overrides, folder)
-        settings = asked.experiment.settings
-        data = json.dumps([dataclasses.asdict(settings.data), settings.train.init_from])
+        request = Request.of(grouped, overrides, folder)
+        settings = request.experiment.settings
+        data = json.dumps([settings.data.flat, settings.train.init_from])
         if data not in self._corpora:
-            self._corpora[data] = asked.corpus()
-        return Job(asked, self._corpora[data])
+            self._corpora[data] = request.corpus()
+        return Job(request, self._corpora[data])
 
     def check_all(self, *kinds: str) -> None:
         """Checks every task, or those of these kinds, so that a mistake shows before any starts."""
@@ -79,7 +79,7 @@ class Worker:
         if task.kind == "evaluation":
             folder = RunFolder(self.board.folder(task))
             run = folder.provenance()
-            parts = [run["wandb_id"], run["recipe"]["train.steps"], len(run["launches"])]
+            parts = [run.wandb_id, run.steps, len(run.launches)]
             for point in self.sweep.points:
                 loaded, plan = check_evaluation(folder, self.sweep.base | point)
                 parts.append(measurement_key(loaded.variants, plan))
@@ -129,7 +129,9 @@ class Worker:
             raise
 
     def _attempt(self, task: Task) -> None:
-        board, job = self.board, self.read_inputs(task)
+        board = self.board
+        with console.silenced(self._launched):
+            job = self.read_inputs(task)
         if hosts.on_host_zero(lambda: board.is_settled(task)):
             console.note(f"{task.name} is done already.")
         elif task.kind == "evaluation":

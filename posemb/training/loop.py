@@ -13,13 +13,12 @@ from typing import Any, NoReturn
 import jax
 import jax.numpy as jnp
 
-from posemb import console, hosts
 from posemb.config.schema import Train
 from posemb.errors import DivergedError, Stopped
 from posemb.models.parameters import Parameters
 from posemb.runs.checkpoints import Checkpoint, Saver
 from posemb.runs.metrics import Metrics
-from posemb.runs.tracking import Tracker
+from posemb.system import console, hosts
 from posemb.training.parallel import OnMesh
 from posemb.training.prefetch import Prefetcher
 from posemb.training.step import State, Stats
@@ -76,7 +75,7 @@ class Loop:
     verify_lock: Callable[[], None]
     saver: Saver
     metrics: Metrics
-    tracker: Tracker
+    log_step: Callable[[dict[str, Any]], None]
 
     def run(self, state: State, unlogged: Unlogged) -> State:
         train, first = self.train, int(state.step)
@@ -112,7 +111,7 @@ class Loop:
                 if logs:
                     self.saver.check()
                     self.metrics.append(record)
-                    self.tracker.log_step(record)
+                    self.log_step(record)
                     unlogged = Unlogged()
                 stopping = hosts.largest(stop.number)
                 if saves or stopping:

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from posemb import mesh
-from posemb.config.experiment import COPIES, Experiment
+from posemb.config.resolve import COPIES, Experiment
 from posemb.models.parameters import count, parameters
+from posemb.system import mesh
 
 REMEDY = (
     "Raise train.micro_batches or set model.remat=true, which leave the result as it is; or lower "
@@ -51,7 +51,14 @@ def _require_room_for_state(weight_bytes: int, number: str, fsdp: bool) -> None:
 
 def check_cache(experiment: Experiment, new_tokens: int) -> None:
     """Checks that the KV cache fits. A layer with no window keeps every token's key and value."""
-    shape = experiment.shape
-    layers = sum(shape.mask(True, layer).reach is None for layer in range(shape.layers))
-    size = 2 * shape.kv_heads * shape.head_width * (4 if shape.dtype == "float32" else 2)
+    model_config = experiment.model_config
+    layers = sum(
+        model_config.mask(True, layer).reach is None for layer in range(model_config.layers)
+    )
+    size = (
+        2
+        * model_config.kv_heads
+        * model_config.head_width
+        * (4 if model_config.dtype == "float32" else 2)
+    )
     mesh.require_room(layers * size * new_tokens, "The KV cache needs", "Lower --max-new-tokens.")

@@ -8,15 +8,15 @@ import numpy as np
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Int, PRNGKeyArray
 
-from posemb import hosts, mesh
 from posemb.attention import device
-from posemb.config.experiment import Experiment
-from posemb.config.lookup import OPTIMIZER
+from posemb.config.plugin_options import OPTIMIZER
+from posemb.config.resolve import Experiment
 from posemb.config.schema import Train
 from posemb.data.examples import Batch, Widths
 from posemb.errors import require
 from posemb.models.parameters import Parameters, parameters, rebuilder
 from posemb.models.transformer import Transformer
+from posemb.system import hosts, mesh
 from posemb.training.optimizer import Optimizer
 from posemb.training.step import State, Stats, Sums, make_step, summed
 
@@ -155,5 +155,5 @@ def _steps_per_call(model: Transformer, rows: int, widths: Widths) -> int:
     """
     if device.platform() != "cpu":
         return 1
-    flops = 3 * model.shape.flops_per_token(max(widths)) * rows * sum(widths)
+    flops = 3 * model.config.flops_per_token(max(widths)) * rows * sum(widths)
     return min(max(int(CALL_FLOPS / flops), 1), MOST_STEPS_PER_CALL)

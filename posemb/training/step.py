@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from posemb.config.experiment import STEP_STREAM, seed_key
+from posemb.config.resolve import STEP_STREAM, seed_key
 from posemb.data.examples import Batch
 from posemb.models.parameters import Parameters, parameters
 from posemb.models.transformer import Transformer

@@ -9,8 +9,8 @@ import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh
 from jaxlib import xla_client
 
-from posemb import mesh
 from posemb.errors import UsageError, require, require_choice
+from posemb.system import mesh
 
 MOST_DEVICES = 4096
 # Shares of a GPU's memory: JAX's pool if it is fixed, and if it may grow to the whole card. CUDA's

@@ -9,9 +9,9 @@ from pathlib import Path
 import jax
 import nvidia
 
-from posemb import mesh
 from posemb.benchmark.attention import Layer
 from posemb.models.parameters import parameters
+from posemb.system import mesh
 from posemb.training import targets
 
 PTXAS = next(path for root in nvidia.__path__ for path in Path(root).glob("*/bin/ptxas"))

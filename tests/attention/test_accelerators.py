@@ -9,28 +9,29 @@ import numpy as np
 import pytest
 
 import posemb
-from posemb import console, mesh
 from posemb.attention import backends, device, probe
-from posemb.attention.case import Case
-from posemb.attention.kernels import cudnn, ranges, splash
+from posemb.attention.backends import _ranges as ranges
+from posemb.attention.backends import cudnn, splash
 from posemb.attention.layout import lay_out
 from posemb.attention.masks import Mask, Visible
 from posemb.attention.operands import dense_reference, running_sum
-from posemb.config.experiment import resolve
+from posemb.attention.spec import Spec
+from posemb.config.resolve import resolve
 from posemb.data.examples import Batch
 from posemb.methods.alibi import ALiBi
 from posemb.methods.fox import FoX
+from posemb.system import console, mesh
 from posemb.training import targets
 from posemb.training.parallel import stepper
 from tests.attention.reference import allowed, dense, random_segments, with_gradients
-from tests.helpers import METHOD, backend_of, close, make, normal
+from tests.helpers import METHOD, backend_of, close, make, normal, replace_kernels
 
 GROUPED = ((4, 16), (2, 16), (2, 16))
 CAUSAL = Mask(True)
 
 
 def case(*hooks, mask=CAUSAL, length=200, dtype="float32", heads=GROUPED, **more):
-    return Case(mask, frozenset(hooks), length, length, heads, dtype, **more)
+    return Spec(mask, frozenset(hooks), length, length, heads, dtype, **more)
 
 
 def absent(platform, capability=None):
@@ -107,8 +108,8 @@ def test_a_card_before_ampere_refuses_a_named_kernel(backend):
 @pytest.mark.parametrize(("length", "expected"), [(1024, "cudnn"), (4096, "tiles")])
 def test_a_jax_without_triton_takes_the_next_backend(monkeypatch, capsys, length, expected):
     for package, name in (
-        ("posemb.attention.kernels", "pallas"),
-        ("posemb.attention.kernels", "triton"),
+        ("posemb.attention.backends", "pallas"),
+        ("posemb.attention.backends", "_triton"),
         ("jax.experimental.pallas", "triton"),
     ):
         monkeypatch.delitem(sys.modules, f"{package}.{name}", raising=False)
@@ -206,7 +207,7 @@ def raises(x):
 def test_a_kernel_is_used_only_if_it_matches(monkeypatch, capsys, kernel, said):
     console.note_once.cache_clear()
     monkeypatch.setattr(device, "platform", lambda: "tpu")
-    monkeypatch.setattr(backends, "kernel", lambda name: kernel)
+    replace_kernels(monkeypatch, kernel)
     raises.count, inputs, method = 0, normal(3, 1, 600, 2, 16), make("nope", 2, 16)
     expected = with_gradients(
         lambda *qkv: dense(*qkv, np.tri(600, dtype=bool)[None], 0.25), *inputs
@@ -235,7 +236,7 @@ def test_a_kernel_is_used_only_if_it_matches(monkeypatch, capsys, kernel, said):
 )
 def test_a_sound_kernel_passes_the_probe_in_bfloat16(backend, tried):
     half = dataclasses.replace(tried, dtype="bfloat16")
-    assert probe.probe(backends.kernel(backend), half, half.hooks, None) is None
+    assert probe.probe(backends.named(backend).kernel, half, half.hooks, None) is None
 
 
 def test_the_probe_starts_the_gates_sum_where_a_long_input_ends(monkeypatch):
@@ -379,5 +380,5 @@ def test_a_kernel_takes_queries_that_a_method_has_promoted():
 def test_this_devices_kernels_match_the_reference(mask):
     tried = case(mask=mask, dtype="bfloat16", heads=((4, 64), (2, 64), (2, 64)))
     for name in backends.FUSED:
-        if not tried.refusal(name, device.platform()):
-            assert probe.probe(backends.kernel(name), tried, frozenset(), None) is None
+        if not backends.refusal(name, tried):
+            assert probe.probe(backends.named(name).kernel, tried, frozenset(), None) is None

@@ -8,11 +8,11 @@ from flax import nnx
 
 import posemb
 from posemb.attention import device
-from posemb.attention.kernels import pallas
+from posemb.attention.backends import pallas
+from posemb.attention.dispatch import cross_attention, self_attention
 from posemb.attention.layout import lay_out
 from posemb.attention.masks import Mask, find_documents, visible_across
-from posemb.attention.paths import cross_attention, self_attention
-from posemb.attention.walk import Tiling
+from posemb.attention.tile_schedule import Tiling
 from posemb.methods._pairs import sum_after
 from posemb.models.parameters import parameters, rebuilder
 from tests.attention.reference import allowed, dense, random_segments, with_gradients

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import posemb
+from posemb.attention.dispatch import self_attention
 from posemb.attention.layout import lay_out
 from posemb.attention.masks import Mask
-from posemb.attention.paths import self_attention
-from posemb.attention.walk import Tiling
+from posemb.attention.tile_schedule import Tiling
 from tests.helpers import close, make, normal
 
 every_path = pytest.mark.parametrize(

@@ -7,16 +7,16 @@ import pytest
 
 import posemb
 from posemb.attention import backends, device, probe
-from posemb.attention.case import Case
+from posemb.attention.dispatch import attend_sides, encoded_sides
 from posemb.attention.layout import lay_out
 from posemb.attention.masks import Mask
 from posemb.attention.operands import dense_reference
-from posemb.attention.paths import attend_sides, encoded_sides
 from posemb.attention.softmax import Softmax
-from posemb.attention.walk import Tiling
+from posemb.attention.spec import Spec
+from posemb.attention.tile_schedule import Tiling
 from tests.attention.reference import allowed, with_gradients
 from tests.attention.test_paths import Gated, Lookup, between_key_and_query
-from tests.helpers import METHOD, SMALL, close, make, normal
+from tests.helpers import METHOD, SMALL, close, make, normal, replace_kernels
 from tests.models.test_layer_patterns import TRANSFORMERS
 
 HEADS, LENGTH = 4, 21
@@ -81,10 +81,12 @@ def test_learned_sinks_beside_a_bias_and_forget_gates(backend):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_kernel_with_learned_sinks_passes_its_probe(backend, dtype):
     hooks = frozenset(["score_as_gates"] * (dtype == "float32"))
-    case = Case(
+    case = Spec(
         Mask(True), hooks, 70, 70, ((4, 8), (2, 8), (2, 8)), dtype, True, learned_sinks=True
     )
-    errors = probe.relative_errors(backends.kernel(backend), dense_reference, probe.sample(case))
+    errors = probe.relative_errors(
+        backends.named(backend).kernel, dense_reference, probe.sample(case)
+    )
     assert "gradient for sinks" in errors
     assert max(errors.values()) < (1e-4 if dtype == "float32" else probe.TOLERANCE)
 
@@ -133,6 +135,6 @@ def test_kernels_that_cannot_cap_are_passed_over_or_refused(monkeypatch, platfor
 )
 def test_learned_sinks_take_a_kernel_that_has_them(monkeypatch, platform, method, backend):
     monkeypatch.setattr(device, "platform", lambda: platform)
-    monkeypatch.setattr(backends, "kernel", lambda name: dense_reference)
+    replace_kernels(monkeypatch, dense_reference)
     monkeypatch.setattr(backends, "_probed", lambda *_: None)
     assert backend_for(method, learned_sinks=True) == backend

@@ -112,7 +112,7 @@ def test_a_key_draws_the_positions():
 
 def test_every_method_s_class_can_be_imported_by_name():
     for name in METHODS:
-        cls = posemb.config.lookup.find_method(name).factory
+        cls = posemb.config.method_options.find_method(name).factory
         assert getattr(posemb.methods, cls.__name__) is cls
 
 

@@ -5,8 +5,7 @@ import pytest
 
 from posemb.benchmark.suite import as_table
 from posemb.cli.main import main
-from posemb.models.config import ModelConfig
-from tests.helpers import METHOD, SMALL, flags
+from tests.helpers import METHOD, SMALL, flags, model_config
 
 
 @pytest.mark.slow
@@ -32,7 +31,9 @@ def test_bench_reports_each_method_length_and_work(capsys):
         passes = 3 if row["work"] == "train" else 1
         flops = (
             passes
-            * ModelConfig(256, 16, 1, 2, 2, 64).flops_per_token(row["length"])
+            * model_config(
+                width=16, layers=1, heads=2, kv_heads=2, feed_forward_width=64
+            ).flops_per_token(row["length"])
             * row["tokens_per_second"]
         )
         assert row["matmul_share"] == pytest.approx(flops / row["matmul_gflops"] / 1e9)
@@ -44,7 +45,9 @@ def test_bench_reports_each_method_length_and_work(capsys):
 def test_flops_count_weights_and_visible_pairs(window, pairs):
     weights = 4 * 8 * 8 + 2 * 8 * 32 + 8 * 256
     assert (
-        ModelConfig(256, 8, 1, 2, 2, 32, window=window).flops_per_token(4)
+        model_config(
+            width=8, layers=1, heads=2, kv_heads=2, feed_forward_width=32, window=window
+        ).flops_per_token(4)
         == 2 * weights + 4 * 8 * pairs / 4
     )
 

@@ -5,22 +5,23 @@ import os
 import jax
 import pytest
 
-from posemb.attention import backends, device
+from posemb.attention import device
 from posemb.attention.operands import dense_reference
-from posemb.benchmark import checks, proving
+from posemb.benchmark import checks, selftest
 from posemb.benchmark.attention import Layer
 from posemb.cli.main import main
-from posemb.storage import locate
+from posemb.system.storage import locate
+from tests.helpers import replace_kernels
 
 
-class Here(proving.ChildProcess):
+class Here(selftest.ChildProcess):
     def __call__(self, function, *arguments):
         return function(*arguments)
 
 
 @pytest.mark.slow
 def test_a_card_too_old_for_the_kernels_passes_without_them(tmp_path, monkeypatch):
-    monkeypatch.setattr(proving, "ChildProcess", Here)
+    monkeypatch.setattr(selftest, "ChildProcess", Here)
     monkeypatch.setattr(device, "platform", lambda: "gpu")
     monkeypatch.setattr(type(jax.devices()[0]), "compute_capability", "7.5", raising=False)
     monkeypatch.setattr(checks, "LAYERS", [Layer("alibi", 40)])
@@ -36,7 +37,7 @@ def test_a_card_too_old_for_the_kernels_passes_without_them(tmp_path, monkeypatc
 
 @pytest.mark.slow
 def test_the_check_holds_trains_and_times_on_this_device(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(proving, "ChildProcess", Here)
+    monkeypatch.setattr(selftest, "ChildProcess", Here)
     monkeypatch.setattr(checks, "LAYERS", [Layer("fox", 70, kv_heads=2, packed=True)])
     monkeypatch.setattr(checks, "ARCHITECTURES", {"encoder_decoder": "relative"})
     out = tmp_path / "check.json"
@@ -58,13 +59,13 @@ def test_a_wrong_gradient_fails_the_check(monkeypatch):
     def forgets_the_table(x):
         return dense_reference(type(x)(**vars(x) | {"table": jax.lax.stop_gradient(x.table)}))
 
-    monkeypatch.setattr(backends, "kernel", lambda name: forgets_the_table)
+    replace_kernels(monkeypatch, forgets_the_table)
     (row,) = checks.agreement(Layer("kerple", 20, dtype="float32"), "pallas")
     assert (row["status"], row["detail"]) == ("failed", "parameters is off by 1.0e+00")
 
 
 def test_the_check_goes_on_after_an_error_and_a_crash_and_writes_as_it_goes(tmp_path):
-    path, child = locate(tmp_path / "check.json"), proving.ChildProcess()
+    path, child = locate(tmp_path / "check.json"), selftest.ChildProcess()
     runs = {
         "raises": functools.partial(int, "x"),
         "dies": functools.partial(os._exit, 1),
@@ -73,13 +74,13 @@ def test_the_check_goes_on_after_an_error_and_a_crash_and_writes_as_it_goes(tmp_
 
     def watched():
         listed = [checks.Check("part", *item) for item in runs.items()]
-        for number, row in enumerate(proving.results(listed, child)):
+        for number, row in enumerate(selftest.results(listed, child)):
             written = json.loads(path.read_text())
             assert (len(written["checks"]), written["finished"]) == (number, False)
             yield row
 
     try:
-        rows = proving.record(path, {}, watched())
+        rows = selftest.record(path, {}, watched())
     finally:
         child.end()
     assert [row["status"] for row in rows] == ["failed", "failed", "ok"]

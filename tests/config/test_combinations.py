@@ -3,16 +3,16 @@
 import pytest
 
 import posemb
-from posemb import console
-from posemb.config.experiment import resolve
+from posemb.config.resolve import resolve
 from posemb.data.tokenizers.base import ByteTokenizer
 from posemb.evaluation.scorers import TransformerScorer
+from posemb.experiment.backend_checks import backends_for
 from posemb.experiment.plan import plan_evaluation
-from posemb.experiment.rehearsal import backends_for
-from posemb.experiment.request import request
+from posemb.experiment.request import Request
 from posemb.experiment.train import checked_job
 from posemb.models.parameters import parameters
 from posemb.runs.variants import variants_of
+from posemb.system import console
 from tests.helpers import METHOD, OPTION, SMALL
 
 LOCAL = SMALL | {"model.layers": 6, "model.preset": "local_rope"}
@@ -24,11 +24,11 @@ def options_of(config, overrides=None):
 
 def test_a_wrapper_for_the_other_layers_wraps_what_they_had():
     logn = {OPTION + "other": "logn"}
-    assert options_of(resolve(LOCAL).flat, logn)["other_options.inner"] == "nope"
+    assert options_of(resolve(LOCAL).settings.flat, logn)["other_options.inner"] == "nope"
     assert options_of(LOCAL | logn)["other_options.inner"] == "nope"
     turned = resolve(LOCAL | {OPTION + "other": "rope", OPTION + "other_options.base": 500})
-    assert options_of(turned.flat, logn)["other_options.inner_options.base"] == 500
-    assert options_of(turned.flat, {OPTION + "other": "ntk"})["other_options.base"] == 500
+    assert options_of(turned.settings.flat, logn)["other_options.inner_options.base"] == 500
+    assert options_of(turned.settings.flat, {OPTION + "other": "ntk"})["other_options.base"] == 500
     warm = resolve(LOCAL | {"model.preset": "local_rope_temperature"})
     assert options_of(warm.flat, {OPTION + "other": "nope"}) == options_of(LOCAL)
 
@@ -87,7 +87,7 @@ def test_a_tasks_default_problems_have_one_fingerprint_however_they_are_asked_fo
 
 def test_a_start_token_cannot_be_added_to_a_parent_that_has_no_row_for_it(run):
     with pytest.raises(posemb.UsageError, match=r"data\.start_token decides"):
-        request({"train.init_from": str(run), "data.start_token": True}, None, None)
+        Request.of({"train.init_from": str(run), "data.start_token": True}, None, None)
 
 
 def test_the_forgetting_curve_cannot_leave_out_a_start_token_that_every_row_gets(tiny, tmp_path):
@@ -110,7 +110,7 @@ def test_an_extension_starts_from_as_far_as_cross_attention_was_trained(alignmen
     config = {"model.architecture": "encoder_decoder", "model.cross_position": alignment}
     trained = resolve(config | {"train.source_length": 16, "train.length": 24})
     yarn = {METHOD: "yarn", OPTION + "factor": 2, OPTION + "original_length": given}
-    model = resolve(trained.flat, yarn).settings.model
+    model = resolve(trained.settings.flat, yarn).settings.model
     stacks = (model.encoder, model.decoder)
     assert tuple(stack.position_options["original_length"] for stack in stacks) == expected
 
@@ -123,6 +123,6 @@ def test_a_changed_option_cannot_pass_for_a_checkpoint_or_a_text(tmp_path, name)
         f"    def __init__(self, dims, rngs, {name}: int = 1): super().__init__(dims, rngs)\n"
     )
     trained = resolve({METHOD: f"{tmp_path}/mine.py:Mine", OPTION + name: 2})
-    assert [variant.name for variant in variants_of(trained, trained.flat)] == [""]
+    assert [variant.name for variant in variants_of(trained, trained.settings.model)] == [""]
     with pytest.raises(posemb.UsageError, match=f"option {name} cannot be changed.*Rename"):
-        variants_of(resolve(trained.flat, {OPTION + name: 3}), trained.flat)
+        variants_of(resolve(trained.settings.flat, {OPTION + name: 3}), trained.settings.model)

@@ -3,9 +3,9 @@ import json
 import pytest
 
 import posemb
-from posemb.config import keys
-from posemb.config.experiment import resolve
-from posemb.config.files import read_config
+from posemb.config.declaring import nest
+from posemb.config.load import read_config
+from posemb.config.resolve import resolve
 from tests.helpers import METHOD, OPTION, ROOT
 
 
@@ -43,7 +43,7 @@ def test_the_default_config_is_locked_but_for_method_options():
     ],
 )
 def test_command_line_text_becomes_the_keys_type(key, text, value):
-    assert resolve({}, {key: text}).flat[key] == value
+    assert resolve({}, {key: text}).settings.flat[key] == value
 
 
 def test_defaults_that_follow_the_training_length_are_written_out():
@@ -87,7 +87,7 @@ def test_changing_the_method_keeps_the_options_it_takes_and_says_the_rest(capsys
         ({"train.steps": 0}, "above 0"),
         ({"train.learning_rate": float("nan")}, "finite number"),
         ({"train.warmup_steps": 600}, "must be below train.steps"),
-        ({"eval.lengths": ()}, "must list lengths"),
+        ({"eval.lengths": ()}, "eval.lengths"),
         ({"eval.targets_per_window": 65}, "exceeds the shortest length"),
         (
             {"eval.targets_per_window": 4, "eval.protocols": "nonoverlapping"},
@@ -142,7 +142,7 @@ def test_broken_config_files(tmp_path, name, text, message):
 
 def test_a_resolved_config_survives_json():
     first = resolve({METHOD: "axial", OPTION + "combine": "concat"})
-    assert resolve(json.loads(json.dumps(keys.nest(first.flat)))).settings == first.settings
+    assert resolve(json.loads(json.dumps(nest(first.settings.flat)))).settings == first.settings
 
 
 @pytest.mark.parametrize(

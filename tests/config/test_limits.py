@@ -8,15 +8,16 @@ import optax
 import pytest
 
 import posemb
-from posemb import mesh
 from posemb.cli.main import main
-from posemb.config import experiment, keys, limits
-from posemb.config.experiment import Experiment, resolve
-from posemb.config.files import read_config
+from posemb.config.load import read_config
+from posemb.config.method_options import LARGEST_OPTIONS
+from posemb.config.resolve import Experiment, resolve
+from posemb.config.schema import INT32, KEYS
 from posemb.data.objectives import Objective, Spans
 from posemb.data.sampler import Sampler
 from posemb.evaluation.windows import Sliding, Text
 from posemb.models.parameters import count, parameters, rebuilder
+from posemb.system import mesh
 from tests.data.helpers import prepared
 from tests.helpers import (
     FIXTURES,
@@ -34,21 +35,26 @@ from tests.helpers import (
 
 # These are limited by the corpus, by another key or by nothing that is built.
 UNBUILT = """
-seed data.max_tokens data.symbols data.test_documents data.validation_documents data.vocabulary_size
+seed data.max_tokens data.symbols data.test_documents data.validation_documents
 train.micro_batches train.warmup_steps train.log_every train.validate_every train.checkpoint_every
 train.validation_targets eval.targets eval.targets_per_window eval.position_windows eval.stride
 eval.diagnostic_windows eval.memory_mib data.min_length
 """.split()  # noqa: SIM905
+RANGES = {f"model.{name}_scale": (1e-6, 1e6) for name in ("embedding", "attention", "output")}
+RANGES |= {f"model.{name}_softcap": (1e-6, 1e30) for name in ("attention", "output")}
+RANGES |= {"model.norm_epsilon": (1e-20, 1e6), "model.balance_weight": (0, 1e6)}
 
 
 def test_every_whole_number_key_has_a_stated_limit():
-    sizes = {key for key, kind in keys.TYPES.items() if kind in (int, int | None)}
-    assert sizes - set(UNBUILT) == limits.LARGEST.keys()
+    sizes = {
+        key: declared.most for key, declared in KEYS.items() if declared.kind in (int, int | None)
+    }
+    assert {key for key, most in sizes.items() if most is None} == set(UNBUILT)
     stated = (ROOT / "docs/reference/config.md").read_text("utf-8").partition("## Limits")[2]
-    for key, largest in limits.LARGEST.items():
+    for key in sizes.keys() - UNBUILT:
         assert f"`{key}`" in stated
-        with pytest.raises(posemb.UsageError, match=f"{key} can be at most {largest:,}"):
-            resolve({key: largest + 1})
+        with pytest.raises(posemb.UsageError, match=f"{key}.*{sizes[key]}"):
+            resolve({key: sizes[key] + 1})
 
 
 def logits(changes):
@@ -59,7 +65,7 @@ def logits(changes):
 @pytest.mark.parametrize("backend", ["dense", "strips", "tiles", "splash"])
 @pytest.mark.parametrize("causal", [True, False])
 def test_the_largest_masks_hide_nothing(backend, causal):
-    method, x, most = make("rope", causal=causal), normal(1, 40, 4, 8), limits.INT32
+    method, x, most = make("rope", causal=causal), normal(1, 40, 4, 8), INT32
     masks = [{"window": most}, {"block": most}, {"window": 2, "sinks": most}]
 
     def attend(x, backend, **sizes):
@@ -77,12 +83,12 @@ def test_the_largest_caps_and_window_change_nothing():
     caps = dict.fromkeys(
         ("model.attention_softcap", "model.output_softcap", "model.clip_qkv"), 1e30
     )
-    close(logits(caps | {"model.window": limits.INT32}), logits({}), 1e-5)
+    close(logits(caps | {"model.window": INT32}), logits({}), 1e-5)
 
 
 @pytest.mark.parametrize("end", [0, 1])
 def test_a_model_at_the_ends_of_its_ranges_has_finite_gradients(end):
-    config = {key: ends[end] for key, ends in limits.RANGES.items()}
+    config = {key: ends[end] for key, ends in RANGES.items()}
     model = posemb.build(config | {"model.width": 16, "model.layers": 1, "model.experts": 2})
     rebuild, tokens = rebuilder(model), np.arange(12)[None]
     gradient = jax.grad(lambda values: jax.nn.log_softmax(rebuild(values)(tokens))[..., 0].mean())
@@ -94,7 +100,7 @@ def test_a_model_at_the_ends_of_its_ranges_has_finite_gradients(end):
     [("dual_chunk", "original_length"), ("yarn", "attention_factor"), ("fope", "gain")],
 )
 def test_an_option_works_at_its_limit_and_is_refused_past_it(method, option):
-    most = limits.LARGEST_OPTIONS[option]
+    most = LARGEST_OPTIONS[option]
     assert np.isfinite(logits({METHOD: method, OPTION + option: most})).all()
     with pytest.raises(posemb.UsageError, match=option):
         resolve({METHOD: method, OPTION + option: most + 1})
@@ -103,8 +109,8 @@ def test_an_option_works_at_its_limit_and_is_refused_past_it(method, option):
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        *((key, 2 * most) for key, (_, most) in limits.RANGES.items()),
-        *((key, least / 2) for key, (least, _) in limits.RANGES.items() if least),
+        *((key, 2 * most) for key, (_, most) in RANGES.items()),
+        *((key, least / 2) for key, (least, _) in RANGES.items() if least),
         ("model.clip_qkv", 1e39),
         ("train.learning_rate", 1e-50),
         (OPTION + "base", 1e39),
@@ -116,7 +122,7 @@ def test_a_number_outside_its_range_is_refused(key, value):
 
 
 def test_recall_takes_as_many_ids_as_a_model_may_have():
-    most, key = limits.LARGEST["model.vocabulary_size"], "data.task_options.vocabulary"
+    most, key = KEYS["model.vocabulary_size"].most, "data.task_options.vocabulary"
     task = resolve({"data.source": "task:recall", key: most}).task
     assert most // 2 <= task.draw(np.random.default_rng(0), "test", 64, 64).prompt.max() < most
     for size in (most + 1, 10**20):
@@ -196,7 +202,7 @@ def test_the_count_from_the_settings_is_never_too_high(preset):
 
 @pytest.mark.slow
 def test_every_method_can_be_measured_before_it_is_built(monkeypatch):
-    monkeypatch.setattr(experiment, "SMALL_TABLE", 0)
+    monkeypatch.setattr("posemb.config.resolve.SMALL_TABLE", 0)
     for name in METHODS:
         assert resolve(method_config(name, layers=2)).method_name == name
 

@@ -11,10 +11,10 @@ from ml_collections import ConfigDict, FrozenConfigDict
 import posemb
 from posemb.cli.main import split_overrides
 from posemb.cli.shared import changes_of
-from posemb.config import keys
-from posemb.config.experiment import resolve
-from posemb.config.files import read_config
-from posemb.experiment.request import request
+from posemb.config.declaring import under
+from posemb.config.load import flatten, read_config
+from posemb.config.resolve import resolve
+from posemb.experiment.request import Request
 from posemb.sweeps import spec
 from tests.helpers import METHOD, OPTION
 
@@ -36,7 +36,7 @@ COPIES = {
 
 
 def widths(config, overrides=None):
-    model = request(config, overrides, None).experiment.settings.model
+    model = Request.of(config, overrides, None).experiment.settings.model
     return model.width, model.feed_forward_width
 
 
@@ -55,7 +55,7 @@ def test_references_across_sections_into_options_and_in_a_chain():
     config = posemb.default_config()
     config.train.steps = config.train.get_ref("length") * 10
     config.model.position_options.base = config.train.get_ref("steps") + 1
-    flat = resolve(config, {"train.length": "16"}).flat
+    flat = resolve(config, {"train.length": "16"}).settings.flat
     assert (flat["train.steps"], flat[OPTION + "base"]) == (160, 161)
     config.train.warmup_steps = 1 // (config.get_ref("seed") - 1) + 2
     with pytest.raises(posemb.UsageError, match=r"train\.warmup_steps is a reference"):
@@ -89,10 +89,10 @@ def test_a_copy_is_the_same_model(how):
 def test_a_copy_leaves_the_model_and_the_length_to_a_parent(run):
     config = posemb.default_config()
     config.train.init_from = str(run)
-    flat = request(config.to_dict(), None, None).experiment.flat
+    flat = Request.of(config.to_dict(), None, None).experiment.settings.flat
     assert (flat["model.width"], flat["train.length"]) == (16, 8)
     config.train.length = 64  # its default
-    assert request(config.to_dict(), None, None).experiment.flat["train.length"] == 64
+    assert Request.of(config.to_dict(), None, None).experiment.settings.flat["train.length"] == 64
 
 
 def test_a_deep_copy_can_be_changed_further():
@@ -118,9 +118,9 @@ def test_a_reference_follows_a_sweeps_grid_and_the_overrides_of_other_commands(t
 
 def test_a_copy_leaves_the_start_token_to_a_parent_unless_it_was_assigned():
     config = posemb.default_config()
-    assert "data.start_token" not in keys.flatten(config.to_dict())
+    assert "data.start_token" not in flatten(config.to_dict())
     config.data.start_token = False
-    assert keys.flatten(config.to_dict())["data.start_token"] is False
+    assert flatten(config.to_dict())["data.start_token"] is False
 
 
 def test_references_in_a_tuple_follow_an_override_and_a_sweeps_grid():
@@ -137,7 +137,7 @@ def test_references_in_a_tuple_follow_an_override_and_a_sweeps_grid():
 
 def test_a_reference_follows_a_parent_unless_its_key_was_set(run):
     def sizes(config, overrides=None):
-        flat = request(config, overrides, None).experiment.flat
+        flat = Request.of(config, overrides, None).experiment.settings.flat
         return flat["train.length"], flat["train.batch_size"], flat["train.steps"]
 
     config = posemb.default_config()
@@ -165,8 +165,8 @@ def test_open_sections_are_made_as_they_are_named():
         "eval.variants.narrow.model.window": 4,
     }
     for one in (config, copy.deepcopy(config), config.to_dict(), FrozenConfigDict(config)):
-        assert expected.items() <= keys.flatten(one).items()
-        assert not keys.under(keys.flatten(one), OPTION)
+        assert expected.items() <= flatten(one).items()
+        assert not under(flatten(one), OPTION)
     with pytest.raises(AttributeError, match="steps"):
         config.train.steps = config.model.position_options.base
     with pytest.raises(AttributeError, match="modle"):
@@ -192,7 +192,7 @@ def test_a_config_imports_the_one_beside_it(tmp_path):
 
 def test_a_bare_flag_sets_a_boolean():
     words = ["--config.model.remat", "--noconfig.model.tie_embeddings", "--config.train.fsdp"]
-    flat = resolve({"model.preset": "gpt2-tiny"}, split_overrides(words)[1]).flat
+    flat = resolve({"model.preset": "gpt2-tiny"}, split_overrides(words)[1]).settings.flat
     assert [flat[k] for k in ("model.remat", "model.tie_embeddings", "train.fsdp")] == [
         True,
         False,

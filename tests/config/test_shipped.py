@@ -4,13 +4,13 @@ import tomllib
 import numpy as np
 import pytest
 
-from posemb import mesh
 from posemb.attention.backends import FUSED
-from posemb.config.experiment import resolve
-from posemb.config.files import read_config
+from posemb.config.load import read_config
+from posemb.config.resolve import resolve
 from posemb.data.examples import Batch
-from posemb.experiment.rehearsal import backends_for
+from posemb.experiment.backend_checks import backends_for
 from posemb.sweeps import spec
+from posemb.system import mesh
 from posemb.training import targets
 from tests.helpers import ROOT
 

@@ -5,16 +5,17 @@ import json
 import pytest
 
 import posemb
-from posemb.config import keys, stacks
-from posemb.config.experiment import resolve
+from posemb.config.declaring import nest
+from posemb.config.resolve import resolve
+from posemb.config.schema import STACKS, Choice, method_key
 from tests.helpers import METHOD, OPTION
 
 SEQ2SEQ = {"model.architecture": "encoder_decoder"}
-ENCODER, DECODER = (stacks.type_key(stack) for stack in keys.STACKS)
+ENCODER, DECODER = (method_key(stack) for stack in STACKS)
 
 
 def chosen(config, overrides=None):
-    return stacks.choices(resolve(config, overrides).flat)
+    return resolve(config, overrides).settings.model.choices
 
 
 def test_a_stack_with_no_type_follows_the_model():
@@ -26,14 +27,14 @@ def test_a_stack_with_no_type_follows_the_model():
             "model.encoder.position_options.asymmetric": "true",
         }
     )
-    assert found["encoder"] == stacks.Choice("alibi", {"asymmetric": True})
+    assert found["encoder"] == Choice("alibi", {"asymmetric": True})
     assert (found["decoder"].spec, found["decoder"].options["base"]) == ("rope", 500)
     assert resolve({DECODER: "alibi"}).settings == resolve({METHOD: "alibi"}).settings
 
 
 def test_each_table_has_its_stacks_length_and_a_stored_config_takes_overrides():
     first = resolve(SEQ2SEQ | {METHOD: "learned_absolute", "train.source_length": 100})
-    stored = json.loads(json.dumps(keys.nest(first.flat)))
+    stored = json.loads(json.dumps(nest(first.settings.flat)))
     assert resolve(stored).settings == first.settings
     found = [choice.options for choice in chosen(stored, {OPTION + "overflow": "wrap"}).values()]
     assert found == [{"max_position_embeddings": n, "overflow": "wrap"} for n in (100, 64)]
@@ -71,5 +72,5 @@ def test_mistakes_are_refused_with_the_reason(overrides, message):
 def test_a_second_method_keeps_its_original_length_when_the_run_gets_longer():
     config = {"model.position_embedding_type": "interleave", "train.length": 8}
     first = resolve(config | {"model.position_options.other": "length_temperature"})
-    longer = resolve(first.flat, {"train.length": 32})
+    longer = resolve(first.settings.flat, {"train.length": 32})
     assert longer.build_position("decoder").other.original_length == 8

@@ -8,9 +8,9 @@ import tokenizers
 
 import posemb
 from posemb.cli.main import main
-from posemb.config.experiment import resolve
+from posemb.config.resolve import resolve
 from posemb.data.tokenizers.loading import load_tokenizer
-from posemb.experiment.request import request
+from posemb.experiment.request import Request
 from posemb.experiment.train import checked_job
 from posemb.runs.results import RESULTS
 from tests.helpers import softmax
@@ -81,7 +81,7 @@ def test_a_fine_tuned_model_follows_its_parent_unless_told_otherwise(llama):
         config = posemb.default_config()
         config.train.init_from = str(llama)
         config.data.source = "builtin"
-        data = request(config, changes, None).experiment.settings.data
+        data = Request.of(config, changes, None).experiment.settings.data
         return data.start_token, data.special_tokens
 
     assert decided() == (True, True)

@@ -4,21 +4,21 @@ import io
 
 import numpy as np
 
-from posemb.config import keys
-from posemb.config.objective import source_of
+from posemb.config.load import checked
+from posemb.config.rules import completed
 from posemb.config.schema import Settings
-from posemb.config.validation import completed
 from posemb.data.cache import Cache
 from posemb.data.documents import INDEX, Documents, digest_of
 from posemb.data.reading import read_source
+from posemb.data.sources import Source
 from posemb.runs.corpus import prepare_corpus
 
 START, END, MASK, FIRST_SENTINEL = range(256, 260)  # after the bytes
 
 
 def settings_of(source, **data):
-    given = keys.checked({"data": {"source": source, **data}})
-    return keys.to_settings(completed(keys.flatten(Settings()) | given))
+    given = checked({"data": {"source": source, **data}})
+    return completed(Settings.of(given))
 
 
 def prepared(source, **data):
@@ -26,7 +26,7 @@ def prepared(source, **data):
 
 
 def read(source, **data):
-    return read_source(source_of(settings_of(source, **data)), Cache.at()).content
+    return read_source(Source.of(settings_of(source, **data).data), Cache.at()).content
 
 
 def texts(source, **data):

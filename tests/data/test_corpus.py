@@ -192,7 +192,7 @@ def test_memory_does_not_grow_with_a_single_line(tmp_path):
         ("builtin", {"split": "train"}, "does nothing without"),
         ("builtin", {"encoding": "cp1252"}, "does nothing without"),
         ("builtin", {"cache_dir": "gs://bucket/cache"}, "must be a local folder"),
-        ("builtin", {"max_tokens": 0}, "above 0"),
+        ("builtin", {"max_tokens": 0}, "data.max_tokens"),
         ("builtin", {"objective": "prefix_lm", "packing": "documents"}, "does nothing for"),
         ("a.txt", {"encoding": "zlib"}, "cannot be 'zlib'"),
         ("a.tsv", {"max_tokens": 5}, "does nothing for pairs"),

@@ -12,11 +12,12 @@ from etils import epath
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from posemb import UsageError, text
-from posemb.config.files import read_config
+from posemb import UsageError
+from posemb.config.load import read_config
 from posemb.data import records
 from posemb.data.files import find_files
 from posemb.data.gutenberg import without_boilerplate
+from posemb.system import text
 from tests.data.helpers import parquet_of, prepared, read, save, texts
 
 TEXT = "première ligne\n\nsecond \u2028line\n"
@@ -64,7 +65,7 @@ def test_files_as_people_save_them(tmp_path, monkeypatch, form, block):
 
 @pytest.mark.parametrize("form", [form for form in SAVED if not SAVED[form][0]])
 def test_configs_as_people_save_them(tmp_path, form):
-    from posemb.config.keys import checked
+    from posemb.config.load import checked
 
     for name, content in (
         ("é a.YAML", "train:\n\n  learning_rate: 1e-3\n"),

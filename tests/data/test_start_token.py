@@ -4,7 +4,7 @@ import pytest
 
 import posemb
 from posemb.cli.main import main
-from posemb.config.experiment import resolve
+from posemb.config.resolve import resolve
 from posemb.data.batches import TrainingBatches, pair_batch
 from posemb.data.corpus import Corpus
 from posemb.data.documents import Pairs
@@ -14,7 +14,7 @@ from posemb.data.sampler import Encoded
 from posemb.data.tokenizers.base import Specials
 from posemb.evaluation.scorers import TransformerScorer
 from posemb.evaluation.scoring import Scorer
-from posemb.experiment.request import request
+from posemb.experiment.request import Request
 from posemb.experiment.train import checked_job
 from posemb.models.parameters import parameters
 from tests.data.helpers import documents_of
@@ -87,7 +87,7 @@ def test_every_row_that_a_run_scores_begins_with_it(tiny, tmp_path, monkeypatch)
         return "unsupported"
 
     monkeypatch.setattr(Scorer, "__call__", watched)
-    monkeypatch.setattr("posemb.evaluation.measuring.diagnose", diagnose)
+    monkeypatch.setattr("posemb.evaluation.runner.diagnose", diagnose)
     config = tiny | {
         "eval.controls": True,
         "eval.diagnostic_windows": 1,
@@ -108,7 +108,7 @@ def test_every_row_that_a_run_scores_begins_with_it(tiny, tmp_path, monkeypatch)
     )
     assert main(["generate", "--workdir", str(tmp_path / "run"), "--prompt", "ab"]) == 0
     np.testing.assert_array_equal(prompts, [[256, 97, 98]])
-    child = request({"train.init_from": str(tmp_path / "run")}, None, None)
+    child = Request.of({"train.init_from": str(tmp_path / "run")}, None, None)
     assert child.experiment.objective.start_token
 
 

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from posemb import console
 from posemb.data import reading
 from posemb.data.files import File
 from posemb.data.records import Fields, read_records
+from posemb.system import console
 from tests.data.helpers import save, texts
 
 CELL = st.text('a1 ,;"\t\né', max_size=6)

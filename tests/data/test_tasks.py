@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from posemb import UsageError
-from posemb.config.experiment import resolve
+from posemb.config.resolve import resolve
 from posemb.data.batches import TrainingBatches
 from posemb.data.corpus import Corpus
 from posemb.data.sampler import Sampler

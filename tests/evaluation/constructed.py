@@ -5,13 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 
 import posemb
-from posemb.experiment.evaluate import measure_all
-from posemb.experiment.request import request
+from posemb.experiment.recording import scorer_of
+from posemb.experiment.request import Request
+from posemb.experiment.session import Session
 from posemb.experiment.train import Job
 from posemb.models.parameters import count, parameters
 from posemb.runs.folder import RunFolder
-from posemb.runs.recorder import Recorder
-from posemb.runs.tracking import Tracker
 
 LETTERS, FIRST, PERIOD, TRAINED = 16, ord("a"), 44, 16
 CONFIG = {
@@ -57,7 +56,7 @@ def write_text(folder):
 
 def evaluated(workdir, text, shift, overrides):
     """A run that bets on the letter that it attends to, plus `shift`."""
-    asked = request(CONFIG | {"data.source": str(text)}, overrides, RunFolder(workdir))
+    asked = Request.of(CONFIG | {"data.source": str(text)}, overrides, RunFolder(workdir))
     job = Job(asked, asked.corpus())
     values = jax.tree.map(
         lambda x: np.zeros(x.shape, np.float32), parameters(job.experiment.abstract_model())
@@ -75,6 +74,7 @@ def evaluated(workdir, text, shift, overrides):
     values["head"]["kernel"][:LETTERS, letters] = 20  # letters only
     values["head"]["kernel"][LETTERS:, letters] = 1.5 * np.roll(eye, shift, 1)
     job.folder.begin(job.experiment, job.corpus, count(values), {"step": 0})
-    path = job.folder.path
-    measure_all(Recorder(path), job.variants, values, job.plan, Tracker.of_run(path))
+    with Session(job.folder) as session:
+        session.start(job.experiment.settings)
+        session.measure(job.variants, job.plan, lambda experiment: scorer_of(experiment, values))
     return job.folder.path

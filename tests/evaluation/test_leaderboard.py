@@ -9,7 +9,7 @@ import pytest
 
 import posemb
 from posemb.evaluation.evaluators.longppl import LongPPL
-from posemb.evaluation.measuring import Measurer
+from posemb.evaluation.runner import Measurer
 from tests.evaluation.authors import FIXTURES, ON_STORIES, model_named
 from tests.helpers import METHOD, ROOT, softmax
 

@@ -8,7 +8,7 @@ from posemb.cli.main import main
 from posemb.data.objectives import Objective
 from posemb.data.tokenizers.base import ByteTokenizer
 from posemb.evaluation.evaluator import EVALUATORS, Setup
-from posemb.evaluation.on_text import OnText
+from posemb.evaluation.lm_examples import OnText
 from posemb.evaluation.plan import Protocol
 from posemb.evaluation.totals import Totals, summary
 from posemb.report.findings import findings_of

@@ -147,7 +147,7 @@ def test_a_batch_that_does_not_fit_is_halved():
 @pytest.mark.parametrize(("method", "length"), [("alibi", 128), ("rope", 1024), ("xpos", 1024)])
 def test_a_batch_fills_the_memory_budget_and_no_more(method, length):
     model = posemb.build({METHOD: method})
-    ids = jnp.zeros((scoring.batch_rows(model.shape, length, 256), length), jnp.int32)
+    ids = jnp.zeros((scoring.batch_rows(model.config, length, 256), length), jnp.int32)
     lowered = scoring.Scorer(model, 256).score.lower(
         parameters(model), scoring.Batch(ids, ids, ids == 0)
     )

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import posemb
-from posemb.config import keys
+from posemb.config.load import flatten
 from posemb.evaluation.scoring import Scorer
 from posemb.runs.results import POSITIONS, RESULTS
 from tests.data.helpers import prepared
@@ -105,7 +105,7 @@ def test_running_out_of_memory_costs_only_that_length(run, monkeypatch):
 
 
 def test_the_config_that_trained_a_run_also_evaluates_it(run, tiny):
-    assert posemb.evaluate(run, keys.flatten(posemb.default_config()) | tiny) == RESULTS.read(run)
+    assert posemb.evaluate(run, flatten(posemb.default_config()) | tiny) == RESULTS.read(run)
 
 
 def test_validation_rows_are_named_however_they_were_asked_for(run, tiny):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import posemb
-from posemb.config.experiment import resolve
+from posemb.config.resolve import resolve
 from posemb.data.tokenizers.base import ByteTokenizer
 from posemb.experiment.plan import plan_evaluation
 from tests.helpers import softmax

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import posemb
-from posemb.config.experiment import resolve
+from posemb.config.resolve import resolve
 from posemb.experiment.train import checked_job
 from posemb.report.keys import parse
 from posemb.runs.results import EVALUATOR_METRICS, RESULTS

@@ -8,9 +8,9 @@ import pytest
 
 import posemb
 from posemb.cli.main import main
-from posemb.config.experiment import resolve
+from posemb.config.resolve import resolve
 from posemb.data.tokenizers.base import ByteTokenizer
-from posemb.evaluation.measuring import byte_counts
+from posemb.evaluation.runner import byte_counts
 from posemb.experiment.plan import plan_evaluation
 from posemb.runs import corpus as run_corpus
 from posemb.runs.results import RESULTS
@@ -36,7 +36,7 @@ def test_bits_per_byte_is_nats_over_the_bytes_of_the_scored_targets(trained, tmp
     assert main(["eval", "--workdir", str(workdir), *flags(changes)]) == 0
     row, (model, tokenizer) = RESULTS.read(workdir)[-1], posemb.load(workdir)
     ids = tokenizer.encode(text)
-    assert model.shape.vocabulary == tokenizer.vocabulary_size == 270
+    assert model.config.vocabulary == tokenizer.vocabulary_size == 270
     assert row["tokens"] == len(ids) - 1 < 0.9 * len(text.encode())
     scored = len(text.encode()) - len(tokenizer.decode(ids[:1]))
     assert row["bits_per_byte"] == pytest.approx(row["loss"] * row["tokens"] / math.log(2) / scored)
@@ -102,7 +102,7 @@ def test_a_tokenizer_file_counts_by_its_content(trained, corpus, tmp_path):
 def test_build_knows_the_vocabulary_or_says_why_not(trained):
     small = {"model.width": 16, "model.layers": 1, "model.heads": 2, "data.source": "nowhere"}
     assert (
-        posemb.build(small | {"data.tokenizer": trained[0] / "tokenizer"}).shape.vocabulary == 270
+        posemb.build(small | {"data.tokenizer": trained[0] / "tokenizer"}).config.vocabulary == 270
     )
     with pytest.raises(posemb.UsageError, match="size is not known yet"):
         posemb.build(small | BPE)

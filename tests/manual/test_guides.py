@@ -64,7 +64,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("DISABLE_MULTIPROC", "1")
     monkeypatch.setenv("WANDB_MODE", "disabled")  # the `server` fixture undoes this
-    monkeypatch.setattr("posemb.hosts.join", lambda *address: None)
+    monkeypatch.setattr("posemb.system.hosts.join", lambda *address: None)
     return tmp_path
 
 

@@ -4,9 +4,10 @@ import re
 
 import posemb
 from docs.generate.__main__ import REFERENCE, pages
-from posemb.config import keys
 from posemb.config.catalogue import catalogue
+from posemb.config.schema import ALIASES, KEYS, SWEEP, VARIANTS
 from posemb.sweeps import spec
+from posemb.sweeps.slurm_keys import Slurm
 from tests.helpers import METHODS, ROOT
 
 REMEDY = "Run python -m docs.generate"
@@ -25,11 +26,15 @@ def test_the_pages_are_current_and_each_method_has_a_picture():
 def test_exactly_the_config_keys_are_listed():
     listed = re.findall(r"^\| `([\w.]+)`", read("config.md"), re.MULTILINE)
     assert set(listed) == {
-        *keys.TYPES,
-        *keys.ALIASES,
-        keys.VARIANTS + "NAME.KEY",
-        *(prefix + "NAME" for prefix in keys.OPEN_PREFIXES),
-        *(keys.SWEEP + key for key in (*spec.TYPES, "points", "tune.KEY", "slurm.options.NAME")),
+        *(
+            key + ".NAME" * declared.is_open
+            for key, declared in KEYS.items()
+            if key != VARIANTS[:-1]
+        ),
+        *ALIASES,
+        VARIANTS + "NAME.KEY",
+        *(f"{SWEEP}slurm.{key}" for key in Slurm.declared() if key != "options"),
+        *(SWEEP + key for key in (*spec.TYPES, "points", "tune.KEY", "slurm.options.NAME")),
     }
 
 

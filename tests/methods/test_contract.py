@@ -9,8 +9,8 @@ import pytest
 
 import posemb
 from posemb.cli.main import split_overrides
-from posemb.config import lookup
-from posemb.config.experiment import resolve
+from posemb.config.method_options import declared_options, find_method, wraps
+from posemb.config.resolve import resolve
 from posemb.models.parameters import named, parameters, rebuilder
 from tests.helpers import (
     EACH_METHOD,
@@ -123,13 +123,13 @@ LARGER = {"interleave": {"model.layers": 2}, "nape": {"model.heads": 4}}
 
 
 def options_of(cls):
-    return [*lookup.options(cls), *["inner_options.base"] * lookup.wraps(cls)]
+    return [*declared_options(cls), *["inner_options.base"] * wraps(cls)]
 
 
 OPTIONS = [
     pytest.param(name, option, marks=method.marks)
     for name, method in zip(METHODS, EACH_METHOD, strict=True)
-    for option in options_of(lookup.find_method(name).factory)
+    for option in options_of(find_method(name).factory)
 ]
 
 

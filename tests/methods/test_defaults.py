@@ -6,8 +6,8 @@ import pytest
 
 import posemb
 from posemb.attention.masks import Mask
-from posemb.config.experiment import resolve
-from posemb.experiment.request import request
+from posemb.config.resolve import resolve
+from posemb.experiment.request import Request
 from tests.helpers import METHOD, OPTION, SMALL, close, make, normal
 
 T5 = {"num_buckets": 32, "max_distance": 128, "gain": 1}
@@ -32,14 +32,14 @@ def options_of(config, overrides=None):
 def test_a_range_follows_the_training_length_and_is_recorded(method, length, expected):
     trained = resolve({METHOD: method, "train.length": length})
     assert trained.settings.model.position_options == expected
-    assert options_of(trained.flat, {"train.length": 4096}) == expected
+    assert options_of(trained.settings.flat, {"train.length": 4096}) == expected
 
 
 @pytest.mark.slow
 def test_fine_tuning_at_another_length_keeps_the_parent_s_buckets(tiny, tmp_path):
     posemb.train(tiny | {METHOD: "relative", "train.steps": 1, "eval.lengths": 8}, tmp_path / "run")
     child = {"train.init_from": str(tmp_path / "run"), "train.length": 64}
-    options = request(child, None, None).experiment.settings.model.position_options
+    options = Request.of(child, None, None).experiment.settings.model.position_options
     assert options == options_of(SMALL | {METHOD: "relative"})
 
 

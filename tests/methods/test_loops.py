@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import posemb
+from posemb.attention.dispatch import self_attention
 from posemb.attention.layout import lay_out
 from posemb.attention.masks import Mask
-from posemb.attention.paths import self_attention
 from posemb.methods import _pairs
 from posemb.methods.alibi import slopes
 from posemb.models.parameters import named, parameters

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import posemb
+from posemb.attention.dispatch import attend_sides, encoded_sides
 from posemb.attention.layout import lay_out
 from posemb.attention.masks import Mask
-from posemb.attention.paths import attend_sides, encoded_sides
 from posemb.attention.softmax import Softmax
-from posemb.attention.walk import Tiling
+from posemb.attention.tile_schedule import Tiling
 from tests.helpers import backend_of, close, make, normal, perturbed, softmax
 
 METHOD = perturbed(make("path", 2, kv_heads=1))

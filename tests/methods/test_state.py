@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import posemb
+from posemb.attention.hooks import take
 from posemb.attention.layout import lay_out
 from posemb.attention.masks import Mask
-from posemb.attention.strips import take
-from posemb.config.lookup import find_method
+from posemb.config.method_options import find_method
 from posemb.models.generation import generate
 from posemb.models.parameters import parameters, rebuilder
 from posemb.runs.metrics import Metrics

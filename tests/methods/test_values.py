@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 import posemb
 from posemb import rotary
+from posemb.attention.dispatch import self_attention
 from posemb.attention.layout import lay_out
 from posemb.attention.masks import Mask
-from posemb.attention.paths import self_attention
 from posemb.methods.alibi import slopes
 from posemb.methods.relative import bucket_starts
 from tests.helpers import OPTIMISED, close, make, normal, softmax

@@ -10,8 +10,11 @@ import pytest
 from scipy import stats
 
 import posemb
-from posemb.config import keys, options, stacks
-from posemb.config.experiment import resolve
+from posemb.config import method_options as options
+from posemb.config.declaring import nest
+from posemb.config.load import flatten
+from posemb.config.resolve import resolve
+from posemb.config.schema import Settings
 from posemb.models.parameters import named, parameters
 from tests.helpers import METHOD, OPTION, SMALL, backend_of, close, make, tokens
 
@@ -23,7 +26,7 @@ def config(method=None, **given):
 
 
 def choice(experiment):
-    return stacks.choice(experiment.flat, "decoder")
+    return experiment.settings.model.choice("decoder")
 
 
 @pytest.mark.parametrize(
@@ -129,10 +132,13 @@ def test_a_user_wraps_a_method_of_their_own_by_subclassing():
     ],
 )
 def test_an_override_carries_the_saved_options_over(before, overrides, after, differences):
-    stored = json.loads(json.dumps(keys.nest(resolve(SMALL | before).flat)))
+    stored = json.loads(json.dumps(nest(resolve(SMALL | before).settings.flat)))
     changed = resolve(stored, overrides)
     assert changed.settings == resolve(SMALL | after).settings
-    was, cls = stacks.choice(keys.flatten(stored), "decoder"), changed.methods["decoder"].factory
+    was, cls = (
+        Settings.of(flatten(stored)).model.choice("decoder"),
+        changed.methods["decoder"].factory,
+    )
     assert options.differences(was, choice(changed), cls) == differences
 
 

@@ -8,11 +8,10 @@ from flax import nnx
 from scipy.special import log_softmax
 
 import posemb
-from posemb.config.experiment import resolve
+from posemb.config.resolve import resolve
 from posemb.models import loss
-from posemb.models.config import ModelConfig
 from posemb.models.parameters import named, parameters, rebuilder
-from tests.helpers import SMALL, close, small_model, tokens
+from tests.helpers import SMALL, close, model_config, small_model, tokens
 from tests.models.reference import Reference
 
 FAMILIES = {
@@ -136,11 +135,27 @@ def test_a_model_of_mixtrals_size_is_described_without_being_allocated():
 
 
 def test_flops_count_active_experts_gates_and_each_layers_own_mask():
-    options = {"head_width": 3, "activation": "swiglu", "experts": 5, "active_experts": 2}
-    shape = ModelConfig(256, 8, 2, 2, 1, 32, window=2, window_layers="odd", sinks=1, **options)
+    options = {
+        "position_embedding_type": "nope",
+        "head_width": 3,
+        "activation": "swiglu",
+        "experts": 5,
+        "active_experts": 2,
+    }
+    sizes = model_config(
+        width=8,
+        layers=2,
+        heads=2,
+        kv_heads=1,
+        feed_forward_width=32,
+        window=2,
+        window_layers="odd",
+        sinks=1,
+        **options,
+    )
     matrices = 2 * (2 * 8 * 6 + 2 * 8 * 3 + 2 * 3 * 8 * 32 + 8 * 5) + 8 * 256
     pairs = (1 + 2 + 3 + 4) + (1 + 2 + 3 + 3)
-    assert shape.flops_per_token(4) == 2 * (matrices + 2 * 6 * pairs / 4)
+    assert sizes.flops_per_token(4) == 2 * (matrices + 2 * 6 * pairs / 4)
 
 
 @pytest.mark.parametrize(
@@ -149,13 +164,13 @@ def test_flops_count_active_experts_gates_and_each_layers_own_mask():
         ({"balance_weight": 0.1}, "balance_weight does nothing"),
         ({"active_experts": 1}, "active_experts does nothing"),
         ({"experts": 2, "active_experts": 3}, "exceeds"),
-        ({"experts": 1, "active_experts": 1}, "2 or more"),
+        ({"experts": 1, "active_experts": 1}, "model.experts"),
         ({"experts": 2, "balance_weight": -1.0}, "model.balance_weight"),
         ({"sinks": 4}, "sinks does nothing"),
         ({"window_layers": "even"}, "does nothing without model.window"),
         ({"window_layers": "odd", "window": 4}, "count from 0"),
-        ({"dropout": 1.0}, "below 1"),
-        ({"attention_dropout": -0.1}, "from 0"),
+        ({"dropout": 1.0}, "model.dropout"),
+        ({"attention_dropout": -0.1}, "model.attention_dropout"),
         ({"attention_scale": 0.0}, "model.attention_scale"),
         ({"output_softcap": 0.0}, "model.output_softcap"),
         ({"qk_norm": "whole"}, "all_heads"),

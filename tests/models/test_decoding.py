@@ -17,11 +17,11 @@ from posemb.attention.cache import (
     cached_attention,
     start_cache,
 )
+from posemb.attention.dispatch import encoded_sides
+from posemb.attention.hooks import take
 from posemb.attention.layout import lay_out
 from posemb.attention.masks import Mask
-from posemb.attention.paths import encoded_sides
-from posemb.attention.strips import take
-from posemb.config.lookup import find_method, options
+from posemb.config.method_options import declared_options, find_method
 from posemb.models.decoding import Prompts, advance, prefill
 from posemb.models.parameters import parameters, rebuilder
 from posemb.models.transformer import Transformer
@@ -42,8 +42,10 @@ def decoded_and_whole(model, prompt=5, chunks=(1, 3, 3), padding=(0, 4), **input
 
     def compiled(function):
         """Unoptimised, since these programs take far longer to compile than to run."""
-        options = {"xla_backend_optimization_level": 0}
-        run = jax.jit(lambda values, *x: function(rebuild(values), *x), compiler_options=options)
+        declared_options = {"xla_backend_optimization_level": 0}
+        run = jax.jit(
+            lambda values, *x: function(rebuild(values), *x), compiler_options=declared_options
+        )
         return functools.partial(run, parameters(model))
 
     prompts = Prompts(ids[:, :prompt], segments[:, :prompt], **inputs)
@@ -60,7 +62,7 @@ def decoded_and_whole(model, prompt=5, chunks=(1, 3, 3), padding=(0, 4), **input
     "name", [n if n == "xpos" else pytest.param(n, marks=slow) for n in METHODS]
 )
 def test_every_method_with_a_whole_and_a_rolling_cache(name):
-    known = options(find_method(name).factory)
+    known = declared_options(find_method(name).factory)
     wanted = {"overflow": "wrap", "factor": 2.0, "long_factor": (1.0, 2.0, 3.0, 4.0)}
     given = {OPTION + key: value for key, value in wanted.items() if key in known}
     close(*decoded_and_whole(small_model(name, **EVEN, **given)), 2e-5)
@@ -131,9 +133,12 @@ class Demanding(posemb.Position):
 
 
 def test_hooks_see_what_they_would_in_a_full_pass():
-    shape = posemb.build(SMALL | ALTERNATING).shape
-    method = Demanding(shape.dims(True, 8), nnx.Rngs(0))
-    close(*decoded_and_whole(perturbed(Transformer(shape, {"decoder": method}, nnx.Rngs(0)))), 2e-5)
+    model_config = posemb.build(SMALL | ALTERNATING).config
+    method = Demanding(model_config.dims(True, 8), nnx.Rngs(0))
+    close(
+        *decoded_and_whole(perturbed(Transformer(model_config, {"decoder": method}, nnx.Rngs(0)))),
+        2e-5,
+    )
 
 
 @pytest.mark.parametrize(

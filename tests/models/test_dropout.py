@@ -3,10 +3,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from posemb.attention.dispatch import attend_sides, encoded_sides
 from posemb.attention.dropout import Dropout
 from posemb.attention.layout import lay_out
 from posemb.attention.masks import Mask
-from posemb.attention.paths import attend_sides, encoded_sides
 from posemb.models.parameters import parameters, rebuilder
 from tests.helpers import close, make, small_model, tokens
 

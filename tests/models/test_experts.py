@@ -4,16 +4,20 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from posemb.models.config import ModelConfig
 from posemb.models.experts import Experts
 from posemb.models.parameters import parameters, rebuilder
-from tests.helpers import close, normal, small_model, tokens
+from tests.helpers import close, model_config, normal, small_model, tokens
 from tests.models.reference import Reference
 
 
 def layer(experts, active):
-    shape = ModelConfig(
-        2, 8, 1, 1, 1, 24, activation="swiglu", experts=experts, active_experts=active
+    shape = model_config(
+        width=8,
+        heads=1,
+        feed_forward_width=24,
+        activation="swiglu",
+        experts=experts,
+        active_experts=active,
     )
     return Experts(shape, nnx.Rngs(0), 1.0, 1.0)
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import posemb
-from posemb.config.experiment import resolve
+from posemb.config.resolve import resolve
 from posemb.data.corpus import Corpus
 from posemb.models.parameters import named, parameters, rebuilder
 from posemb.runs.labels import label_of
@@ -28,7 +28,7 @@ def test_gemma_3_s_layers_differ_in_window_and_base():
     for layer, base in ((4, 1e4), (5, 1e6), (6, 1e4), (11, 1e6)):
         expected = posemb.attend(make("rope", 2, base=base), q, k, v)
         close(posemb.attend(stack.position, q, k, v, layer=layer), expected)
-    assert resolve(experiment.flat).flat == experiment.flat
+    assert resolve(experiment.settings.flat).settings.flat == experiment.settings.flat
     assert "other=rope other_options.base=1000000.0 #" in label_of(experiment, Corpus(""), None)
 
 

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import posemb
-from posemb.config.experiment import resolve
+from posemb.config.resolve import resolve
 from tests.helpers import METHOD, OPTION, SMALL, close
 
 PLAN, BASE = "model.position_layers", "model.plain_rope_base"

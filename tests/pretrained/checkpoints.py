@@ -10,7 +10,7 @@ import numpy as np
 import safetensors.numpy
 from flax import nnx
 
-from posemb.config.experiment import resolve
+from posemb.config.resolve import resolve
 from posemb.models.parameters import parameters, rebuilder
 from posemb.pretrained import open_checkpoint
 

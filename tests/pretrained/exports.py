@@ -4,7 +4,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from posemb.config.experiment import resolve
+from posemb.config.resolve import resolve
 from posemb.models.parameters import parameters, rebuilder
 from posemb.pretrained import open_checkpoint
 from tests.pretrained.checkpoints import FIXTURES
@@ -86,4 +86,6 @@ def random_model(config):
         centre = float(path[-1].key == "scale")
         return jax.device_put(draw.normal(centre, 0.25, like.shape).astype(np.float32))
 
-    return rebuilder(model)(jax.tree.map_with_path(random, parameters(model))), experiment.flat
+    return rebuilder(model)(
+        jax.tree.map_with_path(random, parameters(model))
+    ), experiment.settings.flat

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from posemb.config.experiment import resolve
+from posemb.config.resolve import resolve
 from posemb.errors import UsageError
 from posemb.models.parameters import count, parameters
-from posemb.pretrained import expressing, families, open_checkpoint
+from posemb.pretrained import export_config, families, open_checkpoint
 from tests.pretrained.checkpoints import FIXTURES, GONE, PUBLISHED, copy_of
 
 OPTION = "model.position_options."
@@ -172,7 +172,7 @@ def test_the_training_length_is_the_one_last_trained_at(values, trained, unscale
 
 def test_t5_sets_every_option_of_its_method():
     config = translated("t5")
-    assert {key for key in resolve(config).flat if key.startswith(OPTION)} <= config.keys()
+    assert {key for key in resolve(config).settings.flat if key.startswith(OPTION)} <= config.keys()
     assert None not in config.values()
 
 
@@ -218,7 +218,7 @@ def test_the_fields_of_phi_4_mini_are_read_at_its_values_only(name):
 def test_a_published_config_is_read_and_written_back(name):
     config = families.translate(CONFIGS[name])[1]
     experiment = resolve(config)
-    written = expressing.config_json(experiment.shape, experiment.flat)
+    written = export_config.config_json(experiment.model_config, experiment.settings.flat)
     assert written["model_type"] == CONFIGS[name].get("text_config", CONFIGS[name])["model_type"]
     assert families.translate(written)[1] == config
 

@@ -13,12 +13,12 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from posemb.config.experiment import resolve
+from posemb.config.resolve import resolve
 from posemb.data.tokenizers.loading import load_tokenizer
 from posemb.errors import Stopped, UsageError
 from posemb.models.parameters import rebuilder
 from posemb.pretrained import export, open_checkpoint
-from posemb.pretrained.expressing import loaded_by
+from posemb.pretrained.export_config import loaded_by
 from tests.helpers import close
 from tests.pretrained.checkpoints import (
     FIXTURES,
@@ -56,7 +56,7 @@ def test_an_export_has_the_same_logits_past_the_original_length(case, tmp_path):
 def test_an_imported_model_is_written_as_transformers_wrote_it(family, tmp_path):
     config, theirs = open_checkpoint(FIXTURES / family).config, tensors_in(FIXTURES / family)
     weights = weights_of(FIXTURES / family, dtype=next(iter(theirs.values())).dtype)
-    export(rebuilder(abstract(config))(weights), resolve(config).flat, None, tmp_path)
+    export(rebuilder(abstract(config))(weights), resolve(config).settings.flat, None, tmp_path)
     ours = tensors_in(tmp_path)
     assert ours.keys() == theirs.keys()
     for name, array in theirs.items():
@@ -71,7 +71,7 @@ def tensors_in(folder):
 def test_a_large_model_is_written_in_shards(tmp_path, monkeypatch):
     monkeypatch.setattr("posemb.pretrained.exporting.SHARD_BYTES", 40_000)
     config, weights = open_checkpoint(FIXTURES / "phi3").config, load_fixture("phi3")[1]
-    export(rebuilder(abstract(config))(weights), resolve(config).flat, None, tmp_path)
+    export(rebuilder(abstract(config))(weights), resolve(config).settings.flat, None, tmp_path)
     sizes = [path.stat().st_size for path in open_checkpoint(tmp_path).files.shards()]
     assert len(sizes) > 2
     assert max(sizes) < 42_000  # with its header
@@ -81,7 +81,9 @@ def test_a_large_model_is_written_in_shards(tmp_path, monkeypatch):
 def refused_keys(config, folder):
     experiment = resolve(config)  # a refusal reads no weights
     with pytest.raises(UsageError) as refusal:
-        export(SimpleNamespace(shape=experiment.shape), experiment.flat, None, folder)
+        export(
+            SimpleNamespace(shape=experiment.model_config), experiment.settings.flat, None, folder
+        )
     assert not folder.exists()
     lines = str(refusal.value).splitlines()[1:]
     return {line.strip().partition("=")[0].rpartition(".")[2] for line in lines}
@@ -128,7 +130,7 @@ def test_all_that_the_format_cannot_express_is_named_at_once(base, obstacles, tm
 
 def test_nothing_is_overwritten(tmp_path):
     (tmp_path / "config.json").write_text("mine")
-    model, flat = abstract(LLAMA), resolve(LLAMA).flat
+    model, flat = abstract(LLAMA), resolve(LLAMA).settings.flat
     for out in (tmp_path, tmp_path / "config.json"):
         with pytest.raises(UsageError, match="exists and is not an empty folder"):
             export(model, flat, None, out)

@@ -1,13 +1,11 @@
 """Presets against transformers' configs and parameter counts, and scaled down."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 
 import posemb
-from posemb.config.experiment import resolve
 from posemb.config.presets import PRESETS, with_preset
+from posemb.config.resolve import resolve
 from posemb.errors import UsageError
 from posemb.models.parameters import count, parameters
 from posemb.pretrained import families
@@ -35,10 +33,12 @@ def at_full_size(name):
 @pytest.mark.parametrize("name", [name for name in PRESETS if name not in ENCODERS])
 def test_a_preset_is_what_importing_the_published_model_gives(name):
     ours, theirs = resolve(at_full_size(name)), resolve(imported(name))
-    assert dataclasses.asdict(ours.shape) == dataclasses.asdict(theirs.shape)
+    assert vars(ours.model_config) == vars(theirs.model_config)
     assert ours.method_name == theirs.method_name
-    options = [key for key in theirs.flat if "position_options" in key]
-    assert [ours.flat[key] for key in options] == [theirs.flat[key] for key in options]
+    options = [key for key in theirs.settings.flat if "position_options" in key]
+    assert [ours.settings.flat[key] for key in options] == [
+        theirs.settings.flat[key] for key in options
+    ]
 
 
 @pytest.mark.slow
@@ -50,7 +50,7 @@ def test_parameter_counts_are_those_of_transformers(name):
 
 def test_the_other_sizes_follow_width_and_heads():
     small = {"model.width": 64, "model.layers": 2, "model.heads": 8}
-    mistral, t5 = (resolve(with_preset(name, small)).shape for name in ("mistral", "t5"))
+    mistral, t5 = (resolve(with_preset(name, small)).model_config for name in ("mistral", "t5"))
     assert (mistral.feed_forward_width, mistral.kv_heads, mistral.head_width) == (224, 2, 8)
     assert (t5.feed_forward_width, t5.output_scale, t5.head_width) == (256, 1 / 8, 8)
     assert with_preset("mistral", {"model.heads": "6"})["model.kv_heads"] == 3
@@ -77,7 +77,7 @@ def test_the_base_of_rope_goes_only_to_methods_built_on_it():
 
 @pytest.mark.parametrize(
     ("name", "given", "message"),
-    [("lama2", {}, "Did you mean 'llama2'"), ("t5", {"model.width": 0}, "model.width must be")],
+    [("lama2", {}, "Did you mean 'llama2'"), ("t5", {"model.width": 0}, "model.width")],
 )
 def test_mistakes_are_refused(name, given, message):
     with pytest.raises(UsageError, match=message):

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from posemb import UsageError
-from posemb.config.experiment import resolve
+from posemb.config.resolve import resolve
 from posemb.data.tokenizers.base import Specials
 from posemb.data.tokenizers.loading import load_tokenizer
 from posemb.pretrained import export
@@ -28,7 +28,7 @@ def exported(model, kind, changes, folder, is_published=False):
         tokenizer.metadata = dataclasses.replace(tokenizer.metadata, generation={"top_k": 7})
     experiment = resolve(LLAMA | {"data.tokenizer": spec} | changes).with_tokenizer(tokenizer)
     start = experiment.objective.opening
-    export(model, experiment.flat, tokenizer, folder, start)
+    export(model, experiment.settings.flat, tokenizer, folder, start)
     return transformers.AutoTokenizer.from_pretrained(folder), experiment.tokenizer.bound(start)
 
 
@@ -62,7 +62,7 @@ def test_it_reads_special_tokens_as_in_training(model, special_tokens, ids, tmp_
 
 def test_a_start_token_that_sentencepiece_cannot_hold_is_refused(model, tmp_path):
     tokenizer = load_tokenizer(str(TOKENIZERS / "sentencepiece_bpe"))
-    tokenizer.specials, flat = Specials(), resolve(LLAMA | {"data.start_token": True}).flat
+    tokenizer.specials, flat = Specials(), resolve(LLAMA | {"data.start_token": True}).settings.flat
     with pytest.raises(UsageError, match=r"data\.start_token"):
         export(model, flat, tokenizer, tmp_path, tokenizer.vocabulary_size)
     assert not any(tmp_path.iterdir())

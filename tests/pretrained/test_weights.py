@@ -159,7 +159,7 @@ def test_any_part_of_a_weight_can_be_read_alone(family, monkeypatch):
             for cuts in [(slice(0, size // 2), slice(size // 2, size))]
         ]
 
-    monkeypatch.setattr("posemb.mesh.read_weight", in_halves)
+    monkeypatch.setattr("posemb.system.mesh.read_weight", in_halves)
     found = open_checkpoint(FIXTURES / family).weights(weights)
     close(found, jax.tree.map(lambda x: [x] * x.ndim, weights), 0)
 

@@ -5,7 +5,7 @@ import zlib
 
 import numpy as np
 
-from posemb.runs.provenance import FIELDS
+from posemb.runs.provenance import Provenance
 from posemb.runs.results import DOCUMENTS, EVALUATOR_METRICS, RESULTS
 
 LENGTHS, DIFFICULTY = (8, 16, 32), np.array([0.3, -0.2, 0.1, 0.0, -0.3, 0.2])
@@ -122,7 +122,7 @@ def parent(seed, weights="rope", grandparent=None):
 def _store(folder, label, results, documents, parameters, steps, launch, origin=None):
     RESULTS.write(folder, results)
     DOCUMENTS.write(folder, documents)
-    provenance = dict.fromkeys(FIELDS) | {"label": label, "parameters": parameters}
+    provenance = vars(Provenance(label, {}, "")) | {"label": label, "parameters": parameters}
     provenance |= {"recipe": {"train.steps": steps}, "corpus_fingerprint": "books"}
     provenance |= {"launches": [launch], "parent": origin}
     (folder / "provenance.json").write_text(json.dumps(provenance))

@@ -5,9 +5,10 @@ from types import SimpleNamespace
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from posemb.config.experiment import resolve
+from posemb.config.resolve import resolve
 from posemb.report.keys import parse, titles_of
 from posemb.runs.labels import label_of
+from posemb.runs.provenance import Origin
 from posemb.runs.variants import text_variant, variants_of
 from tests.helpers import METHOD, OPTION, SMALL
 
@@ -40,7 +41,7 @@ def prefixed(options):
 @given(st.sampled_from(["rope", "streaming"]), OPTIONS, st.booleans(), st.booleans(), NAMES)
 def test_a_label_gives_back_its_name_and_options(method, options, tuned, extended, parent):
     experiment = resolve(SMALL | {METHOD: method, "model.window": 4} | prefixed(options))
-    origin = {"label": f"{parent} #1"} if tuned else None
+    origin = Origin(parent, parent, "") if tuned else None
     key = parse(label_of(experiment, SimpleNamespace(fingerprint="f"), origin, [1] * extended))
     assert key.options == set(options)
     chosen = [f"{name}={value}" for name, value in options.items()]
@@ -64,7 +65,9 @@ def test_a_label_gives_back_its_name_and_options(method, options, tuned, extende
 def test_a_variant_gives_back_its_changes_step_and_text(name, options, step, source, split, start):
     trained = resolve(SMALL)
     listed = {f"eval.variants.{name}.model.window": 4} if name else {}
-    changes = variants_of(resolve(SMALL | prefixed(options) | listed), trained.flat)[-1].name
+    changes = variants_of(resolve(SMALL | prefixed(options) | listed), trained.settings.model)[
+        -1
+    ].name
     text = text_variant(
         SimpleNamespace(
             data=SimpleNamespace(eval_source=source, eval_split=None, start_token=False),

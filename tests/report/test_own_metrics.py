@@ -9,13 +9,14 @@ from scipy import stats
 
 from posemb import UsageError
 from posemb.intervals import Sample, difference
-from posemb.report import markup, records, upload, write
+from posemb.report import markup, records, write
 from posemb.report.curves import panels
 from posemb.report.findings import findings_of
 from posemb.report.load import tables_of_run
 from posemb.report.plots import figures, pictures
 from posemb.report.terminal import print_results
 from posemb.runs.results import EVALUATOR_METRICS, RESULTS
+from posemb.tracking import upload
 from tests.report.simulated import add_metric, entries, said, write_outside, write_run
 from tests.report.test_findings import Page
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from posemb.config.keys import METHOD
+from posemb.config.schema import METHOD
 from posemb.report.findings import findings_of
 from posemb.report.plots import canvas
 from posemb.runs.results import EVALUATOR_METRICS

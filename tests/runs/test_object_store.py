@@ -8,11 +8,11 @@ from etils import epath
 from fsspec.implementations.memory import MemoryFile, MemoryFileSystem
 
 import posemb
-from posemb import lock
 from posemb.cli.main import main
 from posemb.runs import checkpoints
 from posemb.runs.metrics import Metrics
 from posemb.runs.results import RESULTS
+from posemb.system import lock
 from posemb.training.loop import Loop
 
 

@@ -10,7 +10,7 @@ import posemb
 from posemb.cli.main import main
 from posemb.data.tokenizers.base import ByteTokenizer
 from posemb.experiment.evaluate import check_evaluation
-from posemb.experiment.request import request
+from posemb.experiment.request import Request
 from posemb.runs.folder import RunFolder
 from tests.helpers import METHOD, OPTION, snapshot
 from tests.pretrained.checkpoints import copy_of
@@ -55,10 +55,10 @@ def test_a_corrected_length_scores_as_a_stated_one_and_stays_with_its_folder(qui
         with pytest.raises(posemb.UsageError, match=r"train\.length"):
             posemb.evaluate(tmp_path / "c", keys | changes, model=spec)
     assert snapshot(tmp_path / "c") == before
-    tuning = request(
+    tuning = Request.of(
         {"train.init_from": tmp_path / "c", METHOD: "yarn"} | corpus_of(quick), {}, None
     )
-    assert tuning.experiment.flat[OPTION + "original_length"] == 16
+    assert tuning.experiment.settings.flat[OPTION + "original_length"] == 16
 
 
 def test_the_text_must_be_named_unless_none_is_read(planned, tmp_path):
@@ -86,7 +86,7 @@ def test_t5_is_scored_and_tuned_on_its_own_objective(quick, planned, tmp_path):
         (other, "continuation"),
         ({"data.source": "pairs.tsv"}, "pairs"),
     ]:
-        tuning = request({"train.init_from": t5} | corpus_of(quick) | keys, {}, None).experiment
+        tuning = Request.of({"train.init_from": t5} | corpus_of(quick) | keys, {}, None).experiment
         assert (tuning.objective.name, tuning.objective.length) == (objective, 32)
 
 
@@ -123,8 +123,8 @@ def test_a_checkpoint_without_a_tokenizer_takes_the_one_named(quick, monkeypatch
     (row,) = posemb.evaluate("b", keys | named, model=bare)
     assert row["loss"] == wanted["loss"]
     assert posemb.load(bare, named)[1].digest == posemb.load(whole)[1].digest
-    tuning = request({"train.init_from": bare} | named | corpus_of(quick), {}, None)
-    assert tuning.tokenizer.digest == posemb.load(whole)[1].digest
+    tuning = Request.of({"train.init_from": bare} | named | corpus_of(quick), {}, None)
+    assert tuning.parent.tokenizer.digest == posemb.load(whole)[1].digest
     for folder, changes, spec in (("c", {}, bare), ("c", other, whole), ("b", other, None)):
         with pytest.raises(posemb.UsageError, match=r"data\.tokenizer"):
             posemb.evaluate(folder, keys | changes, model=spec)

@@ -6,7 +6,7 @@ import pytest
 
 import posemb
 from posemb.cli.main import main
-from posemb.config.keys import checked
+from posemb.config.load import checked
 from posemb.experiment.train import checked_job
 from posemb.models.parameters import rebuilder
 from posemb.runs.loading import open_for_evaluation

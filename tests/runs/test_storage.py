@@ -13,19 +13,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import posemb
-from posemb import lock, storage
 from posemb.cli.main import main
-from posemb.config.files import read_config
+from posemb.config.load import read_config
 from posemb.data.cache import Cache
 from posemb.experiment.recording import Recording
 from posemb.models.parameters import parameters
-from posemb.paths import StrictPath
 from posemb.report.plots.pictures import draw_run
 from posemb.runs import checkpoints, recorder
 from posemb.runs.checkpoints import Checkpoints
 from posemb.runs.metrics import Metrics
 from posemb.runs.recorder import Recorder
 from posemb.runs.results import DOCUMENTS, RESULTS
+from posemb.system import lock, storage
+from posemb.system.paths import StrictPath
 from tests.helpers import close, flags, snapshot
 from tests.runs.faults import watching
 

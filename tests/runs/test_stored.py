@@ -9,15 +9,15 @@ import pytest
 
 import posemb
 from posemb.cli.main import main
-from posemb.config import keys
-from posemb.config.experiment import resolve
+from posemb.config.load import flatten
+from posemb.config.resolve import resolve
 from posemb.data.corpus import Corpus
 from posemb.report.findings import findings_of
 from posemb.runs import compat
 from posemb.runs.labels import label_of
 from posemb.runs.metrics import Metrics
 from posemb.runs.results import RESULTS, TABLES
-from posemb.storage import locate
+from posemb.system.storage import locate
 from tests.helpers import FIXTURES, METHOD, OPTION, close, flags, write_corpus
 
 # Release 0.1.0 at its first and last commit. make_release_runs.py says what these runs are.
@@ -110,7 +110,7 @@ def test_a_released_run_pools_with_its_own_config_alone_and_trains_on(released, 
 
 def test_every_methods_stored_config_keeps_its_label():
     for method, stored in EARLIER["methods"].items():
-        flat = EARLIER["defaults"] | {METHOD: method} | keys.flatten(stored["options"], OPTION)
+        flat = EARLIER["defaults"] | {METHOD: method} | flatten(stored["options"], OPTION)
         experiment = resolve(compat.config(flat, "config.json"))
         assert label_of(experiment, Corpus("text"), None) == stored["label"]
 

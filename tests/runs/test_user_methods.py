@@ -10,7 +10,7 @@ import pytest
 
 import posemb
 from posemb.cli.main import main
-from posemb.config.experiment import resolve
+from posemb.config.resolve import resolve
 from tests.helpers import METHOD, OPTION, ROOT, TINY
 
 TUTORIAL = (ROOT / "docs" / "tutorial.md").read_text(encoding="utf-8")

@@ -3,11 +3,11 @@ import signal
 
 import pytest
 
-from posemb import lock
 from posemb.cli.main import main
 from posemb.runs.metrics import Metrics
 from posemb.runs.results import RESULTS
 from posemb.sweeps import processes
+from posemb.system import lock
 from tests.helpers import flags, snapshot
 from tests.processes import finish, launch, launch_pair, wait_until
 from tests.sweeps.helpers import BRIEF, METHODS, RATES, launches, sweep

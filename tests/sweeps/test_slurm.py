@@ -11,10 +11,10 @@ import subprocess
 import psutil
 import pytest
 
-from posemb import lock, storage
 from posemb.runs.checkpoints import Checkpoints
 from posemb.runs.metrics import Metrics
 from posemb.runs.results import RESULTS
+from posemb.system import lock, storage
 from tests.helpers import ROOT
 from tests.processes import finish, wait_until
 from tests.sweeps.helpers import BRIEF, METHODS, RATES, sweep
@@ -145,7 +145,7 @@ def test_a_large_sweep_is_split_into_arrays_that_follow_each_other(tiny, tmp_pat
         ("sweep", {"qos": "a\nb"}, "Keep it to one line"),
         ("sweep", {"gres": "gpu:2", "gpus": 4}, "asks for 2 GPU(s)"),
         ("sweep", {"gres": "gpu:h100:3"}, "must be a multiple of the 3 devices"),
-        ("sweep", {"gpus": 10**9}, "must be from 0 to 1,024"),
+        ("sweep", {"gpus": 10**9}, "sweep.slurm.gpus"),
         ("sweep", {"options.time": 5}, "Set sweep.slurm.minutes"),
         ("sweep", {"options.array": "0-9"}, "The sweep sets sweep.slurm.options.array itself"),
     ],

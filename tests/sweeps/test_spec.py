@@ -2,12 +2,12 @@ import pytest
 
 import posemb.sweeps.run  # loaded under capsys, submitit would close the stream that absl logs to
 from posemb.cli.main import main
-from posemb.config.experiment import resolve
-from posemb.config.files import read_config
-from posemb.storage import locate
+from posemb.config.load import read_config
+from posemb.config.resolve import resolve
 from posemb.sweeps import processes
 from posemb.sweeps.spec import merged, name_of, parse
 from posemb.sweeps.tasks import Board
+from posemb.system.storage import locate
 from tests.helpers import METHOD, OPTION, ROOT, flags
 
 GRID = "sweep.grid."

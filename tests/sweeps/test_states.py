@@ -11,7 +11,6 @@ import jax
 import pytest
 
 import posemb
-from posemb import storage
 from posemb.errors import Stopped
 from posemb.experiment.train import Job
 from posemb.report import write
@@ -19,6 +18,7 @@ from posemb.runs.folder import RunFolder
 from posemb.runs.metrics import Metrics
 from posemb.runs.results import RESULTS
 from posemb.sweeps import work
+from posemb.system import storage
 from tests.sweeps.helpers import RATES, sweep
 
 SEEDS = {"sweep.seeds": "0,1"}

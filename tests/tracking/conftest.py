@@ -3,14 +3,14 @@ import threading
 
 import pytest
 
-from posemb.runs import wandb_client
+from posemb.tracking import client
 from tests.tracking.server import KEY, Server
 
 
 def _forget_session():
     """The client reads its environment once."""
-    wandb_client.imported().teardown()
-    wandb_client.check_login.cache_clear()
+    client.imported().teardown()
+    client.check_login.cache_clear()
 
 
 @pytest.fixture

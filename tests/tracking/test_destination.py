@@ -7,16 +7,16 @@ import pytest
 import posemb
 from posemb.errors import UsageError
 from posemb.experiment.evaluate import check_evaluation
-from posemb.experiment.request import request
-from posemb.report.upload import destinations
-from posemb.runs import wandb_client
+from posemb.experiment.request import Request
 from posemb.runs.folder import RunFolder
+from posemb.tracking import client
+from posemb.tracking.upload import destinations
 
 
 @pytest.fixture(autouse=True)
 def logins(monkeypatch):
     checked = []
-    monkeypatch.setattr(wandb_client, "check_login", checked.append)
+    monkeypatch.setattr(client, "check_login", checked.append)
     for name in ("WANDB_MODE", "WANDB_PROJECT"):
         monkeypatch.delenv(name, raising=False)
     return checked
@@ -44,7 +44,7 @@ def test_a_key_that_is_set_outranks_the_environment(
     set_environment(monkeypatch, *environment)
     config = posemb.default_config()
     config.wandb.update(given)
-    found = request(config, None, RunFolder(tmp_path)).experiment.settings.wandb
+    found = Request.of(config, None, RunFolder(tmp_path)).experiment.settings.wandb
     assert (found.mode, found.project) == expected
     assert logins == [found.project] * (found.mode == "online")
 
@@ -66,7 +66,7 @@ def test_the_environment_outranks_a_stored_default(
     config["wandb"] |= dict(zip(("mode", "project"), stored, strict=True))
     (run / "config.json").write_text(json.dumps(config))
     set_environment(monkeypatch, *environment)
-    found = check_evaluation(RunFolder(run), {})[0].asked.settings.wandb
+    found = check_evaluation(RunFolder(run), {})[0].experiment.settings.wandb
     assert (found.mode, found.project) == expected
     assert logins == [found.project] * (found.mode == "online")
 
@@ -78,7 +78,7 @@ def test_a_stored_run_does_not_choose_the_account_to_upload_to(monkeypatch, run)
     monkeypatch.delenv("WANDB_ENTITY", raising=False)
 
     def entity(changes):
-        return check_evaluation(RunFolder(run), changes)[0].asked.settings.wandb.entity
+        return check_evaluation(RunFolder(run), changes)[0].experiment.settings.wandb.entity
 
     assert entity({}) is None
     assert entity({"wandb.mode": "online", "wandb.entity": "ours"}) == "ours"
@@ -92,4 +92,4 @@ def test_a_stored_run_does_not_choose_the_account_to_upload_to(monkeypatch, run)
 def test_an_unknown_mode_is_refused(monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "onlin")
     with pytest.raises(UsageError, match="WANDB_MODE cannot be 'onlin'"):
-        wandb_client.destination({})
+        client.destination({})

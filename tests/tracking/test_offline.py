@@ -9,8 +9,8 @@ import yaml
 
 import posemb
 from posemb.cli.main import main
-from posemb.report import wandb_summary
 from posemb.runs.results import RESULTS
+from posemb.tracking import summary
 from tests.helpers import ROOT, flags
 
 BLOCK, FILE_HEADER, CHUNK_HEADER = 32768, 7, 7
@@ -81,7 +81,7 @@ def test_a_resumed_run_keeps_its_id_and_uploads_as_one_history(tiny, tmp_path, m
         rows = posemb.train(config | {"train.steps": steps}, run)
     kept = json.loads((run / "provenance.json").read_text())["wandb_id"]
     assert {header.run_id for header, _, _ in stored_runs(run)} == {kept}
-    monkeypatch.setattr(wandb_summary, "MOST_ROWS", 1)
+    monkeypatch.setattr(summary, "MOST_ROWS", 1)
     assert main(["report", str(run), "--out", str(out), "--wandb"]) == 0
     found = {header.job_type: (header, *rest) for header, *rest in stored_runs(out)}
     assert {header.run_group for header, _, _ in found.values()} == {"mine"}

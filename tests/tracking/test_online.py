@@ -12,13 +12,14 @@ import posemb
 from posemb.cli.main import main
 from posemb.errors import Stopped, UsageError
 from posemb.report.findings import findings_of
-from posemb.runs import wandb_client
+from posemb.runs.folder import RunFolder
 from posemb.runs.metrics import Metrics
 from posemb.runs.results import RESULTS
-from posemb.runs.tracking import Tracker
-from posemb.storage import locate
 from posemb.sweeps import demo, processes
 from posemb.sweeps.run import board_of, publish
+from posemb.system.storage import locate
+from posemb.tracking import client
+from posemb.tracking.tracker import Tracker
 from tests.helpers import flags
 from tests.processes import finish, launch
 from tests.sweeps.helpers import BRIEF, METHODS
@@ -27,9 +28,8 @@ ONLINE = {"wandb.mode": "online"}
 
 
 def tracker_of(run):
-    config = json.loads((run / "config.json").read_text())
-    config["wandb"]["mode"] = "online"
-    return Tracker.of_run(run, training=True, config=config)
+    settings, provenance = RunFolder(run).read()
+    return Tracker(run, settings.replace(wandb={"mode": "online"}), provenance, True, "")
 
 
 @pytest.mark.slow
@@ -141,7 +141,7 @@ def test_an_outage_that_passes_loses_nothing(server, run):
 
 
 def test_an_outage_that_lasts_does_not_hold_the_command(server, run, monkeypatch, capsys):
-    monkeypatch.setattr("posemb.runs.tracking.FINISH_SECONDS", 1)
+    monkeypatch.setattr("posemb.tracking.tracker.FINISH_SECONDS", 1)
     with tracker_of(run) as tracker:
         tracker.log_step({"step": 1, "loss": 2.0})
         server.fault = lambda kind: 503
@@ -151,7 +151,7 @@ def test_an_outage_that_lasts_does_not_hold_the_command(server, run, monkeypatch
 
 def test_an_outage_from_the_start_costs_no_result(server, run, monkeypatch, capsys):
     server.fault = lambda kind: 503
-    monkeypatch.setattr(wandb_client, "REQUEST_SECONDS", 1)
+    monkeypatch.setattr(client, "REQUEST_SECONDS", 1)
     monkeypatch.setenv("WANDB_INIT_TIMEOUT", "1")
     monkeypatch.setenv("WANDB_HTTP_TIMEOUT", "1")
     assert [row["status"] for row in posemb.evaluate(run, ONLINE)] == ["ok", "ok"]
@@ -181,11 +181,11 @@ def test_a_project_that_wandb_would_refuse_is_refused_first(server, run):
 
 def test_a_worker_does_not_share_the_sweeps_uploader(server):
     """Checking the login starts one, on what may be a login node."""
-    wandb_client.check_login("posemb")
-    assert wandb_client.SERVICE in os.environ
+    client.check_login("posemb")
+    assert client.SERVICE in os.environ
     with mock.patch("subprocess.Popen") as popen:
         processes.start(None)
-    assert wandb_client.SERVICE not in popen.call_args.kwargs["env"]
+    assert client.SERVICE not in popen.call_args.kwargs["env"]
 
 
 def test_a_sweep_sends_no_summary_unasked_and_outlives_a_refusal(server, run, tmp_path, capsys):

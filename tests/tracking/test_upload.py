@@ -8,11 +8,11 @@ import shutil
 import pytest
 
 from posemb.cli.main import main
-from posemb.report import upload
 from posemb.report.findings import findings_of
 from posemb.report.plots import pictures
 from posemb.runs.metrics import Metrics
 from posemb.runs.results import DOCUMENTS, POSITIONS, RESULTS
+from posemb.tracking import upload
 from tests.helpers import FIXTURES
 from tests.report.simulated import add_metric, write_run
 

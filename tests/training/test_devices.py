@@ -7,12 +7,12 @@ import signal
 import pytest
 
 import posemb
-from posemb import mesh
 from posemb.cli.main import main
 from posemb.models.parameters import named, parameters
 from posemb.runs.checkpoints import Checkpoints
 from posemb.runs.metrics import Metrics
 from posemb.runs.results import RESULTS
+from posemb.system import mesh
 from posemb.training import targets
 from tests.helpers import METHOD, SMALL, close, flags, write_corpus
 from tests.processes import finish, launch, launch_pair, wait_until

@@ -11,15 +11,15 @@ import pytest
 
 import posemb
 import posemb.sweeps.run  # loaded under capsys, submitit would close the stream that absl logs to
-from posemb import console, hosts, mesh
 from posemb.cli import shared
 from posemb.cli.main import main
-from posemb.config.experiment import resolve
+from posemb.config.resolve import resolve
 from posemb.data.examples import Batch
 from posemb.models import generation
 from posemb.models.parameters import count, parameters
 from posemb.runs.metrics import Metrics
 from posemb.runs.results import RESULTS
+from posemb.system import console, hosts, mesh
 from posemb.training import parallel, targets
 from tests.helpers import METHOD, SMALL, flags, tokens
 
@@ -80,7 +80,7 @@ def test_a_stored_run_opens_on_any_device_whatever_backend_trained_it(run):
     config = json.loads((run / "config.json").read_text())
     config["model"]["attention_backend"] = "cudnn"
     (run / "config.json").write_text(json.dumps(config))
-    assert posemb.load(run)[0].shape.attention_backend == "auto"
+    assert posemb.load(run)[0].config.attention_backend == "auto"
 
 
 @pytest.mark.parametrize("architecture", ["encoder", "encoder_decoder"])

@@ -4,8 +4,8 @@ import shutil
 import pytest
 
 import posemb
-from posemb.config.experiment import resolve
-from posemb.experiment.request import request
+from posemb.config.resolve import resolve
+from posemb.experiment.request import Request
 from posemb.models.parameters import parameters
 from posemb.runs.folder import RunFolder
 from posemb.runs.results import DOCUMENTS
@@ -25,7 +25,7 @@ def test_a_child_starts_from_its_parent_records_it_and_outlives_it(run, child, t
     rows = posemb.train(config, workdir)
     assert snapshot(run) == before
     close(*(parameters(posemb.load(folder)[0]) for folder in (workdir, run)), 1e-6)
-    saved = RunFolder(workdir).config()
+    saved = RunFolder(workdir).settings().flat
     assert (saved["model.width"], saved[OPTION + "original_length"], saved["train.length"]) == (
         16,
         8,
@@ -66,10 +66,10 @@ def test_a_default_config_leaves_to_the_parent_only_what_was_not_assigned(run, t
     config = posemb.default_config()
     config.train.init_from = str(run)
     folder = RunFolder(tmp_path / "child")
-    assert request(config, None, folder).experiment.settings.model.width == 16
+    assert Request.of(config, None, folder).experiment.settings.model.width == 16
     config.model.width = 128  # its default
     with pytest.raises(posemb.UsageError, match=r"model\.width is 16"):
-        request(config, None, folder)
+        Request.of(config, None, folder)
 
 
 def test_a_preset_lies_beneath_assigned_keys_and_overrides():
@@ -79,10 +79,10 @@ def test_a_preset_lies_beneath_assigned_keys_and_overrides():
     experiment = resolve(config, {"model.width": 64, METHOD: "alibi"})
     model = experiment.settings.model
     assert (model.norm, model.activation, model.feed_forward_width) == ("layer", "swiglu", 172)
-    assert resolve(experiment.flat).settings == experiment.settings
+    assert resolve(experiment.settings.flat).settings == experiment.settings
     for given in (({METHOD: "logn"}, {}), ({}, {METHOD: "logn"})):
         wrapped = resolve({"model.preset": "mixtral-tiny"} | given[0], given[1])
-        assert wrapped.flat[OPTION + "inner_options.base"] == 1e6
+        assert wrapped.settings.flat[OPTION + "inner_options.base"] == 1e6
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import posemb
-from posemb.config.experiment import resolve
+from posemb.config.resolve import resolve
 from posemb.training.optimizer import Optimizer
 from tests.helpers import METHOD, close, flags, normal
 from tests.processes import finish, launch

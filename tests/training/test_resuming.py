@@ -11,12 +11,12 @@ import time
 import pytest
 
 import posemb
-from posemb import lock
 from posemb.cli.main import main
 from posemb.models.parameters import parameters
 from posemb.runs.checkpoints import Checkpoints
 from posemb.runs.metrics import Metrics
 from posemb.runs.results import RESULTS
+from posemb.system import lock
 from posemb.training import parallel
 from tests.helpers import METHOD, close, flags, snapshot
 from tests.processes import finish, launch, wait_until

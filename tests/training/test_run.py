@@ -12,7 +12,7 @@ from posemb.report.curves import panels
 from posemb.runs.checkpoints import Checkpoints
 from posemb.runs.metrics import Metrics
 from posemb.runs.results import RESULTS
-from posemb.storage import children
+from posemb.system.storage import children
 from tests.helpers import METHOD, close, flags, snapshot, write_corpus
 
 

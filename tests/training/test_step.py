@@ -1,11 +1,10 @@
-import dataclasses
 import functools
 
 import jax
 import numpy as np
 import pytest
 
-from posemb.config.experiment import resolve
+from posemb.config.resolve import resolve
 from posemb.data.examples import Batch
 from posemb.models.parameters import named, parameters, rebuilder
 from posemb.optimizers import OPTIMIZERS
@@ -34,7 +33,7 @@ def step_of(model, train):
 
 
 def test_warmup_stable_decay_holds_its_peak_then_falls_in_a_line():
-    train = dataclasses.replace(TRAIN, schedule="wsd", decay_fraction=0.2)
+    train = TRAIN.replace(schedule="wsd", decay_fraction=0.2)
     rates = np.array([schedule(train)(step) for step in (1, 2, 9, 16, 18, 20)])
     close(rates / TRAIN.learning_rate, np.array([0.5, 1, 1, 1, 0.55, 0.1]))
 
@@ -42,12 +41,12 @@ def test_warmup_stable_decay_holds_its_peak_then_falls_in_a_line():
 def test_the_rate_warms_up_then_follows_a_cosine_to_its_floor():
     rates = np.array([schedule(TRAIN)(step) for step in (1, 2, 11, 20)]) / TRAIN.learning_rate
     close(rates, np.array([0.5, 1, 0.55, 0.1]))
-    assert schedule(dataclasses.replace(TRAIN, warmup_steps=0))(1) > 0.99 * TRAIN.learning_rate
+    assert schedule(TRAIN.replace(warmup_steps=0))(1) > 0.99 * TRAIN.learning_rate
 
 
 def test_three_steps_match_clipped_adamw_in_float64():
     model = small_model("learned_absolute")
-    train = dataclasses.replace(TRAIN, clip_norm=0.5, weight_decay=2.0)
+    train = TRAIN.replace(clip_norm=0.5, weight_decay=2.0)
     rebuild, state, step = (
         rebuilder(model),
         initial_state(parameters(model)),
@@ -90,7 +89,7 @@ def test_kerple_learns_every_coefficient_and_stays_in_range(variant, count):
         SMALL | {METHOD: "kerple", OPTION + "variant": variant, "model.heads": 8}
     ).build()
     before = parameters(model)["decoder"]["position"]
-    step = step_of(model, dataclasses.replace(TRAIN, learning_rate=1e4))
+    step = step_of(model, TRAIN.replace(learning_rate=1e4))
     state, stats = step(initial_state(parameters(model)), BATCH)
     after = state.parameters["decoder"]["position"]
     assert np.isfinite(stats.gradient_norm)

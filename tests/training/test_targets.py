@@ -5,7 +5,7 @@ import pytest
 from jaxlib import xla_client
 
 import posemb
-from posemb import mesh
+from posemb.system import mesh
 from posemb.training import targets
 
 CARD = targets.GPUS["a100"].memory_mib << 20

@@ -35,7 +35,7 @@ def check(arguments: Namespace, overrides: Overrides) -> None:
         not (overrides or arguments.config or arguments.work or arguments.json),
         "--check has its own models and writes to --out. Remove any config, --work and --json.",
     )
-    from posemb.benchmark.proving import prove
+    from posemb.benchmark.selftest import prove
 
     out = OUT if arguments.out is None else arguments.out
     prove(out, arguments.methods, arguments.lengths, arguments.repeats)

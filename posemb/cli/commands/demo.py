@@ -15,8 +15,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace, overrides: Overrides) -> None:
-    from posemb.storage import locate
     from posemb.sweeps.demo import demo, publish
+    from posemb.system.storage import locate
 
     keep_compiled_programs()
     root = locate(arguments.workdir)

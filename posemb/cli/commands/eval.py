@@ -31,11 +31,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace, overrides: Overrides) -> None:
+    join_hosts(arguments)
+    changes = changes_of(arguments, overrides)
     from posemb.experiment.evaluate import evaluate
 
-    join_hosts(arguments)
     keep_compiled_programs()
-    changes = changes_of(arguments, overrides)
     model, stored = arguments.model, arguments.use_stored_method
     require(arguments.workdir or model, "Give a run as --workdir, or a published model as --model.")
     workdir = arguments.workdir or Path("runs", Path(model.removeprefix("hf:")).resolve().name)

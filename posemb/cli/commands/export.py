@@ -16,11 +16,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace, overrides: Overrides) -> None:
-    from posemb import console, hosts, storage
     from posemb.errors import require
     from posemb.pretrained import check_export, export
-    from posemb.pretrained.expressing import loaded_by
+    from posemb.pretrained.export_config import loaded_by
     from posemb.runs.loading import open_model
+    from posemb.system import console, hosts, storage
 
     require("://" not in arguments.out, "--out must be a local folder. Copy it from there.")
     hosts.check()
@@ -30,10 +30,10 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
         arguments.use_stored_method,
     )
     experiment = found.variants[0].experiment
-    check_export(experiment.shape, experiment.flat, arguments.out)
+    check_export(experiment.model_config, experiment.settings.flat, arguments.out)
     folder = export(
         found.model,
-        experiment.flat,
+        experiment.settings.flat,
         found.origin.tokenizer,
         arguments.out,
         found.start_token,

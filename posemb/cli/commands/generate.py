@@ -37,10 +37,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace, overrides: Overrides) -> None:
     from posemb.cli.writing import write
-    from posemb.config.limits import LONGEST, require_at_most
-    from posemb.errors import require
+    from posemb.config.schema import LONGEST
+    from posemb.errors import require, require_at_most
     from posemb.models.sampling import Sampling
     from posemb.runs.loading import open_model
+    from posemb.runs.overrides import GENERATION
     from posemb.training.memory import check_cache
 
     keep_compiled_programs()
@@ -51,7 +52,7 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
         arguments.model or arguments.workdir,
         changes_of(arguments, overrides),
         arguments.use_stored_method,
-        also=("eval.start_token",),
+        GENERATION,
     )
     check_cache(found.variants[0].experiment, arguments.max_new_tokens)
     count, seed = arguments.max_new_tokens, arguments.seed or 0

@@ -38,10 +38,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace, overrides: Overrides) -> None:
-    from posemb import storage
     from posemb.harness import PosembLM
     from posemb.harness.running import as_json, run_tasks
     from posemb.report.terminal import print_table
+    from posemb.system import storage
 
     keep_compiled_programs()
     os.environ["DISABLE_MULTIPROC"] = "1"  # the bootstrap would fork, which can hang JAX

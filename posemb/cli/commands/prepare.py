@@ -19,14 +19,14 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
     from posemb.data.documents import Pairs
     from posemb.errors import require
     from posemb.experiment.plan import held_out_data, other_data, plan_evaluation, plan_validation
-    from posemb.experiment.request import request
+    from posemb.experiment.request import Request
     from posemb.report.terminal import print_table
 
-    asked = request(config_of(arguments, overrides), overrides, None)
-    settings = asked.experiment.settings
+    request = Request.of(config_of(arguments, overrides), overrides, None)
+    settings = request.experiment.settings
     data, train, lengths = settings.data, settings.train, settings.eval.lengths or ()
     require(data.objective != "task", "A task's examples are made as needed. Just train on it.")
-    corpus = asked.after_parent(asked.corpus())
+    corpus = request.after_parent(request.corpus())
     parts = dict(corpus.splits | corpus.pairs)
     for split in ("validation", "test"):
         if len(parts[split]) and (split == "validation" or not data.eval_source):
@@ -52,7 +52,7 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
         rows,
     )
     # Whatever would stop training on this data is found now.
-    experiment = asked.experiment.with_tokenizer(corpus.tokenizer)
+    experiment = request.experiment.with_tokenizer(corpus.tokenizer)
     batches = TrainingBatches(corpus, experiment.objective, train.batch_size, settings.seed)
     plan_evaluation(experiment, corpus, corpus.trained_digests)
     plan_validation(experiment, corpus)

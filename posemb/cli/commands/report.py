@@ -29,8 +29,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace, overrides: Overrides) -> None:
-    from posemb.report import upload, write
-    from posemb.storage import locate
+    from posemb.report import write
+    from posemb.system.storage import locate
+    from posemb.tracking import upload
 
     runs, out = write.find_runs(arguments.folders), locate(arguments.out)
     destinations = upload.destinations(runs) if arguments.wandb else None

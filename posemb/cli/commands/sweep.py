@@ -38,15 +38,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace, overrides: Overrides) -> None:
     check_target(arguments)
-    from posemb.storage import locate
-    from posemb.sweeps import run, spec
-
     join_hosts(arguments)
+    config = config_of(arguments, overrides)
+    from posemb.sweeps import run, spec
+    from posemb.system.storage import locate
+
     root = locate(arguments.workdir)
     given = arguments.config is not None or overrides
-    flat = (
-        spec.merged(config_of(arguments, overrides), overrides) if given else run.stored_sweep(root)
-    )
+    flat = spec.merged(config, overrides) if given else run.stored_sweep(root)
     board = run.board_of(flat, root)
     if arguments.status:
         return run.print_status(board)

@@ -43,16 +43,16 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
     workdir = arguments.workdir
     require(arguments.dry_run or workdir is not None, "Name the run's folder with --workdir.")
     check_target(arguments)
-    from posemb import mesh
+    join_hosts(arguments)
+    config = config_of(arguments, overrides)
     from posemb.experiment.dry_run import dry_run
     from posemb.experiment.train import checked_job
-    from posemb.storage import locate
+    from posemb.system import mesh
+    from posemb.system.storage import locate
     from posemb.training import targets
 
-    join_hosts(arguments)
     keep_compiled_programs()
     target = None if arguments.target is None else targets.named(arguments.target)
-    config = config_of(arguments, overrides)
     if workdir is None:
         workdir = os.path.join("runs", uuid.uuid4().hex)  # stands for any new folder
     if arguments.wandb_trial:
@@ -66,7 +66,6 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
         with mesh.targeting(target):
             return show_lines(dry_run(checked_job(config, workdir, overrides)))
     job = checked_job(config, workdir, overrides)
-    is_own_config = arguments.config and locate(arguments.config) == job.folder.config_path
-    if is_own_config and config.get("data.eval_source") and "data.eval_source" not in overrides:
-        job.folder.check_stored_text(job.plan)
+    if arguments.config and locate(arguments.config) == job.folder.config_path:
+        job.folder.check_stored_text(job.experiment.settings, job.plan, overrides)
     show(job.run(), workdir)

@@ -9,7 +9,6 @@ from posemb.errors import require
 from posemb.plugins import Kind, subclass_of
 
 PREFIX = "task:"
-MOST_IDS = 1 << 28  # the largest vocabulary that a model may have
 Tokens = str | bytes | Sequence[int] | np.ndarray
 
 

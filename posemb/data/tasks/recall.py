@@ -7,7 +7,8 @@ A key's value is predicted but never shown again, or the last could be found by 
 
 import numpy as np
 
-from posemb.data.tasks import MOST_IDS, Problem, Task
+from posemb.config.schema import MOST_IDS
+from posemb.data.tasks import Problem, Task
 from posemb.errors import require
 
 TOKENS_PER_PAIR = 16  # the paper has 4 pairs in 64 tokens, 8 in 128 and 16 in 256

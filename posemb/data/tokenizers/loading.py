@@ -10,6 +10,7 @@ from typing import Any
 
 from etils import epath
 
+from posemb.config.schema import BYTES
 from posemb.data.tokenizers.base import ByteTokenizer, Specials, Tokenizer
 from posemb.data.tokenizers.metadata import ADDED, Metadata
 from posemb.data.tokenizers.subwords import (
@@ -20,10 +21,10 @@ from posemb.data.tokenizers.subwords import (
 )
 from posemb.data.tokenizers.vocab_and_merges import MERGES, VOCABULARY, as_tokenizer_json
 from posemb.errors import UsageError, require
-from posemb.paths import StrictPath
-from posemb.text import read_text
+from posemb.system.paths import StrictPath
+from posemb.system.text import read_text
 
-BYTES, HUB = "bytes", "hf:"
+HUB = "hf:"
 SPEC_FILE = "spec.json"
 FILES = (JSON_FILE, MODEL_FILE, "spiece.model", "sentencepiece.bpe.model")
 CONFIG_FILES = ("special_tokens_map.json", "tokenizer_config.json", "config.json")

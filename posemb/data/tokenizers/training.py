@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from posemb import console
 from posemb.data.cache import Cache, entry_name
 from posemb.data.documents import Documents, decoded
 from posemb.data.tokenizers.base import Tokenizer, byte_alphabet
@@ -15,7 +14,8 @@ from posemb.data.tokenizers.loading import read_stored, stored_files
 from posemb.data.tokenizers.pieces import pieces_of
 from posemb.data.tokenizers.subwords import JsonTokenizer, library
 from posemb.errors import require
-from posemb.paths import StrictPath
+from posemb.system import console
+from posemb.system.paths import StrictPath
 
 SIZED = ("words", "bpe", "wordpiece", "unigram")
 TRAINED = ("characters", "whitespace", *SIZED)

@@ -6,15 +6,15 @@ from typing import cast
 import numpy as np
 from jaxtyping import Bool
 
-from posemb import console
 from posemb.data.cache import fingerprint
-from posemb.evaluation import on_answers
+from posemb.evaluation import seq2seq_examples
 from posemb.evaluation.evaluator import Evaluator, Metrics, Model, Scores
 from posemb.evaluation.examples import Examples, LazyExamples, Series
 from posemb.evaluation.scoring import batch_rows
 from posemb.models.cache_check import fault_of
 from posemb.models.generation import generate
 from posemb.models.transformer import Transformer
+from posemb.system import console
 
 
 class ByLength(Evaluator):
@@ -24,10 +24,12 @@ class ByLength(Evaluator):
     @functools.cached_property
     def series(self) -> Series:
         setup, count = self.setup, self.setup.examples or 0
-        on_answers.require_room(count, setup.lengths, "eval.examples or eval.lengths")
+        seq2seq_examples.require_room(count, setup.lengths, "eval.examples or eval.lengths")
         objective, task = setup.objective, setup.objective.task
         assert task is not None
-        made = {n: on_answers.of_task(objective, setup.split, count, n, n) for n in setup.lengths}
+        made = {
+            n: seq2seq_examples.of_task(objective, setup.split, count, n, n) for n in setup.lengths
+        }
         name = f"Task(name={task.name!r}, symbols={task.symbols})"  # as stored runs spell it
         digest = fingerprint([name, setup.split, str(count), objective.architecture, *task.details])
         return Series(digest[:12], made.__getitem__, objective.length)
@@ -63,7 +65,7 @@ def greedy_exact_match(
     if examples.padded_to:  # they differ in size
         return None
     count = len(examples)
-    batches = -(-count // batch_rows(model.shape, sum(examples.widths), memory_mib))
+    batches = -(-count // batch_rows(model.config, sum(examples.widths), memory_mib))
     rows, found = -(-count // batches), []
     for first in range(0, count, rows):
         batch = examples.batch(first, rows)

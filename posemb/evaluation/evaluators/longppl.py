@@ -16,7 +16,6 @@ from typing import Literal, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from posemb import console, hosts
 from posemb.data.cache import entry_name, fingerprint
 from posemb.data.documents import INDEX, Documents, Offsets
 from posemb.data.examples import Example, Ids
@@ -26,6 +25,7 @@ from posemb.errors import require, require_positive
 from posemb.evaluation.evaluator import Evaluator, OtherModel
 from posemb.evaluation.examples import Examples, LazyExamples, Series
 from posemb.evaluation.windows import Text, Windows, say_if_short
+from posemb.system import console, hosts
 
 PASSAGES, LOSSES, OPTION = 50, "losses.npy", "eval.protocol_options.longppl."
 Spans = Int[np.ndarray, "tokens 2"]  # each token's first character, and the one after its last

@@ -10,7 +10,7 @@ from posemb.data.examples import Example, Ids
 from posemb.data.objectives import joined
 from posemb.data.tokenizers.base import Tokenizer
 from posemb.errors import require
-from posemb.evaluation import on_answers
+from posemb.evaluation import seq2seq_examples
 from posemb.evaluation.evaluator import Evaluator
 from posemb.evaluation.examples import LazyExamples, Series
 
@@ -33,7 +33,7 @@ class Passkey(Evaluator):
     @functools.cached_property
     def series(self) -> Series:
         setup, count = self.setup, self.setup.examples or EXAMPLES
-        on_answers.require_room(count, (0,), "eval.examples")  # the filler is made as needed
+        seq2seq_examples.require_room(count, (0,), "eval.examples")  # the filler is made as needed
         retrieval = Retrieval(self.name, setup.tokenizer, count, self.keys)
         return retrieval.series(setup.lengths, setup.objective.length)
 

@@ -3,7 +3,7 @@
 import functools
 
 from posemb.data.documents import Pairs
-from posemb.evaluation import on_answers
+from posemb.evaluation import seq2seq_examples
 from posemb.evaluation.evaluator import Evaluator
 from posemb.evaluation.examples import Series
 
@@ -15,5 +15,7 @@ class TargetLength(Evaluator):
     def series(self) -> Series:
         setup = self.setup
         if isinstance(setup.data, Pairs):
-            return on_answers.pair_series(setup.objective, setup.data, "target", setup.lengths)
+            return seq2seq_examples.pair_series(
+                setup.objective, setup.data, "target", setup.lengths
+            )
         return setup.text.growing_target()

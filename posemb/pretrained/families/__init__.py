@@ -5,7 +5,7 @@ import pkgutil
 from collections.abc import Mapping
 from typing import Any, Protocol, cast
 
-from posemb.config.keys import Flat
+from posemb.config.declaring import Flat
 from posemb.errors import require
 from posemb.models.config import ModelConfig
 from posemb.pretrained.fields import Fields
@@ -30,7 +30,7 @@ class Family(Protocol):
     def settings(self, fields: Fields) -> Flat:
         """The `model.*` keys without that prefix, and `length`, the training length."""
 
-    def sources(self, shape: ModelConfig) -> Sources:
+    def sources(self, model_config: ModelConfig) -> Sources:
         """The checkpoint's module for each of ours."""
 
 

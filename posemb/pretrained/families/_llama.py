@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from posemb.config.keys import Flat
+from posemb.config.declaring import Flat
 from posemb.models.config import ModelConfig
 from posemb.pretrained.families._shared import GATED, activation_name, decoder, layer_kinds, windows
 from posemb.pretrained.fields import Fields
@@ -58,19 +58,21 @@ def block_settings(
     }
 
 
-def block_config(shape: ModelConfig, model_class: str, activation: str = "hidden_act") -> Flat:
+def block_config(
+    model_config: ModelConfig, model_class: str, activation: str = "hidden_act"
+) -> Flat:
     return {
         "architectures": [model_class],
-        "vocab_size": shape.vocabulary,
-        "hidden_size": shape.width,
-        "num_hidden_layers": shape.layers,
-        "num_attention_heads": shape.heads,
-        "num_key_value_heads": shape.kv_heads,
-        "head_dim": shape.head_width,
-        "intermediate_size": shape.feed_forward_width,
-        "rms_norm_eps": shape.norm_epsilon,
-        activation: activation_name(shape, GATED),
-        "tie_word_embeddings": shape.tie_embeddings,
+        "vocab_size": model_config.vocabulary,
+        "hidden_size": model_config.width,
+        "num_hidden_layers": model_config.layers,
+        "num_attention_heads": model_config.heads,
+        "num_key_value_heads": model_config.kv_heads,
+        "head_dim": model_config.head_width,
+        "intermediate_size": model_config.feed_forward_width,
+        "rms_norm_eps": model_config.norm_epsilon,
+        activation: activation_name(model_config, GATED),
+        "tie_word_embeddings": model_config.tie_embeddings,
     }
 
 
@@ -87,8 +89,8 @@ def bias_settings(fields: Fields) -> Flat:
     return {"biases": "all" if biased else "none"}
 
 
-def bias_config(shape: ModelConfig) -> Flat:
-    return dict.fromkeys(("attention_bias", "mlp_bias"), shape.biases != "none")
+def bias_config(model_config: ModelConfig) -> Flat:
+    return dict.fromkeys(("attention_bias", "mlp_bias"), model_config.biases != "none")
 
 
 def local_layers(
@@ -111,16 +113,18 @@ def switched_window(
     return windows(window, local_layers(fields, layers, window, by_default))
 
 
-def window_config(shape: ModelConfig) -> Flat:
-    kinds = [KINDS[shape.mask(True, n).window is not None] for n in range(shape.layers)]
-    return {"sliding_window": shape.window, "layer_types": kinds}
+def window_config(model_config: ModelConfig) -> Flat:
+    kinds = [
+        KINDS[model_config.mask(True, n).window is not None] for n in range(model_config.layers)
+    ]
+    return {"sliding_window": model_config.window, "layer_types": kinds}
 
 
-def switched_window_config(shape: ModelConfig) -> Flat:
-    return window_config(shape) | {"use_sliding_window": shape.window is not None}
+def switched_window_config(model_config: ModelConfig) -> Flat:
+    return window_config(model_config) | {"use_sliding_window": model_config.window is not None}
 
 
-def sources(shape: ModelConfig, changes: Mapping[str, Source | str] = {}) -> Sources:
+def sources(model_config: ModelConfig, changes: Mapping[str, Source | str] = {}) -> Sources:
     """`changes` adds or renames modules of Llama's block. Those that a model lacks are ignored."""
     block = {**BLOCK, **changes}
-    return decoder(shape, block, tokens="embed_tokens", layers="layers", norm="norm")
+    return decoder(model_config, block, tokens="embed_tokens", layers="layers", norm="norm")

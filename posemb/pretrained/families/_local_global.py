@@ -1,6 +1,6 @@
 """Gemma 3's and OLMo 3's layers: local ones with plain RoPE, and global ones that may be scaled."""
 
-from posemb.config.keys import Flat
+from posemb.config.declaring import Flat
 from posemb.models.config import ModelConfig
 from posemb.pretrained import rope, rope_export
 from posemb.pretrained.families._llama import GLOBAL, KINDS, LOCAL, local_layers
@@ -46,7 +46,7 @@ def _sections(fields: Fields, one_base: bool) -> tuple[list[Fields], Fields]:
     return [], Fields({})
 
 
-def config(shape: ModelConfig, flat: Flat) -> Flat:
-    kinds = [KINDS[shape.position_kind(n) == "R"] for n in range(shape.layers)]
-    window = {"sliding_window": shape.window or flat["train.length"], "layer_types": kinds}
-    return window | rope_export.config(shape, flat)
+def config(model_config: ModelConfig, flat: Flat) -> Flat:
+    kinds = [KINDS[model_config.position_kind(n) == "R"] for n in range(model_config.layers)]
+    window = {"sliding_window": model_config.window or flat["train.length"], "layer_types": kinds}
+    return window | rope_export.config(model_config, flat)

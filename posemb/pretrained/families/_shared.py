@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from posemb.config.keys import Flat
+from posemb.config.declaring import Flat
 from posemb.models.config import WINDOW_PATTERNS, ModelConfig
 from posemb.pretrained.fields import Fields
 from posemb.pretrained.layout import QKV, Source, Sources, blocks, fused
@@ -33,9 +33,9 @@ def as_published(rotary: Flat, trained_at: Mapping[int, int], adds_yarn: bool = 
     return rotary | {"length": trained_at.get(length, length)}
 
 
-def activation_name(shape: ModelConfig, names: dict[str, str]) -> str:
+def activation_name(model_config: ModelConfig, names: dict[str, str]) -> str:
     """The family's name for our activation. If it has none, any name: export then refuses it."""
-    return max(names, key=lambda name: names[name] == shape.activation)
+    return max(names, key=lambda name: names[name] == model_config.activation)
 
 
 def pattern(kinds: Iterable[str]) -> str:
@@ -74,13 +74,15 @@ def megatron_block(attention: str, heads: int) -> Sources:
     }
 
 
-def embeddings(shape: ModelConfig, tokens: Source, head: Source) -> dict[str, Source]:
-    if shape.tie_embeddings:
+def embeddings(model_config: ModelConfig, tokens: Source, head: Source) -> dict[str, Source]:
+    if model_config.tie_embeddings:
         return {"tokens": Source(tokens.name, copies=(*tokens.copies, head.name, *head.copies))}
     return {"tokens": tokens, "head": head}
 
 
-def decoder(shape: ModelConfig, block: Sources, *, tokens: str, layers: str, norm: str) -> Sources:
+def decoder(
+    model_config: ModelConfig, block: Sources, *, tokens: str, layers: str, norm: str
+) -> Sources:
     """The keywords are the checkpoint's names for the embedding, the blocks and the final norm."""
-    ends = embeddings(shape, Source(tokens), Source("lm_head"))
-    return {**ends, **blocks(shape.layers, layers, block), "decoder.norm": norm}
+    ends = embeddings(model_config, Source(tokens), Source("lm_head"))
+    return {**ends, **blocks(model_config.layers, layers, block), "decoder.norm": norm}

@@ -1,6 +1,6 @@
 """BLOOM: ALiBi, and a norm after the embeddings."""
 
-from posemb.config.keys import Flat
+from posemb.config.declaring import Flat
 from posemb.models.config import ModelConfig
 from posemb.pretrained.families._shared import decoder, megatron_block
 from posemb.pretrained.fields import Fields
@@ -37,7 +37,7 @@ def settings(fields: Fields) -> Flat:
     }
 
 
-def sources(shape: ModelConfig) -> Sources:
-    block = megatron_block("self_attention", shape.heads)
-    found = decoder(shape, block, tokens="word_embeddings", layers="h", norm="ln_f")
+def sources(model_config: ModelConfig) -> Sources:
+    block = megatron_block("self_attention", model_config.heads)
+    found = decoder(model_config, block, tokens="word_embeddings", layers="h", norm="ln_f")
     return {**found, "decoder.embedding_norm": "word_embeddings_layernorm"}

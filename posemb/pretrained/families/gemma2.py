@@ -1,6 +1,6 @@
 """Gemma 2: norms on both sides of each branch, capped logits, and a window on even layers."""
 
-from posemb.config.keys import Flat
+from posemb.config.declaring import Flat
 from posemb.models.config import ModelConfig
 from posemb.pretrained import rope, rope_export
 from posemb.pretrained.families import _llama
@@ -49,25 +49,29 @@ def block_settings(fields: Fields, vocabulary: int) -> Flat:
     }
 
 
-def config(shape: ModelConfig, flat: Flat) -> Flat:
+def config(model_config: ModelConfig, flat: Flat) -> Flat:
     return {
-        **block_config(shape, "Gemma2ForCausalLM"),
-        "attn_logit_softcapping": shape.attention_softcap,
-        **_llama.window_config(shape),
-        "sliding_window": shape.window or flat["train.length"],  # it always builds that mask
-        **rope_export.config(shape, flat),
+        **block_config(model_config, "Gemma2ForCausalLM"),
+        "attn_logit_softcapping": model_config.attention_softcap,
+        **_llama.window_config(model_config),
+        "sliding_window": model_config.window or flat["train.length"],  # it always builds that mask
+        **rope_export.config(model_config, flat),
     }
 
 
-def block_config(shape: ModelConfig, model_class: str) -> Flat:
-    scalar = shape.attention_scale**-2 if shape.attention_scale else shape.head_width
-    return _llama.block_config(shape, model_class, ACTIVATION) | {
+def block_config(model_config: ModelConfig, model_class: str) -> Flat:
+    scalar = (
+        model_config.attention_scale**-2
+        if model_config.attention_scale
+        else model_config.head_width
+    )
+    return _llama.block_config(model_config, model_class, ACTIVATION) | {
         "query_pre_attn_scalar": max(round(scalar), 1),
-        "final_logit_softcapping": shape.output_softcap,
+        "final_logit_softcapping": model_config.output_softcap,
     }
 
 
-def sources(shape: ModelConfig) -> Sources:
+def sources(model_config: ModelConfig) -> Sources:
     names = _llama.BLOCK | _llama.OUTPUT_NORMS | {"feed_forward_norm": "pre_feedforward_layernorm"}
     norms = {n: Source(theirs, offset=1) for n, theirs in names.items() if n.endswith("_norm")}
-    return {**_llama.sources(shape, norms), "decoder.norm": Source("norm", offset=1)}
+    return {**_llama.sources(model_config, norms), "decoder.norm": Source("norm", offset=1)}

@@ -2,7 +2,7 @@
 
 import re
 
-from posemb.config.keys import Flat
+from posemb.config.declaring import Flat
 from posemb.pretrained.families import gemma3_text
 from posemb.pretrained.fields import Fields
 

@@ -1,6 +1,6 @@
 """Gemma 3: Gemma 2 with QK-norm. Every sixth layer is global, and only those are scaled."""
 
-from posemb.config.keys import Flat
+from posemb.config.declaring import Flat
 from posemb.models.config import ModelConfig
 from posemb.pretrained.families import _local_global, gemma2
 from posemb.pretrained.fields import Fields
@@ -27,6 +27,10 @@ def settings(fields: Fields) -> Flat:
     return block | layers | {"qk_norm": True, "output_softcap": cap}
 
 
-def config(shape: ModelConfig, flat: Flat) -> Flat:
-    block = gemma2.block_config(shape, "Gemma3ForCausalLM")
-    return block | _local_global.config(shape, flat) | {LOCAL_BASE: shape.plain_rope_base or 1e4}
+def config(model_config: ModelConfig, flat: Flat) -> Flat:
+    block = gemma2.block_config(model_config, "Gemma3ForCausalLM")
+    return (
+        block
+        | _local_global.config(model_config, flat)
+        | {LOCAL_BASE: model_config.plain_rope_base or 1e4}
+    )

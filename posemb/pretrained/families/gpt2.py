@@ -1,6 +1,6 @@
 """GPT-2 and DistilGPT2."""
 
-from posemb.config.keys import Flat
+from posemb.config.declaring import Flat
 from posemb.models.config import ModelConfig
 from posemb.pretrained.families._shared import PLAIN, decoder, learned_positions
 from posemb.pretrained.fields import Fields
@@ -38,6 +38,6 @@ def settings(fields: Fields) -> Flat:
     }
 
 
-def sources(shape: ModelConfig) -> Sources:
-    found = decoder(shape, BLOCK, tokens="wte", layers="h", norm="ln_f")
+def sources(model_config: ModelConfig) -> Sources:
+    found = decoder(model_config, BLOCK, tokens="wte", layers="h", norm="ln_f")
     return {**found, "decoder.position": "wpe"}

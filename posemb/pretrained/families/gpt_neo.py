@@ -1,6 +1,6 @@
 """GPT-Neo: unscaled attention, with a window in every other layer."""
 
-from posemb.config.keys import Flat
+from posemb.config.declaring import Flat
 from posemb.models.config import ModelConfig
 from posemb.pretrained.families._shared import (
     PLAIN,
@@ -51,6 +51,6 @@ def _window(fields: Fields, layers: int) -> Flat:
     return windows(fields.size("window_size", 256), windowed)
 
 
-def sources(shape: ModelConfig) -> Sources:
-    found = decoder(shape, BLOCK, tokens="wte", layers="h", norm="ln_f")
+def sources(model_config: ModelConfig) -> Sources:
+    found = decoder(model_config, BLOCK, tokens="wte", layers="h", norm="ln_f")
     return {**found, "decoder.position": "wpe"}

@@ -1,6 +1,6 @@
 """GPT-NeoX and Pythia: parallel residuals, and RoPE on part of each head."""
 
-from posemb.config.keys import Flat
+from posemb.config.declaring import Flat
 from posemb.models.config import ModelConfig
 from posemb.pretrained import rope, rope_export
 from posemb.pretrained.families._shared import PLAIN, activation_name, embeddings, megatron_block
@@ -28,26 +28,26 @@ def settings(fields: Fields) -> Flat:
     }
 
 
-def config(shape: ModelConfig, flat: Flat) -> Flat:
+def config(model_config: ModelConfig, flat: Flat) -> Flat:
     return {
         "architectures": ["GPTNeoXForCausalLM"],
-        "vocab_size": shape.vocabulary,
-        "hidden_size": shape.width,
-        "num_hidden_layers": shape.layers,
-        "num_attention_heads": shape.heads,
-        "intermediate_size": shape.feed_forward_width,
-        "layer_norm_eps": shape.norm_epsilon,
-        "hidden_act": activation_name(shape, PLAIN),
-        "use_parallel_residual": shape.parallel_residual,
-        "tie_word_embeddings": shape.tie_embeddings,
-        **rope_export.config(shape, flat, *ROPE_NAMES),
+        "vocab_size": model_config.vocabulary,
+        "hidden_size": model_config.width,
+        "num_hidden_layers": model_config.layers,
+        "num_attention_heads": model_config.heads,
+        "intermediate_size": model_config.feed_forward_width,
+        "layer_norm_eps": model_config.norm_epsilon,
+        "hidden_act": activation_name(model_config, PLAIN),
+        "use_parallel_residual": model_config.parallel_residual,
+        "tie_word_embeddings": model_config.tie_embeddings,
+        **rope_export.config(model_config, flat, *ROPE_NAMES),
     }
 
 
-def sources(shape: ModelConfig) -> Sources:
-    block = megatron_block("attention", shape.heads)
+def sources(model_config: ModelConfig) -> Sources:
+    block = megatron_block("attention", model_config.heads)
     return {
-        **embeddings(shape, Source("embed_in"), Source("embed_out", copies=("lm_head",))),
-        **blocks(shape.layers, "layers", block),
+        **embeddings(model_config, Source("embed_in"), Source("embed_out", copies=("lm_head",))),
+        **blocks(model_config.layers, "layers", block),
         "decoder.norm": "final_layer_norm",
     }

@@ -1,6 +1,6 @@
 """Llama 1 to 3, and the many models of that shape, such as SmolLM2 and TinyLlama."""
 
-from posemb.config.keys import Flat
+from posemb.config.declaring import Flat
 from posemb.models.config import ModelConfig
 from posemb.pretrained import rope, rope_export
 from posemb.pretrained.families import _llama
@@ -21,6 +21,6 @@ def settings(fields: Fields) -> Flat:
     }
 
 
-def config(shape: ModelConfig, flat: Flat) -> Flat:
-    block = _llama.block_config(shape, "LlamaForCausalLM") | _llama.bias_config(shape)
-    return block | rope_export.config(shape, flat)
+def config(model_config: ModelConfig, flat: Flat) -> Flat:
+    block = _llama.block_config(model_config, "LlamaForCausalLM") | _llama.bias_config(model_config)
+    return block | rope_export.config(model_config, flat)

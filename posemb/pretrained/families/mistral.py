@@ -1,6 +1,6 @@
 """Mistral: Llama with a sliding window."""
 
-from posemb.config.keys import Flat
+from posemb.config.declaring import Flat
 from posemb.models.config import ModelConfig
 from posemb.pretrained import rope, rope_export
 from posemb.pretrained.families import _llama
@@ -23,6 +23,6 @@ def settings(fields: Fields) -> Flat:
     }
 
 
-def config(shape: ModelConfig, flat: Flat) -> Flat:
-    block = _llama.block_config(shape, "MistralForCausalLM")
-    return block | {"sliding_window": shape.window} | rope_export.config(shape, flat)
+def config(model_config: ModelConfig, flat: Flat) -> Flat:
+    block = _llama.block_config(model_config, "MistralForCausalLM")
+    return block | {"sliding_window": model_config.window} | rope_export.config(model_config, flat)

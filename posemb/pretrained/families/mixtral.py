@@ -1,6 +1,6 @@
 """Mixtral: Mistral with a mixture of experts."""
 
-from posemb.config.keys import Flat
+from posemb.config.declaring import Flat
 from posemb.models.config import ModelConfig
 from posemb.pretrained import rope
 from posemb.pretrained.families import _llama
@@ -28,5 +28,5 @@ def settings(fields: Fields) -> Flat:
     }
 
 
-def sources(shape: ModelConfig) -> Sources:
-    return _llama.sources(shape, EXPERTS)
+def sources(model_config: ModelConfig) -> Sources:
+    return _llama.sources(model_config, EXPERTS)

@@ -1,6 +1,6 @@
 """MPT: ALiBi, and no bias anywhere, not even in its LayerNorms."""
 
-from posemb.config.keys import Flat
+from posemb.config.declaring import Flat
 from posemb.models.config import ModelConfig
 from posemb.pretrained.families._shared import decoder
 from posemb.pretrained.fields import Fields
@@ -54,20 +54,20 @@ def settings(fields: Fields) -> Flat:
     }
 
 
-def config(shape: ModelConfig, flat: Flat) -> Flat:
-    attention = {"clip_qkv": shape.clip_qkv, "softmax_scale": shape.attention_scale}
+def config(model_config: ModelConfig, flat: Flat) -> Flat:
+    attention = {"clip_qkv": model_config.clip_qkv, "softmax_scale": model_config.attention_scale}
     return FIXED | {
         "architectures": ["MptForCausalLM"],
-        "vocab_size": shape.vocabulary,
-        "d_model": shape.width,
-        "n_layers": shape.layers,
-        "n_heads": shape.heads,
-        "layer_norm_epsilon": shape.norm_epsilon,
+        "vocab_size": model_config.vocabulary,
+        "d_model": model_config.width,
+        "n_layers": model_config.layers,
+        "n_heads": model_config.heads,
+        "layer_norm_epsilon": model_config.norm_epsilon,
         "attn_config": FIXED_IN_ATTENTION | attention,
-        "tie_word_embeddings": shape.tie_embeddings,
+        "tie_word_embeddings": model_config.tie_embeddings,
         "max_seq_len": flat["train.length"],
     }
 
 
-def sources(shape: ModelConfig) -> Sources:
-    return decoder(shape, BLOCK, tokens="wte", layers="blocks", norm="norm_f")
+def sources(model_config: ModelConfig) -> Sources:
+    return decoder(model_config, BLOCK, tokens="wte", layers="blocks", norm="norm_f")

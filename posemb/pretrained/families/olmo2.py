@@ -1,6 +1,6 @@
 """OLMo 2: norms after each branch, and on queries and keys over all heads together."""
 
-from posemb.config.keys import Flat
+from posemb.config.declaring import Flat
 from posemb.models.config import ModelConfig
 from posemb.pretrained import rope, rope_export
 from posemb.pretrained.families import _llama
@@ -20,9 +20,11 @@ def block_settings(fields: Fields) -> Flat:
     return block | {"norm_placement": "output", "qk_norm": "all_heads"}
 
 
-def config(shape: ModelConfig, flat: Flat) -> Flat:
-    return _llama.block_config(shape, "Olmo2ForCausalLM") | rope_export.config(shape, flat)
+def config(model_config: ModelConfig, flat: Flat) -> Flat:
+    return _llama.block_config(model_config, "Olmo2ForCausalLM") | rope_export.config(
+        model_config, flat
+    )
 
 
-def sources(shape: ModelConfig) -> Sources:
-    return _llama.sources(shape, _llama.OUTPUT_NORMS)
+def sources(model_config: ModelConfig) -> Sources:
+    return _llama.sources(model_config, _llama.OUTPUT_NORMS)

@@ -1,6 +1,6 @@
 """OLMo 3: OLMo 2 with a window in three layers of four. Only the others are scaled."""
 
-from posemb.config.keys import Flat
+from posemb.config.declaring import Flat
 from posemb.models.config import ModelConfig
 from posemb.pretrained import rope
 from posemb.pretrained.families import _llama, _local_global, olmo2
@@ -24,9 +24,11 @@ def settings(fields: Fields) -> Flat:
     )
 
 
-def config(shape: ModelConfig, flat: Flat) -> Flat:
-    found = _llama.block_config(shape, "Olmo3ForCausalLM") | _local_global.config(shape, flat)
-    local_base = shape.plain_rope_base or BASE
+def config(model_config: ModelConfig, flat: Flat) -> Flat:
+    found = _llama.block_config(model_config, "Olmo3ForCausalLM") | _local_global.config(
+        model_config, flat
+    )
+    local_base = model_config.plain_rope_base or BASE
     if not found[rope.BASE] == local_base == BASE:
         plain, scaling = {"rope_type": "default"}, found.pop("rope_scaling")
         found["rope_parameters"] = {

@@ -1,6 +1,6 @@
 """Phi-3 and Phi-4-mini: Mistral with fused matrices, and often LongRoPE on part of each head."""
 
-from posemb.config.keys import Flat
+from posemb.config.declaring import Flat
 from posemb.models.config import ModelConfig
 from posemb.pretrained import rope, rope_export
 from posemb.pretrained.families import _llama
@@ -28,17 +28,19 @@ def settings(fields: Fields) -> Flat:
     }
 
 
-def config(shape: ModelConfig, flat: Flat) -> Flat:
-    block = _llama.block_config(shape, "Phi3ForCausalLM") | {"sliding_window": shape.window}
+def config(model_config: ModelConfig, flat: Flat) -> Flat:
+    block = _llama.block_config(model_config, "Phi3ForCausalLM") | {
+        "sliding_window": model_config.window
+    }
     del block["head_dim"]  # transformers counts LongRoPE's factors without it
-    found = rope_export.config(shape, flat, fraction=rope.FRACTION, kinds=("longrope",))
+    found = rope_export.config(model_config, flat, fraction=rope.FRACTION, kinds=("longrope",))
     scaling = found["rope_scaling"] or {}
     found[rope.ORIGINAL] = scaling.pop(rope.ORIGINAL, found["max_position_embeddings"])
     return block | found
 
 
-def sources(shape: ModelConfig) -> Sources:
-    shares = (shape.heads, shape.kv_heads, shape.kv_heads)
+def sources(model_config: ModelConfig) -> Sources:
+    shares = (model_config.heads, model_config.kv_heads, model_config.kv_heads)
     attention = fused(QKV, Source("self_attn.qkv_proj"), shares)
     feed_forward = fused(("feed_forward.gate", "feed_forward.up"), Source("mlp.gate_up_proj"))
-    return _llama.sources(shape, attention | feed_forward)
+    return _llama.sources(model_config, attention | feed_forward)

@@ -3,7 +3,7 @@
 It is exported as a Llama, since transformers forces Qwen's own tokenizer on this `model_type`.
 """
 
-from posemb.config.keys import Flat
+from posemb.config.declaring import Flat
 from posemb.pretrained import rope
 from posemb.pretrained.families import _llama
 from posemb.pretrained.families._shared import as_published

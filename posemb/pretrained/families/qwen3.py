@@ -1,6 +1,6 @@
 """Qwen3: Llama with a norm on each head's queries and keys."""
 
-from posemb.config.keys import Flat
+from posemb.config.declaring import Flat
 from posemb.models.config import ModelConfig
 from posemb.pretrained import rope, rope_export
 from posemb.pretrained.families import _llama, qwen2
@@ -25,6 +25,8 @@ def settings(fields: Fields) -> Flat:
     }
 
 
-def config(shape: ModelConfig, flat: Flat) -> Flat:
-    block = _llama.block_config(shape, "Qwen3ForCausalLM") | _llama.switched_window_config(shape)
-    return block | rope_export.config(shape, flat)
+def config(model_config: ModelConfig, flat: Flat) -> Flat:
+    block = _llama.block_config(model_config, "Qwen3ForCausalLM") | _llama.switched_window_config(
+        model_config
+    )
+    return block | rope_export.config(model_config, flat)

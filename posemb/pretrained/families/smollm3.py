@@ -1,6 +1,6 @@
 """SmolLM3: Llama with no position term in every fourth layer."""
 
-from posemb.config.keys import Flat
+from posemb.config.declaring import Flat
 from posemb.models.config import ModelConfig
 from posemb.pretrained import rope, rope_export
 from posemb.pretrained.families import _llama
@@ -45,11 +45,13 @@ def _rope_layers(fields: Fields, layers: int) -> list[bool]:
     return [True] * layers
 
 
-def config(shape: ModelConfig, flat: Flat) -> Flat:
+def config(model_config: ModelConfig, flat: Flat) -> Flat:
     return {
-        **_llama.block_config(shape, "SmolLM3ForCausalLM"),
-        **_llama.bias_config(shape),
-        **_llama.switched_window_config(shape),
-        "no_rope_layers": [int(shape.position_kind(n) != "N") for n in range(shape.layers)],
-        **rope_export.config(shape, flat),
+        **_llama.block_config(model_config, "SmolLM3ForCausalLM"),
+        **_llama.bias_config(model_config),
+        **_llama.switched_window_config(model_config),
+        "no_rope_layers": [
+            int(model_config.position_kind(n) != "N") for n in range(model_config.layers)
+        ],
+        **rope_export.config(model_config, flat),
     }

@@ -2,7 +2,7 @@
 
 import re
 
-from posemb.config.keys import Flat
+from posemb.config.declaring import Flat
 from posemb.models.config import ModelConfig
 from posemb.pretrained.families._shared import GATED, PLAIN, embeddings
 from posemb.pretrained.fields import Fields
@@ -64,14 +64,14 @@ def _activation(fields: Fields) -> str:
     return fields.choice("feed_forward_proj", "relu", with_gate if gated else PLAIN)
 
 
-def sources(shape: ModelConfig) -> Sources:
-    found: dict[str, Source | str] = {**embeddings(shape, TOKENS, Source("lm_head"))}
+def sources(model_config: ModelConfig) -> Sources:
+    found: dict[str, Source | str] = {**embeddings(model_config, TOKENS, Source("lm_head"))}
     for stack in ("encoder", "decoder"):
         block = _attention("attention", "layer.0", "SelfAttention")
         if stack == "decoder":
             block |= _attention("cross_attention", "layer.1", "EncDecAttention")
-        block |= _feed_forward("layer.2" if stack == "decoder" else "layer.1", shape.gated)
-        found |= blocks(shape.layers, f"{stack}.block", block, stack)
+        block |= _feed_forward("layer.2" if stack == "decoder" else "layer.1", model_config.gated)
+        found |= blocks(model_config.layers, f"{stack}.block", block, stack)
         found[f"{stack}.position"] = (
             f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias"
         )

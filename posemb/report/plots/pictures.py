@@ -8,7 +8,6 @@ from typing import NamedTuple
 from etils.epath import Path
 from matplotlib.figure import Figure
 
-from posemb import hosts
 from posemb.report.answer import headlines
 from posemb.report.comparison import Comparison
 from posemb.report.curves import panels
@@ -17,7 +16,8 @@ from posemb.report.plots import canvas, charts, diagnostics, figures, training
 from posemb.report.training import TRAINING
 from posemb.runs import results
 from posemb.runs.results import Row
-from posemb.storage import children, write_bytes
+from posemb.system import hosts
+from posemb.system.storage import children, write_bytes
 
 Tables = Mapping[str, list[Row]]  # keyed, by file name
 OF_ATTENTION = {

@@ -1,1 +1,0 @@
-"""Fused attention for accelerators: cuDNN, our own Pallas kernel for GPUs, and splash for TPUs."""

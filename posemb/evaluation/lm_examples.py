@@ -1,0 +1,182 @@
+"""Cuts documents into the examples of each text objective's protocols."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from posemb.data.cache import fingerprint
+from posemb.data.documents import Documents, Offsets
+from posemb.data.examples import Example, Ids
+from posemb.data.objectives import Objective
+from posemb.errors import require
+from posemb.evaluation.examples import LazyExamples, Series
+from posemb.evaluation.windows import FixedTargets, Nonoverlapping, Sliding, Text, say_if_short
+from posemb.system import console
+
+MOST_OF_THE_TEXT = 0.9
+
+
+@dataclasses.dataclass(frozen=True)
+class _LongestWindows:
+    """The text of each window at the longest length."""
+
+    text: Text
+    starts: Offsets
+    fingerprint: str
+
+    def __getitem__(self, number: int) -> Ids:
+        return self.text.stream[self.starts[number] :][: self.text.longest + 1]
+
+    def series(self, example: Callable[[int, int], Example], train_length: int) -> Series:
+        """`example` takes a window's number and a length."""
+        documents = self.text.documents.holding(self.starts)
+
+        def at(length: int) -> LazyExamples:
+            return LazyExamples(len(self.starts), lambda i: example(i, length), documents=documents)
+
+        return Series(self.fingerprint, at, train_length)
+
+
+@dataclasses.dataclass(frozen=True)
+class OnText:
+    objective: Objective
+    documents: Documents
+    split: str
+    lengths: tuple[int, ...]
+    targets: int
+    given_per_window: int | None = None
+    keys: tuple[str, str] = ("eval.lengths", "eval.targets")  # the keys that messages name
+
+    def nonoverlapping(self) -> Series:
+        spans = Nonoverlapping(self.text(), self.targets)
+        self._say_if_short(spans.count)
+        return Series(spans.fingerprint, spans.windows, self.objective.length, text=self._whole)
+
+    def sliding(self, stride: int | None) -> Series:
+        stride = stride or max(self.lengths[0] // 2, 1)
+        sliding = Sliding(self.text(), self.targets, stride)
+        self._say_if_short(sliding.count)
+        digest = self._tagged(sliding.fingerprint, stride)
+        return Series(digest, sliding.windows, self.objective.length, stride, self._whole)
+
+    @property
+    def _whole(self) -> str:
+        return "" if self.targets else self.text().digest
+
+    def fixed(self) -> Series:
+        fixed = FixedTargets(self.text(), self.targets, self.per_window)
+        self._say_if_short(fixed.count)
+        prefixed = self.objective.name == "prefix_lm"
+        return Series(
+            self._tagged(fixed.fingerprint) if prefixed else fixed.fingerprint,
+            lambda length: dataclasses.replace(fixed.windows(length), prefixed=prefixed),
+            self.objective.length,
+        )
+
+    @property
+    def per_window(self) -> int:
+        """How many targets a decoder's fixed_targets window scores."""
+        return self._per_window(self.lengths[0] // 4)
+
+    def text(self, extra: int = 1) -> Text:
+        """The documents that hold the longest length and `extra` tokens more."""
+        text = Text(self.documents, self.lengths[-1], self.split, self.keys[0], extra)
+        if (share := text.sizes.sum() / self.documents.total) < MOST_OF_THE_TEXT:
+            console.note_once(
+                f"Only {share:.0%} of the {self.split} text is in documents that reach length "
+                f"{self.lengths[-1]}, and can be scored."
+            )
+        return text
+
+    def _per_window(self, default: int) -> int:
+        return self.given_per_window or max(default, 1)
+
+    def _say_if_short(self, found: int) -> None:
+        say_if_short(f"The {self.split} text", found, self.targets, self.keys[1])
+
+    def _tagged(self, digest: str, *settings: object) -> str:
+        return fingerprint([digest, self.objective.name, *map(str, settings)])[:12]
+
+    def _longest_windows(
+        self, extra: int, stride: int, per_window: int, *settings: object
+    ) -> _LongestWindows:
+        text = self.text(extra)
+        starts = text.starts(stride, -(-self.targets // per_window))
+        self._say_if_short(len(starts) * per_window)
+        digest = text.fingerprint(starts, np.full_like(starts, text.longest))
+        return _LongestWindows(text, starts, self._tagged(digest, per_window, *settings))
+
+    def masked(self) -> Series:
+        """Scores masks at each window's centre. The context is masked too, as in training."""
+        rate, longest = self.objective.mask_rate, self.lengths[-1]
+        count = self._per_window(round(rate * self.lengths[0] / 2))
+        core = min(math.ceil(count / rate), self.lengths[0])
+        require(
+            count <= max(rate * self.lengths[0], 1),
+            f"eval.targets_per_window={count} is more than data.mask_rate of the "
+            "shortest length. Lower it.",
+        )
+        windows = self._longest_windows(0, core, count, rate, core)
+        core_start = longest // 2 - core // 2
+
+        def example(number: int, length: int) -> Example:
+            random, ids = np.random.default_rng(number), windows[number].astype(np.int32)
+            scored = np.zeros(longest, bool)
+            scored[core_start + random.choice(core, count, replace=False)] = True
+            hidden = random.random(longest) < rate
+            hidden[core_start : core_start + core] = False
+            start = longest // 2 - length // 2
+            tail = slice(core_start, start + length)
+            return Example(
+                np.where(hidden | scored, self.objective.mask, ids)[start : tail.stop],
+                ids[tail],
+                scored[tail],
+            )
+
+        return windows.series(example, self.objective.length)
+
+    def corrupted(self) -> Series:
+        """The same spans are cut from each window's end. Sentinels are not scored."""
+        spans, marks = self.objective.spans, [self.objective.end, *self.objective.sentinels]
+        windows = self._longest_windows(spans.removed, spans.region, spans.noise, spans)
+
+        def example(number: int, length: int) -> Example:
+            whole = self.objective.corrupted(
+                windows[number][-(length + spans.removed) :], np.random.default_rng(number)
+            )
+            return dataclasses.replace(whole, scored=~np.isin(whole.targets, marks))
+
+        return windows.series(example, self.objective.length)
+
+    def growing_source(self) -> Series:
+        """Scores the same targets after a growing source, whose length includes its end token."""
+        count = self._per_window(min(self.lengths[0], self.objective.length) // 4)
+        require(
+            count <= self.objective.length,
+            f"eval.targets_per_window={count} would take the decoder past its training length. "
+            "Keep it within train.length.",
+        )
+        windows = self._longest_windows(count - 1, count, count)
+
+        def example(number: int, length: int) -> Example:
+            context, targets = np.split(windows[number], [-count])
+            return self.objective.continuation(context[len(context) - (length - 1) :], targets)
+
+        return windows.series(example, self.objective.source_length)
+
+    def growing_target(self) -> Series:
+        """The same source is continued further and further, and the last few tokens are scored."""
+        count, context = self._per_window(self.lengths[0] // 4), self.objective.source_length - 1
+        windows = self._longest_windows(context, count, count, context)
+
+        def example(number: int, length: int) -> Example:
+            whole = self.objective.continuation(
+                windows[number][:context], windows[number][context : context + length]
+            )
+            return dataclasses.replace(
+                whole, targets=whole.targets[-count:], scored=whole.scored[-count:]
+            )
+
+        return windows.series(example, self.objective.length)

@@ -1,0 +1,1 @@
+"""Mirrors runs and reports to wandb. The files are the record."""
