@@ -30,7 +30,7 @@ def test_a_wrapper_for_the_other_layers_wraps_what_they_had():
     assert options_of(turned.settings.flat, logn)["other_options.inner_options.base"] == 500
     assert options_of(turned.settings.flat, {OPTION + "other": "ntk"})["other_options.base"] == 500
     warm = resolve(LOCAL | {"model.preset": "local_rope_temperature"})
-    assert options_of(warm.flat, {OPTION + "other": "nope"}) == options_of(LOCAL)
+    assert options_of(warm.settings.flat, {OPTION + "other": "nope"}) == options_of(LOCAL)
 
 
 def test_a_pattern_takes_the_configs_method_for_its_local_layers_and_follows_every():

@@ -93,7 +93,7 @@ def test_changing_the_method_keeps_the_options_it_takes_and_says_the_rest(capsys
             {"eval.targets_per_window": 4, "eval.protocols": "nonoverlapping"},
             "does nothing for nonoverlapping",
         ),
-        ({"seed": -1}, "seed must be from 0"),
+        ({"seed": -1}, "seed cannot be"),
     ],
 )
 def test_mistakes_are_refused_with_the_remedy(overrides, message):

@@ -82,7 +82,7 @@ def refused_keys(config, folder):
     experiment = resolve(config)  # a refusal reads no weights
     with pytest.raises(UsageError) as refusal:
         export(
-            SimpleNamespace(shape=experiment.model_config), experiment.settings.flat, None, folder
+            SimpleNamespace(config=experiment.model_config), experiment.settings.flat, None, folder
         )
     assert not folder.exists()
     lines = str(refusal.value).splitlines()[1:]
