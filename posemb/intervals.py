@@ -1,8 +1,8 @@
 """95% intervals for a ratio of sums, which vary over both documents and seeds.
 
-Each source gives a bootstrap standard error. With so few of either, percentiles would be far too
-narrow, so each error is corrected for its count and scaled by Student's t. The two margins add in
-quadrature, which keeps the coverage whichever source is the larger.
+With so few of either, each source's standard error is corrected for its count and scaled by
+Student's t. If a few documents carry much of an effect, a bootstrap of t lengthens the interval on
+their side. The two margins add in quadrature, which keeps the coverage whichever is the larger.
 """
 
 import dataclasses
@@ -17,11 +17,15 @@ from scipy.special import stdtrit  # Student's t; scipy.stats takes a second to 
 
 # The seeds behind one run: those of the runs that it was fine-tuned from, then its own.
 Lineage = tuple[int | str, ...]
+ByUnit = Float[np.ndarray, " units"]
 
-CONFIDENCE, RESAMPLES = 0.95, 2000
+TAIL, RESAMPLES = 0.025, 2000
 MOST_UNITS = 1000  # more documents are summed in groups, which keeps their mean's variance
+# Resamples of a few units often have next to no spread, so the bootstrap's t is limited to this
+# many times Student's.
+MOST_STRETCH = 4
 # An event that never occurs in n trials may still have a rate of up to UNSEEN_RATE / n.
-UNSEEN_RATE = -math.log((1 - CONFIDENCE) / 2)
+UNSEEN_RATE = -math.log(TAIL)
 NO_INTERVAL = "no interval"
 
 
@@ -65,17 +69,15 @@ class Sample:
     def counted(self) -> Bool[np.ndarray, " units"]:
         return np.count_nonzero(np.vstack([self.totals, self.weights]), axis=0) > 0
 
-    def resampled(self, units: Bool[np.ndarray, " units"]) -> Float[np.ndarray, " resamples"]:
-        """How far each resample moves the value. The draws are fixed, so two samples are paired.
+    @functools.cached_property
+    def shares(self) -> ByUnit:
+        return np.atleast_2d(self.weights / self.weights.sum(-1, keepdims=True)).mean(0)
 
-        A resample that gives a seed no weight says nothing of that seed, and is masked.
-        """
-        starts = np.unique(np.arange(MOST_UNITS) * units.sum() // MOST_UNITS)
-        totals, weights = (
-            _draws(len(starts)) @ np.add.reduceat(np.atleast_2d(sums).T[units], starts)
-            for sums in (self.totals, self.weights)
-        )
-        return (np.ma.divide(totals, weights) - self.by_seed).mean(1)
+    @functools.cached_property
+    def residuals(self) -> ByUnit:
+        """How far each unit moves the value, to first order. They sum to zero."""
+        excess = self.totals - self.by_seed[:, None] * self.weights
+        return (excess / self.weights.sum(-1, keepdims=True)).mean(0)
 
     @functools.cached_property
     def seed_margin(self) -> float:
@@ -89,13 +91,28 @@ def _draws(units: int) -> Float[np.ndarray, "resamples units"]:
 
 
 def _margin(variance: float, freedom: float) -> float:
-    return float(stdtrit(freedom, (1 + CONFIDENCE) / 2)) * math.sqrt(variance)
+    return float(stdtrit(freedom, 1 - TAIL)) * math.sqrt(variance)
 
 
-def _over_units(draws: Float[np.ndarray, " resamples"], units: float) -> float:
-    if units < 1.1:
-        return math.inf
-    return _margin(float(draws.var()) * units / (units - 1), units - 1)
+def _over_units(residuals: ByUnit, samples: Sequence[Sample]) -> tuple[float, float]:
+    """The margins below and above a weighted sum of these samples, whose residuals are given."""
+    count = min(sample.effective_units for sample in samples)
+    if count < 1.1:
+        return math.inf, math.inf
+    variance = float(residuals @ residuals)
+    student = _margin(variance * count / (count - 1), count - 1)
+    if samples[0].is_rate or not variance:
+        return student, student
+    counted = np.any([sample.counted for sample in samples], 0)
+    starts = np.unique(np.arange(MOST_UNITS) * counted.sum() // MOST_UNITS)
+    shares = np.mean([sample.shares for sample in samples], 0)
+    u, w = (np.add.reduceat(x[counted], starts) for x in (residuals, shares))
+    moved, weight, uu, uw, ww = (_draws(len(starts)) @ np.stack([u, w, u * u, u * w, w * w], 1)).T
+    shift = moved / np.maximum(weight, 1e-12)
+    spread = np.sqrt(np.maximum(uu - 2 * shift * uw + shift**2 * ww, 1e-12 * variance))
+    below, above = np.quantile(moved / spread, [1 - TAIL, TAIL]) * [1, -1] * math.sqrt(variance)
+    most = MOST_STRETCH * student
+    return min(max(below, student), most), min(max(above, student), most)
 
 
 def _sources(seeds: Sequence[Lineage]) -> set[tuple[int | str, ...]]:
@@ -104,7 +121,7 @@ def _sources(seeds: Sequence[Lineage]) -> set[tuple[int | str, ...]]:
 
 
 def _over_seeds(values: Float[np.ndarray, " seeds"], seeds: Sequence[Lineage]) -> float:
-    """The margin due to seeds. For a mean, the corrected bootstrap has this closed form.
+    """The margin due to seeds.
 
     A parent's seed and a fine-tuning's are separate sources, and runs that share one are a single
     draw of it. Sources that group the runs alike cannot be told apart, and count as one.
@@ -122,16 +139,16 @@ def _over_seeds(values: Float[np.ndarray, " seeds"], seeds: Sequence[Lineage]) -
     return math.hypot(*margins)
 
 
-def _around(value: float, sample: Sample, *margins: float) -> Estimate:
-    margin = math.hypot(*margins)
-    if sample.is_rate:  # at 0% or 100% every resample is the same
-        margin = max(margin, UNSEEN_RATE / sample.effective_units)
-    return Estimate(value, value - margin, value + margin)
+def _around(
+    value: float, residuals: ByUnit, samples: Sequence[Sample], *of_seeds: float
+) -> Estimate:
+    least = UNSEEN_RATE / samples[0].effective_units if samples[0].is_rate else 0  # at 0% or 100%
+    below, above = (max(math.hypot(m, *of_seeds), least) for m in _over_units(residuals, samples))
+    return Estimate(value, value - below, value + above)
 
 
 def estimate(sample: Sample) -> Estimate:
-    units = _over_units(sample.resampled(sample.counted), sample.effective_units)
-    value, low, high = _around(sample.value, sample, units, sample.seed_margin)
+    value, low, high = _around(sample.value, sample.residuals, [sample], sample.seed_margin)
     low = low if sample.signed else max(low, 0)
     return Estimate(value, low, min(high, 1) if sample.is_rate else high)
 
@@ -143,9 +160,6 @@ def difference(a: Sample, b: Sample) -> Estimate:
     same_targets = a.weights.ndim > 1 or np.array_equal(a.weights > 0, b.weights > 0)
     if len(a.counted) != len(b.counted) or not same_targets:
         return Estimate(value, -math.inf, math.inf)
-    either = a.counted | b.counted
-    moves = a.resampled(either) - b.resampled(either)
-    units = _over_units(moves, min(a.effective_units, b.effective_units))
     if len(a.seeds) == len(b.seeds) and _sources(a.seeds) & _sources(b.seeds):
         both = [ours + theirs for ours, theirs in zip(a.seeds, b.seeds, strict=True)]
         seeds = [_over_seeds(a.by_seed - b.by_seed, both)]
@@ -155,5 +169,15 @@ def difference(a: Sample, b: Sample) -> Estimate:
         seeds = [several.seed_margin * math.sqrt(len(several.seeds) + 1)]
     else:
         seeds = [a.seed_margin, b.seed_margin]
-    value, low, high = _around(value, a, units, *seeds)
+    value, low, high = _around(value, a.residuals - b.residuals, [a, b], *seeds)
     return Estimate(value, max(low, -1), min(high, 1)) if a.is_rate else Estimate(value, low, high)
+
+
+def ratio_of_differences(a: Sample, b: Sample, c: Sample, d: Sample) -> Estimate:
+    """(a - b) / (c - d), by the delta method. All four have the same seeds and units, and c > d."""
+    whole = c.value - d.value
+    ratio = (a.value - b.value) / whole
+    factors = np.array([1, -1, -ratio, ratio]) / whole
+    samples = [a, b, c, d]
+    of_seeds = _over_seeds(factors @ [sample.by_seed for sample in samples], a.seeds)
+    return _around(ratio, factors @ [sample.residuals for sample in samples], samples, of_seeds)

@@ -14,6 +14,7 @@ from posemb.data.tokenizers.loading import HUB
 from posemb.data.tokenizers.training import SIZED, TRAINED
 from posemb.errors import UsageError, require, suggest
 from posemb.evaluation.evaluator import default_protocols
+from posemb.evaluation.windows import scored_per_window
 from posemb.models.config import WINDOW_PATTERNS
 from posemb.system import user_code
 from posemb.system.paths import is_remote
@@ -22,7 +23,7 @@ from posemb.system.text import format_of
 MULTIPLES = (1, 2, 4, 8, 16)  # of the training length, at which a model is scored
 ON_TEXT = {"decoder": "causal_lm", "encoder": "masked_lm", "encoder_decoder": "continuation"}
 TASK_EXAMPLES, VOCABULARY = 256, 8192
-TARGETS, WINDOWS, WHOLE_WINDOWS = 8192, 32, 8
+TARGETS, SPAN_TARGETS, WINDOWS, WHOLE_WINDOWS = 8192, 32768, 32, 8
 
 
 def completed(settings: Settings) -> Settings:
@@ -308,6 +309,8 @@ def _with_evaluation(settings: Settings) -> Settings:
     )
     # Enough for an interval, also where a few long windows would hold the usual number.
     enough = [TARGETS, WINDOWS * (options.targets_per_window or shortest // 4)]
+    if objective in ("causal_lm", "prefix_lm") and not options.targets_per_window:
+        enough += [SPAN_TARGETS, WINDOWS * scored_per_window(lengths[-1], train.length)]
     if {"nonoverlapping", "sliding"} & set(protocols):
         enough.append(WHOLE_WINDOWS * lengths[-1])
     defaults = {

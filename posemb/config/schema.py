@@ -365,16 +365,18 @@ class Eval(Section):
     """The split to score. Use `validation` while you are still choosing settings."""
     targets: Annotated[int | None, NATURAL, For(TEXT)] = None
     """Tokens scored at each length, rounded up to whole windows. 0 scores all the text. Unset, it
-    is 8,192, or more if 32 windows need it (8 of the longest for `nonoverlapping` and `sliding`).
+    is 32,768 for a decoder and 8,192 otherwise, or more if 32 of the longest windows score more
+    (8 for `nonoverlapping` and `sliding`).
     Pairs are always scored whole."""
     targets_per_window: Annotated[int | None, POSITIVE, For(TEXT[:-1])] = None
-    """Tokens scored at the end of each window. Unset, they are a quarter of the shortest length."""
+    """Tokens scored in each window. Unset, `fixed_targets` scores a quarter of each window, or a
+    sixteenth up to the training length, and other protocols a quarter of the shortest length."""
     position_windows: Annotated[int | None, NATURAL, For(("causal_lm",), 64)] = None
     """Windows used for the loss by position, for `causal_lm`. Unset, it is 64. With 0, which is
     a published model's default, that loss is not measured."""
     controls: Annotated[bool | None, For(("causal_lm",))] = None
-    """Scores the two controls that the verdict on context needs, which take up to twice as long as
-    the plain pass. Unset, it is on for `causal_lm` with `fixed_targets`."""
+    """Scores both controls at every longer length, for `causal_lm` with `fixed_targets`. Unset,
+    only the swap is scored, and only where it could change the verdict on context."""
     diagnostic_windows: Annotated[int | None, NATURAL, For(("causal_lm",), 0)] = None
     """Windows used for the diagnostics of attention, for `causal_lm`. Unset, there are none. 8 are
     enough for a picture."""
@@ -411,6 +413,9 @@ class Wandb(Section):
 
 
 class Settings(Section):
+    name: Annotated[str | None, Change.RESUMING] = None
+    """The run's name in tables, figures and wandb. Unset, a report shows the method, and the keys
+    that you set in which runs differ."""
     seed: Annotated[int, Field(ge=0, lt=1 << 32)] = 0
     """Decides the initial weights and the order of the batches. It never changes the splits or the
     evaluated targets."""

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Int, UInt
 
 from posemb.data.documents import Offsets
 from posemb.data.examples import Batch, Widths
@@ -46,6 +46,10 @@ class Swapped:
     def documents(self) -> Offsets:
         return self.windows.documents
 
+    @property
+    def spans(self) -> Offsets | None:
+        return self.windows.spans
+
     def __len__(self) -> int:
         starts = self.windows.starts
         apart = np.abs(starts - starts[self.donors]).min() > self.windows.length
@@ -68,12 +72,17 @@ def far_repeats(longest: Windows, size: int, train_length: int) -> Bool[np.ndarr
     return marks
 
 
+def ngram_hashes(ids: Int[np.ndarray, " length"], size: int) -> UInt[np.ndarray, " length"]:
+    """A hash of the `size` tokens that end at each one. The first `size - 1` mean nothing."""
+    hashes = np.zeros(len(ids), np.uint64)
+    for back in range(size):
+        hashes = (hashes + np.roll(ids, back).astype(np.uint64) + np.uint64(1)) * MIXER
+    return hashes
+
+
 def _gaps(ids: Int[np.ndarray, " length"], size: int) -> Int[np.ndarray, " length"]:
     """How far back the n-gram that ends at each token was last seen, or 0."""
-    gaps, count = np.zeros(len(ids), np.int64), max(len(ids) - size + 1, 0)
-    hashes = np.zeros(count, np.uint64)
-    for offset in range(size):
-        hashes = (hashes + ids[offset : offset + count].astype(np.uint64)) * MIXER
+    gaps, hashes = np.zeros(len(ids), np.int64), ngram_hashes(ids, size)[size - 1 :]
     order = np.argsort(hashes, kind="stable")
     again = hashes[order[1:]] == hashes[order[:-1]]
     gaps[order[1:][again] + size - 1] = np.diff(order)[again]

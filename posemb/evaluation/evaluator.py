@@ -1,6 +1,7 @@
 """The interface that every evaluator implements: which examples to score, and what to report."""
 
 import dataclasses
+import enum
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -55,11 +56,20 @@ class Setup:
         return OnText(self.objective, self.data, self.split, *sizes)
 
 
+class Need(enum.Enum):
+    """When a control is scored, unless `eval.controls` is set."""
+
+    ALWAYS = enum.auto()
+    TO_CONFIRM = enum.auto()  # only where the loss is lower than at every shorter length
+    ON_REQUEST = enum.auto()
+
+
 class Control(NamedTuple):
     """The same targets, in a condition that takes distant context away."""
 
     examples: Examples
     window: int | None = None  # how far the model may see
+    needed: Need = Need.ALWAYS
 
 
 class Evaluator:

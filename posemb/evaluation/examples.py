@@ -22,6 +22,10 @@ class Examples(Protocol):
     def documents(self) -> Offsets | None:
         """The number of the document or pair that each example comes from. A task has none."""
 
+    @property
+    def spans(self) -> Offsets | None:
+        """If several examples cover one span of targets, the number of each one's span."""
+
     def __len__(self) -> int: ...
 
     def batch(self, first: int, rows: int) -> Batch:
@@ -53,6 +57,7 @@ class LazyExamples:
     padded_to: Widths | None = None
     distances: list[int] | None = None  # how far back each example's answer lies
     documents: Offsets | None = None
+    spans: Offsets | None = None
 
     def __len__(self) -> int:
         return self.count
@@ -94,6 +99,10 @@ class WithBOS:
     @property
     def documents(self) -> Offsets | None:
         return self.examples.documents
+
+    @property
+    def spans(self) -> Offsets | None:
+        return self.examples.spans
 
     def __len__(self) -> int:
         return len(self.examples)

@@ -12,7 +12,15 @@ from posemb.data.examples import Example, Ids
 from posemb.data.objectives import Objective
 from posemb.errors import require
 from posemb.evaluation.examples import LazyExamples, Series
-from posemb.evaluation.windows import FixedTargets, Nonoverlapping, Sliding, Text, say_if_short
+from posemb.evaluation.windows import (
+    SCORED_PART,
+    FixedTargets,
+    Nonoverlapping,
+    Sliding,
+    Text,
+    say_if_short,
+    scored_per_window,
+)
 from posemb.system import console
 
 MOST_OF_THE_TEXT = 0.9
@@ -47,7 +55,7 @@ class OnText:
     lengths: tuple[int, ...]
     targets: int
     given_per_window: int | None = None
-    keys: tuple[str, str] = ("eval.lengths", "eval.targets")  # the keys that messages name
+    remedy: str = "the longest of eval.lengths"  # what to lower if no document is long enough
 
     def nonoverlapping(self) -> Series:
         spans = Nonoverlapping(self.text(), self.targets)
@@ -66,7 +74,9 @@ class OnText:
         return "" if self.targets else self.text().digest
 
     def fixed(self) -> Series:
-        fixed = FixedTargets(self.text(), self.targets, self.per_window)
+        fixed = FixedTargets(
+            self.text(), self.targets, self.objective.length, self.given_per_window
+        )
         self._say_if_short(fixed.count)
         prefixed = self.objective.name == "prefix_lm"
         return Series(
@@ -75,14 +85,9 @@ class OnText:
             self.objective.length,
         )
 
-    @property
-    def per_window(self) -> int:
-        """How many targets a decoder's fixed_targets window scores."""
-        return self._per_window(self.lengths[0] // 4)
-
     def text(self, extra: int = 1) -> Text:
         """The documents that hold the longest length and `extra` tokens more."""
-        text = Text(self.documents, self.lengths[-1], self.split, self.keys[0], extra)
+        text = Text(self.documents, self.lengths[-1], self.split, self.remedy, extra)
         if (share := text.sizes.sum() / self.documents.total) < MOST_OF_THE_TEXT:
             console.note_once(
                 f"Only {share:.0%} of the {self.split} text is in documents that reach length "
@@ -93,49 +98,65 @@ class OnText:
     def _per_window(self, default: int) -> int:
         return self.given_per_window or max(default, 1)
 
-    def _say_if_short(self, found: int) -> None:
-        say_if_short(f"The {self.split} text", found, self.targets, self.keys[1])
+    def _say_if_short(self, room: int) -> None:
+        say_if_short(f"The {self.split} text", room, self.targets, "targets")
 
     def _tagged(self, digest: str, *settings: object) -> str:
         return fingerprint([digest, self.objective.name, *map(str, settings)])[:12]
 
     def _longest_windows(
-        self, extra: int, stride: int, per_window: int, *settings: object
+        self, extra: int, stride: int, per_window: int, *settings: object, even: bool = False
     ) -> _LongestWindows:
         text = self.text(extra)
-        starts = text.starts(stride, -(-self.targets // per_window))
+        starts = (text.even_starts if even else text.starts)(stride, -(-self.targets // per_window))
         self._say_if_short(len(starts) * per_window)
         digest = text.fingerprint(starts, np.full_like(starts, text.longest))
         return _LongestWindows(text, starts, self._tagged(digest, per_window, *settings))
 
     def masked(self) -> Series:
-        """Scores masks at each window's centre. The context is masked too, as in training."""
-        rate, longest = self.objective.mask_rate, self.lengths[-1]
-        count = self._per_window(round(rate * self.lengths[0] / 2))
-        core = min(math.ceil(count / rate), self.lengths[0])
-        require(
-            count <= max(rate * self.lengths[0], 1),
-            f"eval.targets_per_window={count} is more than data.mask_rate of the "
-            "shortest length. Lower it.",
-        )
-        windows = self._longest_windows(0, core, count, rate, core)
+        """Scores the masks in a core at the longest window's centre. Context is masked too.
+
+        Shorter windows cover that core in turn, each with a part of it at its own centre.
+        """
+        rate, longest, trained = self.objective.mask_rate, self.lengths[-1], self.objective.length
+        if count := self.given_per_window:
+            require(
+                count <= max(rate * self.lengths[0], 1),
+                f"eval.targets_per_window={count} is more than data.mask_rate of the "
+                "shortest length. Lower it.",
+            )
+            core = min(math.ceil(count / rate), self.lengths[0])
+            windows = self._longest_windows(0, core, count, rate, core)
+        else:
+            core = max(longest // SCORED_PART, 1)
+            count = max(round(rate * core), 1)
+            windows = self._longest_windows(0, core, count, rate, core, "in parts", even=True)
         core_start = longest // 2 - core // 2
 
-        def example(number: int, length: int) -> Example:
-            random, ids = np.random.default_rng(number), windows[number].astype(np.int32)
-            scored = np.zeros(longest, bool)
-            scored[core_start + random.choice(core, count, replace=False)] = True
-            hidden = random.random(longest) < rate
-            hidden[core_start : core_start + core] = False
-            start = longest // 2 - length // 2
-            tail = slice(core_start, start + length)
-            return Example(
-                np.where(hidden | scored, self.objective.mask, ids)[start : tail.stop],
-                ids[tail],
-                scored[tail],
-            )
+        def at(length: int) -> LazyExamples:
+            # A part's targets have 3/8 of the window on either side, and it fits in the longest.
+            part = max(length // SCORED_PART, core - (longest - length), 1)
+            part = core if self.given_per_window else part
+            parts = -(-core // part)
 
-        return windows.series(example, self.objective.length)
+            def example(number: int) -> Example:
+                span, first = number // parts, core_start + number % parts * part
+                random, ids = np.random.default_rng(span), windows[span].astype(np.int32)
+                chosen = np.zeros(longest, bool)
+                chosen[core_start + random.choice(core, count, replace=False)] = True
+                hidden = random.random(longest) < rate
+                hidden[core_start : core_start + core] = False
+                start = min(max(first + part // 2 - length // 2, 0), longest - length)
+                tail = np.arange(start + (core_start - start if parts == 1 else 0), start + length)
+                scored = chosen[tail] & (first <= tail) & (tail < first + part)
+                tokens = np.where(hidden | chosen, self.objective.mask, ids)[start : start + length]
+                return Example(tokens, ids[tail], scored)
+
+            spans = np.repeat(np.arange(len(windows.starts)), parts)
+            documents = windows.text.documents.holding(windows.starts)[spans]
+            return LazyExamples(len(spans), example, documents=documents, spans=spans)
+
+        return Series(windows.fingerprint, at, trained)
 
     def corrupted(self) -> Series:
         """The same spans are cut from each window's end. Sentinels are not scored."""

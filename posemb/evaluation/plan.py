@@ -62,13 +62,13 @@ class Plan:
         spans = targets = None
         if by_position:
             spans = Nonoverlapping(self.setup.text.text(), by_position * self.setup.lengths[-1])
-            say_if_short(
-                "Loss by position", len(spans.starts), by_position, "eval.position_windows"
-            )
+            say_if_short("The loss by position", len(spans.starts), by_position, "windows")
         if diagnosed:
-            last = self.setup.text.per_window
-            targets = FixedTargets(self.setup.text.text(), diagnosed * last, last)
-            say_if_short("Diagnosis", len(targets.ends), diagnosed, "eval.diagnostic_windows")
+            last = self.setup.targets_per_window or max(self.setup.lengths[0] // 4, 1)
+            targets = FixedTargets(
+                self.setup.text.text(), diagnosed * last, self.setup.objective.length, last
+            )
+            say_if_short("Diagnosis", len(targets.ends), diagnosed, "windows")
         return dataclasses.replace(self, by_position=spans, diagnosed=targets)
 
 

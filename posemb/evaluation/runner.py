@@ -10,6 +10,9 @@ from jaxtyping import Int
 from posemb.data.documents import Documents
 from posemb.data.tokenizers.base import Tokenizer
 from posemb.errors import OutOfMemoryError, UsageError, require
+from posemb.evaluation import yardsticks
+from posemb.evaluation.windows import Windows
+from posemb.evaluation.conditions import UNIGRAM
 from posemb.evaluation.diagnostics import diagnose
 from posemb.evaluation.evaluator import Control, Scores
 from posemb.evaluation.examples import Examples, LazyExamples, batches_of, with_start
@@ -26,6 +29,7 @@ from posemb.evaluation.totals import (
     source_gain,
     summary,
     unit_rows,
+    units_of,
 )
 from posemb.models.generation import NonFiniteError
 
@@ -51,6 +55,7 @@ class Measurer:
         self.scorer, self.plan, self.setup = scorer, plan, plan.setup
         self.start_token, self.keep_tokens = plan.setup.objective.opening, keep_tokens
         self._totals: dict[tuple[str, int], Totals | None] = {}
+        self._as_trained: dict[str, Scores | None] = {}  # by protocol, at the training length
 
     def measure(self, name: str, length: int) -> Measurement:
         protocol = self.plan.protocols[name]
@@ -63,17 +68,37 @@ class Measurer:
             if (row := summary(sums.by_example))["status"] != "ok":
                 return Measurement(row)
             paired.append(sums.scores)
-        found = self._measure(protocol, title, examples, self.scorer, True, *paired)
-        self._totals[name, length] = found.totals
-        if found.totals and (controlled := protocol.evaluator.control_for):
+        measured = self._measure(protocol, title, examples, self.scorer, True, *paired)
+        self._totals[name, length] = measured.totals
+        if length == protocol.series.train_length:
+            self._as_trained[name] = measured.scores
+        if measured.totals and (controlled := protocol.evaluator.control_for):
             if (controlled, length) not in self._totals:
                 self.measure(controlled, length)
             if true := self._totals[controlled, length]:
-                both = (by_unit(one, examples.documents) for one in (true, found.totals))
-                found.summary |= source_gain(*both)
-        if found.totals and isinstance(examples, LazyExamples) and examples.distances:
-            found.distances = by_distance(found.totals, np.array(examples.distances), length)
-        return found
+                both = (by_unit(one, examples) for one in (true, measured.totals))
+                measured.summary |= source_gain(*both)
+        if measured.totals and isinstance(examples, LazyExamples) and examples.distances:
+            measured.distances = by_distance(measured.totals, np.array(examples.distances), length)
+        return measured
+
+    def yardstick(self, name: str, condition: str, length: int) -> Measurement:
+        """What counting achieves on the targets of `fixed_targets`, alone or with the model."""
+        series, text = self.plan.protocols[name].series, self.setup.data
+        examples = series.at(length)
+        assert isinstance(text, Documents)
+        if condition == UNIGRAM:
+            totals = yardsticks.unigram(examples, text, self.setup.objective.vocabulary)
+        else:
+            if name not in self._as_trained:
+                self.measure(name, series.train_length)
+            if (scores := self._as_trained[name]) is None:
+                return Measurement(summary("out_of_memory"))
+            assert isinstance(examples, Windows)
+            totals = yardsticks.with_cache(
+                examples, scores.loss[scores.mask], units_of(examples)[1]
+            )
+        return Measurement(summary(totals), totals, unit_rows(totals, examples, text))
 
     def control(self, name: str, title: str, control: Control) -> Measurement:
         scorer: AnyScorer | None = self.scorer
@@ -118,8 +143,8 @@ class Measurer:
             row = summary(totals, has_answers or objective in ("pairs", "task"))
             row |= {"perplexity": math.exp(row["loss"]), "unknown_rate": unknown_rate}
             row |= {"attention": sums.attention}
-        units = unit_rows(totals, examples.documents, data, metrics.pop("repeats", None))
-        own = metric_rows(metrics, evaluator, examples.documents, data)
+        units = unit_rows(totals, examples, data, metrics.pop("repeats", None))
+        own = metric_rows(metrics, evaluator, examples, data)
         return Measurement(row, totals, units, own, scores=sums.scores)
 
     def _sums(
@@ -146,8 +171,8 @@ class Measurer:
         windows = dataclasses.replace(whole, sizes=sizes, length=length, last=length)
         sums = self._sums("loss by position", windows, self.scorer)
         totals = sums if isinstance(sums, str) else sums.by_position
-        found = by_position(totals, length, longest, trained)
-        return [{"train_length": trained, "length": length} | row for row in found]
+        bins = by_position(totals, length, longest, trained)
+        return [{"train_length": trained, "length": length} | row for row in bins]
 
     def lengths_to_diagnose(self) -> list[int]:
         """The longest length within training's, and the longest that the model supports."""
@@ -173,7 +198,7 @@ def _metrics(
         return {}
     with protocol.plugin.running():
         given = protocol.evaluator.metrics(scorer.model, examples, *scores)  # type: ignore[arg-type]
-    where, count, found = f"The `metrics` of {protocol.plugin.where}", len(examples), {}
+    where, count, metrics = f"The `metrics` of {protocol.plugin.where}", len(examples), {}
     require(isinstance(given, Mapping), f"{where} must be a dict of named (sum, count) pairs.")
     for name, pair in given.items():
         require(
@@ -193,14 +218,14 @@ def _metrics(
             f"{where} must give exact_match as 0 or 1 for each example, with a count of 1. "
             "Give any other figure another name.",
         )
-        found[name] = Totals(sides[0], counts, np.zeros(count))
+        metrics[name] = Totals(sides[0], counts, np.zeros(count))
     for listing in ("higher_is_better", "rates"):
-        unknown = set(getattr(protocol.evaluator, listing)) - set(found)
+        unknown = set(getattr(protocol.evaluator, listing)) - set(metrics)
         require(not unknown, f"{where} lack {min(unknown, default='')!r}, which {listing} names.")
     for name in protocol.evaluator.rates:
-        outside = (found[name].loss_sum < 0) | (found[name].loss_sum > found[name].counts)
+        outside = (metrics[name].loss_sum < 0) | (metrics[name].loss_sum > metrics[name].counts)
         require(not outside.any(), f"{where} give the rate {name!r} a sum outside 0 to its count.")
-    return found
+    return metrics
 
 
 def byte_counts(

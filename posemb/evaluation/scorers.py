@@ -41,12 +41,15 @@ class TransformerScorer:
     def __call__(self, examples: Examples, done: Done, keep_tokens: bool) -> Sums:
         return self._scorer(self.values, examples, done, keep_tokens)
 
-    def _windowed(self, window: int, start_distance: int | None) -> "TransformerScorer":
+    def _windowed(self, window: int, start_distance: int | None) -> "TransformerScorer | None":
         """`start_distance` is how far a start token, if there is one, lies from the last input.
 
         Each layer that would see that token keeps it: hiding it would raise the loss whatever the
         distant text, and showing it to another layer could lower the loss.
         """
+        position = self.model.stack.position
+        if any("mix_tokens" in position.hooks(layer) for layer in range(position.dims.layers)):
+            return None  # its state would carry text past any window
         narrowed = rebuilder(self.model)(self.values)
         if start_distance is not None:
             narrowed.stack.masks = tuple(

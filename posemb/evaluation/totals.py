@@ -16,6 +16,7 @@ from jaxtyping import Bool, Float, Int
 
 from posemb.data.documents import Documents, Offsets, Pairs
 from posemb.evaluation.evaluator import Evaluator
+from posemb.evaluation.examples import Examples
 from posemb.intervals import Sample, difference
 
 Row = dict[str, Any]
@@ -73,8 +74,8 @@ def source_gain(true: Totals, shuffled: Totals) -> Row:
     The entries are those of documents.csv, since one document's examples are not independent.
     """
     worse, better = (Sample(((0,),), one.loss_sum[None], one.counts) for one in (shuffled, true))
-    found = [x if math.isfinite(x) else None for x in difference(worse, better)]
-    return dict(zip(("gain", "gain_low", "gain_high"), found, strict=True))
+    ends = [x if math.isfinite(x) else None for x in difference(worse, better)]
+    return dict(zip(("gain", "gain_low", "gain_high"), ends, strict=True))
 
 
 def by_distance(totals: Totals, distances: Int[np.ndarray, " examples"], length: int) -> list[Row]:
@@ -96,7 +97,7 @@ def by_position(totals: Totals | str, length: int, longest: int, trained: int) -
 
 
 def unit_rows(
-    totals: Totals, documents: Offsets | None, data: Data, repeats: Totals | None = None
+    totals: Totals, examples: Examples, data: Data, repeats: Totals | None = None
 ) -> list[Row]:
     """Rows for documents.csv, one per unit."""
     nothing = np.zeros_like(totals.counts)
@@ -112,40 +113,63 @@ def unit_rows(
         "nats": totals.loss_sum,
         "repeat_nats": nothing if repeats is None else repeats.loss_sum,
     }
-    rows = _summed(counts | losses, documents, data)
+    rows = _summed(counts | losses, examples, data)
     return [row | {name: int(row[name]) for name in counts} for row in rows]
 
 
 def metric_rows(
-    metrics: Mapping[str, Totals], evaluator: Evaluator, documents: Offsets | None, data: Data
+    metrics: Mapping[str, Totals], evaluator: Evaluator, examples: Examples, data: Data
 ) -> list[Row]:
     """Rows for evaluator_metrics.csv, one per metric and unit."""
     rows = []
     for name, totals in metrics.items():
-        units = _summed({"total": totals.loss_sum, "count": totals.counts}, documents, data)
+        units = _summed({"total": totals.loss_sum, "count": totals.counts}, examples, data)
         finite = np.isfinite([totals.loss_sum, totals.counts]).all()
         if not (finite and totals.counts.any()):
             status = "no_examples" if finite else "non_finite"
             units = [units[0] | {"total": 0.0, "count": 0.0, "status": status}]
         better = "higher" if name in evaluator.higher_is_better else "lower"
-        about = {"metric": name, "better": better, "kind": "rate" * (name in evaluator.rates)}
+        about = {
+            "metric": name,
+            "better": better,
+            "kind": "rate" if name in evaluator.rates else "",
+        }
         rows += [about | unit for unit in units]
     return rows
 
 
-def by_unit(totals: Totals, documents: Offsets | None) -> Totals:
+def by_unit(totals: Totals, examples: Examples) -> Totals:
     """Regroups totals by unit, as in documents.csv."""
-    rows = unit_rows(totals, documents, None)
-    return Totals(*(np.array([row[c] for row in rows]) for c in ("nats", "tokens", "correct")))
+    owners = units_of(examples)[1]
+    return Totals(
+        *(np.bincount(owners, x) for x in (totals.loss_sum, totals.counts, totals.correct))
+    )
 
 
-def _summed(columns: Mapping[str, np.ndarray], documents: Offsets | None, data: Data) -> list[Row]:
-    """Sums each column by unit. Without `documents`, as in a task, each example is a unit."""
-    numbers = np.arange(len(next(iter(columns.values())))) if documents is None else documents
-    places = np.stack([numbers, _passages(numbers)], 1)
-    units, owner = np.unique(places, axis=0, return_inverse=True)
-    sums = {name: np.bincount(owner.ravel(), values) for name, values in columns.items()}
-    named = None if documents is None else data.sources if isinstance(data, Pairs) else data
+def units_of(examples: Examples) -> tuple[Int[np.ndarray, "units 2"], Offsets]:
+    """Each unit's document and passage, and each example's unit.
+
+    Passages count from 1, and are 0 where documents stay whole. A task's examples are a unit each.
+    """
+    each = np.arange(len(examples))
+    documents = each if examples.documents is None else examples.documents
+    spans = each if examples.spans is None else examples.spans
+    passages, distinct = np.zeros_like(documents), np.unique(documents)
+    for number in distinct if len(distinct) < FEWEST_DOCUMENTS else ():
+        own = documents == number
+        ranks = np.unique(spans[own], return_inverse=True)[1]
+        if (count := ranks.max() + 1) > 1:
+            passages[own] = 1 + ranks * min(PASSAGES, count) // count
+    units, owners = np.unique(np.stack([documents, passages], 1), axis=0, return_inverse=True)
+    return units, owners.ravel()
+
+
+def _summed(columns: Mapping[str, np.ndarray], examples: Examples, data: Data) -> list[Row]:
+    units, owners = units_of(examples)
+    sums = {name: np.bincount(owners, values) for name, values in columns.items()}
+    named = (
+        None if examples.documents is None else data.sources if isinstance(data, Pairs) else data
+    )
     return [
         {
             "unit": unit,
@@ -156,13 +180,3 @@ def _summed(columns: Mapping[str, np.ndarray], documents: Offsets | None, data: 
         | {name: float(sums[name][unit]) for name in sums}
         for unit, (number, passage) in enumerate(units)
     ]
-
-
-def _passages(documents: Offsets) -> Offsets:
-    """Each example's passage, from 1, or 0 where documents stay whole."""
-    passages, distinct = np.zeros_like(documents), np.unique(documents)
-    for number in distinct if len(distinct) < FEWEST_DOCUMENTS else ():
-        count = int((own := documents == number).sum())
-        if count > 1:
-            passages[own] = 1 + np.arange(count) * min(PASSAGES, count) // count
-    return passages

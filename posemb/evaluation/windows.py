@@ -1,5 +1,6 @@
 """Windows of text for a decoder. Every length scores the same targets."""
 
+import bisect
 import dataclasses
 import hashlib
 
@@ -11,6 +12,13 @@ from posemb.errors import require
 from posemb.system import console
 
 WINDOWS_PER_SPAN = 4
+# A window scores one in this many of its tokens. Up to the training length it scores fewer, since
+# every gain is measured from there, and targets with little context would make gains look larger.
+SCORED_PART, SCORED_PART_AS_TRAINED = 4, 16
+
+
+def scored_per_window(length: int, trained: int) -> int:
+    return max(length // (SCORED_PART_AS_TRAINED if length <= trained else SCORED_PART), 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +32,7 @@ class Windows:
     last: int
     prefixed: bool = False  # whether all inputs up to the first scored one see each other
     overlaps: Offsets | None = None  # how many leading targets an earlier window has scored
+    spans: Offsets | None = None
 
     @property
     def widths(self) -> Widths:
@@ -85,6 +94,26 @@ class Text:
         document = np.searchsorted(np.cumsum(counts), chosen, side="right")
         return self.offsets[document] + (chosen - (np.cumsum(counts) - counts)[document]) * stride
 
+    def even_starts(self, stride: int, wanted: int) -> Offsets:
+        """As `starts`, but each document gets as many as any other, if it has room for them.
+
+        An interval over documents is narrowest if no few of them hold most targets.
+        """
+        room = (self.sizes - 1 - self.longest) // stride + 1
+        if not 0 < wanted < room.sum():
+            return self.starts(stride, 0)
+        most = (
+            bisect.bisect_right(range(wanted + 1), wanted, key=lambda n: np.minimum(room, n).sum())
+            - 1
+        )
+        counts = np.minimum(room, most)
+        unfilled, left = np.flatnonzero(room > most), wanted - int(counts.sum())
+        counts[unfilled[(2 * np.arange(left) + 1) * len(unfilled) // max(2 * left, 1)]] += 1
+        document = np.repeat(np.arange(len(room)), counts)
+        rank = np.arange(wanted) - (np.cumsum(counts) - counts)[document]
+        places = (2 * rank + 1) * room[document] // (2 * counts[document])
+        return self.offsets[document] + places * stride
+
     @property
     def digest(self) -> str:
         """Identifies these documents under any tokenizer."""
@@ -100,17 +129,35 @@ class Text:
 
 
 class FixedTargets:
-    """The last few tokens of each window, under more and more context."""
+    """Spans of targets, each the end of a longest window. Shorter windows cover a span in turn."""
 
-    def __init__(self, text: Text, targets: int, per_window: int) -> None:
-        self.documents, self.per_window = text.documents, per_window
-        self.ends = text.starts(per_window, -(-targets // per_window)) + text.longest
-        self.count = len(self.ends) * per_window
-        self.fingerprint = text.fingerprint(self.ends, np.full_like(self.ends, per_window))
+    def __init__(
+        self, text: Text, targets: int, trained: int, per_window: int | None = None
+    ) -> None:
+        """With `per_window`, a span is so short that one window of any length scores it."""
+        self.documents, self.trained, self.per_window = text.documents, trained, per_window
+        self.longest = text.longest
+        self.span = per_window or scored_per_window(text.longest, trained)
+        starts = text.starts if per_window else text.even_starts
+        self.ends = starts(self.span, -(-targets // self.span)) + text.longest
+        self.count = len(self.ends) * self.span
+        # Windows of another kind give the same targets other context.
+        kind = self.span if per_window else -trained
+        self.fingerprint = text.fingerprint(self.ends, np.full_like(self.ends, kind))
 
     def windows(self, length: int) -> Windows:
-        sizes = np.full_like(self.ends, length)
-        return Windows(self.documents, self.ends - length, sizes, length, self.per_window)
+        # A window scores more if it would otherwise begin before the span's longest window.
+        least = self.span - (self.longest - length)
+        last = min(
+            max(self.per_window or scored_per_window(length, self.trained), least), self.span
+        )
+        done = np.append(np.arange(0, self.span, last), self.span)  # targets, after each window
+        count = len(done) - 1
+        ends = (self.ends[:, None] - self.span + done[1:]).ravel()
+        overlaps = np.tile(length - np.diff(done), len(self.ends))
+        spans = np.repeat(np.arange(len(self.ends)), count)
+        sizes = np.full_like(ends, length)
+        return Windows(self.documents, ends - length, sizes, length, last, False, overlaps, spans)
 
 
 class Nonoverlapping:
@@ -160,6 +207,6 @@ class Sliding:
         return Windows(self.documents, starts, sizes, length, length, overlaps=overlaps)
 
 
-def say_if_short(name: str, found: int, wanted: int, key: str) -> None:
-    if found < wanted:
-        console.note(f"{name} has room for only {found:,} of {key}={wanted:,}.")
+def say_if_short(name: str, room: int, wanted: int, what: str) -> None:
+    if room < wanted:
+        console.note(f"{name} has room for only {room:,} of {wanted:,} {what}.")

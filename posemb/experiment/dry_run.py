@@ -17,9 +17,7 @@ Line = tuple[str, str]
 
 
 def training_flops(job: Job) -> float:
-    """FLOPs of all steps. The backward pass counts as two forward passes, and remat as nothing."""
-    train = job.experiment.settings.train
-    return 3 * job.model.flops(*job.experiment.objective.widths) * train.batch_size * train.steps
+    return job.flops_per_step * job.experiment.settings.train.steps
 
 
 def dry_run(job: Job) -> Iterator[Line]:

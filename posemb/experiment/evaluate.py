@@ -75,7 +75,7 @@ def _evaluate(folder: RunFolder, loaded: LoadedModel, plan: Plan) -> tuple[list[
     request = fingerprint([json.dumps(settings.flat, sort_keys=True), origin.identity().revision])
     with Session(folder) as session:
         if isinstance(origin, Published):
-            _record_published(folder, origin, values)
+            _record_published(folder, origin, values, settings.name)
         session.start(settings, request=request, variant=variant_name(variants[0]))
         rows = session.measure(variants, plan, functools.partial(scorer_of, values=values))
         session.show(rows, plan)
@@ -108,6 +108,10 @@ def check_evaluation(
     settings, corpus = loaded.experiment.settings, None
     if isinstance(origin, Published):
         origin.require_as_recorded(folder)
+        require(
+            not folder.holds_run or settings.name in (None, folder.settings().name),
+            f"{folder.path} holds results under another name. Leave out name, or choose another workdir.",
+        )
         if reads_data(loaded.experiment):
             origin.require_text(changes)
     if (
@@ -124,11 +128,13 @@ def check_evaluation(
     return loaded, plan
 
 
-def _record_published(folder: RunFolder, origin: Published, values: Parameters) -> None:
+def _record_published(
+    folder: RunFolder, origin: Published, values: Parameters, name: str | None
+) -> None:
     """Records a published model as a run of no steps, which names its weights and holds none."""
     folder.check_parent(origin.identity())
     origin.require_as_recorded(folder)
     if not folder.holds_run:
-        plain = origin.experiment({}).with_tokenizer(origin.tokenizer)
+        plain = origin.experiment({"name": name}).with_tokenizer(origin.tokenizer)
         unknown = Corpus("unknown", tokenizer=origin.tokenizer)
-        folder.begin(plain, unknown, count(values), None, origin.identity())
+        folder.begin(plain, unknown, parameters=count(values), parent=origin.identity())

@@ -79,7 +79,7 @@ def held_out_data(settings: Settings, corpus: Corpus, split: str) -> Documents |
     """The tokenised test or validation split, without what was trained on."""
     cache, whole = Cache.at(settings.data.cache_dir), corpus.untokenised[split]
     is_given = split == "validation" and bool(settings.data.validation_source)
-    name = "data.validation_source" if is_given else f"the {split} split"
+    name = "the text of data.validation_source" if is_given else f"the {split} split"
     cuts = settings.data.overlap == "skip"
     unseen = corpus.trained_digests.unseen(whole, name, cache, cuts, is_own=not is_given)
     if unseen is whole:
@@ -95,7 +95,7 @@ def other_data(settings: Settings, tokenizer: Tokenizer, trained: Trained) -> Do
         stored.of_records or not settings.data.eval_text_key,
         f"data.eval_text_key does nothing for the plain text of {source.location}. Unset it.",
     )
-    key, cuts = "data.eval_source", settings.data.overlap == "skip"
+    key, cuts = "the text of data.eval_source", settings.data.overlap == "skip"
     unseen = trained.unseen(trained.without_copies(stored, key, cache), key, cache, cuts)
     return _tokenised(unseen, tokenizer, cache)
 
@@ -118,7 +118,7 @@ def plan_validation(experiment: Experiment, corpus: Corpus) -> dict[str, Example
     if data is None:
         count = -(-wanted // objective.length)  # an answer may be a single token, so count prompts
         seq2seq_examples.require_room(
-            count, (objective.length // 2, *longer), "train.validation_targets"
+            count, (objective.length // 2, *longer), "the number in train.validation_targets"
         )
         ranges = [objective.task_lengths, *((n, n) for n in longer)]
         sets = [seq2seq_examples.of_task(objective, "validation", count, *ends) for ends in ranges]
@@ -128,37 +128,36 @@ def plan_validation(experiment: Experiment, corpus: Corpus) -> dict[str, Example
         sets = [seq2seq_examples.of_pairs(objective, pairs, np.arange(count) * len(pairs) // count)]
     else:
         trained = (objective.source_length or objective.length,)
-        sets = _on_text(experiment, data, trained, "train.length")
-        sets += _on_text(experiment, data, longer, "train.validation_lengths") if longer else []
+        sets = _on_text(experiment, data, trained, "the training length")
+        sets += _on_text(experiment, data, longer, "the validation lengths") if longer else []
     names = ["validation_loss", *(f"validation_loss/{length}" for length in longer)]
     return {n: with_start(one, objective.opening) for n, one in zip(names, sets, strict=True)}
 
 
 def _on_text(
-    experiment: Experiment, documents: Documents, lengths: tuple[int, ...], key: str
+    experiment: Experiment, documents: Documents, lengths: tuple[int, ...], remedy: str
 ) -> list[Examples]:
     """Validation examples for each length, which all score the same targets."""
     objective, wanted = experiment.objective, experiment.settings.train.validation_targets
     require(
         objective.name != "span_corruption" or lengths[0] >= objective.length,
-        f"span_corruption needs no {key} below train.length. Raise them.",
+        "span_corruption needs no train.validation_lengths below train.length. Raise them.",
     )
     per_window, series = {
         "causal_lm": (None, OnText.nonoverlapping),
-        "prefix_lm": (None, OnText.fixed),
+        "prefix_lm": (max(lengths[0] // 4, 1), OnText.fixed),
         "masked_lm": (max(int(objective.mask_rate * lengths[0]), 1), OnText.masked),
         "continuation": (objective.length, OnText.growing_source),
         "span_corruption": (None, OnText.corrupted),
     }[objective.name]
-    names = (key, "train.validation_targets")
-    text = OnText(objective, documents, "validation", lengths, wanted, per_window, names)
+    text = OnText(objective, documents, "validation", lengths, wanted, per_window, remedy)
     return list(map(series(text).at, lengths))
 
 
 def open_other_model(spec: str, dtype: str | None = None) -> OtherModel:
     """Opens a second model for an evaluator. Published weights are read on first use."""
     try:
-        loaded = open_model(spec, {"model.dtype": dtype} if dtype else {})
+        loaded = open_model(spec, {"model": {"dtype": dtype}} if dtype else {})
     except UsageError as error:
         raise UsageError(f"An evaluator's model, {spec}, cannot be opened. {error}") from None
     origin, objective, settings = (

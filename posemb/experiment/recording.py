@@ -15,10 +15,11 @@ from posemb.evaluation.runner import Measurement, Measurer
 from posemb.evaluation.scorers import AnyScorer, TransformerScorer
 from posemb.evaluation.totals import summary
 from posemb.models.parameters import Parameters
-from posemb.report.metrics import over_units
+from posemb.evaluation.evaluator import Need
+from posemb.evaluation.conditions import CACHE, LEAST_GAIN, PLAIN, UNIGRAM
 from posemb.runs import results as tables
 from posemb.runs.recorder import Recorder
-from posemb.runs.results import DOCUMENTS, PLAIN, POSITIONS, RESULTS, TOKEN_LOSSES, Row
+from posemb.runs.results import DOCUMENTS, POSITIONS, RESULTS, TOKEN_LOSSES, Row
 from posemb.runs.variants import Variant, mask_of, text_variant
 from posemb.system import console, hosts, mesh, storage
 
@@ -61,7 +62,7 @@ class Recording:
 
     def _places(self) -> list[Row]:
         """One row of results.csv for each protocol and length, with its numbers still blank."""
-        without = "none" * (self.settings.data.objective in ("causal_lm", "prefix_lm"))
+        without = "none" if self.settings.data.objective in ("causal_lm", "prefix_lm") else ""
         start = "every_window" if self.plan.setup.objective.start_token else without
         return [
             dict.fromkeys(RESULTS.columns)
@@ -88,33 +89,33 @@ class Recording:
         measurer = Measurer(scorer, self.plan, self.settings.eval.save_token_losses)
         recorder, rows = self.recorder, []
         for place in self._places():
-            found = recorder.measured(RESULTS, place)
-            if not found or self._lacks_details(found[-1]):
-                found = [self._measure(measurer, place)]
-            rows.append(found[-1])
+            stored = recorder.measured(RESULTS, place)
+            is_whole = stored and not self._lacks_details(stored[-1])
+            rows.append(stored[-1] if is_whole else self._measure(measurer, place))
         if spans := self.plan.by_position:
             place = self.common | {"targets": spans.fingerprint}
             if not recorder.measured(POSITIONS, place):
-                found = [place | row for row in measurer.by_position()]
-                recorder.add(POSITIONS, found)
+                recorder.add(POSITIONS, [place | row for row in measurer.by_position()])
                 recorder.save_if_due()
-        if self.settings.eval.controls is not False:
-            for row in rows:
-                if row["status"] == "ok" and row["length"] > row["train_length"]:
-                    self._control(measurer, row)
+        for name in self.plan.protocols:
+            curve = [row for row in rows if row["protocol"] == name and row["status"] == "ok"]
+            curve = [row for row in curve if row["length"] >= row["train_length"]]
+            if name == "fixed_targets" and curve and curve[0]["length"] == curve[0]["train_length"]:
+                self._yardsticks(measurer, curve)
+            self._controls(measurer, curve)
         for length in measurer.lengths_to_diagnose():
             self._diagnose(measurer, length)
         return rows
 
     def _measure(self, measurer: Measurer, place: Row) -> Row:
-        found = measurer.measure(place["protocol"], place["length"])
-        row, where = place | found.summary | _headline(found.metrics), self._where(place)
-        if self.settings.eval.save_token_losses and found.scores:
-            storage.write_bytes(self._token_losses(place), _parquet(found.scores, where))
-        self._add_units(place, PLAIN, found)
-        self.recorder.add(tables.EVALUATOR_METRICS, [where | one for one in found.metrics])
+        measured = measurer.measure(place["protocol"], place["length"])
+        row, where = place | measured.summary | _headline(measured.metrics), self._where(place)
+        if self.settings.eval.save_token_losses and measured.scores:
+            storage.write_bytes(self._token_losses(place), _parquet(measured.scores, where))
+        self._add_units(place, PLAIN, measured)
+        self.recorder.add(tables.EVALUATOR_METRICS, [where | one for one in measured.metrics])
         where |= {"train_length": place["train_length"]}
-        self.recorder.add(tables.DISTANCES, [where | one for one in found.distances])
+        self.recorder.add(tables.DISTANCES, [where | one for one in measured.distances])
         self.recorder.add(RESULTS, [row])
         self.recorder.save_if_due()
         return row
@@ -122,8 +123,8 @@ class Recording:
     def _where(self, place: Row) -> Row:
         return self.common | {name: place[name] for name in ("protocol", "targets", "length")}
 
-    def _add_units(self, place: Row, condition: str, found: Measurement) -> None:
-        units = found.units or [DOCUMENTS.blank() | {"status": found.summary["status"]}]
+    def _add_units(self, place: Row, condition: str, measured: Measurement) -> None:
+        units = measured.units or [DOCUMENTS.blank() | {"status": measured.summary["status"]}]
         where = self._where(place) | {"condition": condition}
         self.recorder.add(DOCUMENTS, [unit | where for unit in units])
 
@@ -146,13 +147,35 @@ class Recording:
         wanted = self.settings.eval.save_token_losses
         return wanted and not hosts.on_host_zero(self._token_losses(row).exists)
 
-    def _control(self, measurer: Measurer, row: Row) -> None:
-        name, length = row["protocol"], row["length"]
-        for condition, control in self.plan.protocols[name].evaluator.controls(length).items():
+    def _yardsticks(self, measurer: Measurer, curve: list[Row]) -> None:
+        """`curve` has the scored rows from the training length on."""
+        wanted = [(curve[0], UNIGRAM)]
+        if self.settings.data.objective == "causal_lm" and curve[1:]:
+            wanted += [(row, CACHE) for row in curve]
+        for row, condition in wanted:
             if not self.recorder.measured(DOCUMENTS, row | {"condition": condition}):
-                found = measurer.control(name, f"{condition} at {length}", control)
-                self._add_units(row, condition, found)
-                self.recorder.save_if_due()
+                self._add_units(
+                    row, condition, measurer.yardstick(row["protocol"], condition, row["length"])
+                )
+
+    def _controls(self, measurer: Measurer, curve: list[Row]) -> None:
+        requested = self.settings.eval.controls
+        for number, row in enumerate(curve):
+            name, length = row["protocol"], row["length"]
+            if length == row["train_length"] or requested is False:
+                continue
+            is_best = all(row["loss"] < shorter["loss"] - LEAST_GAIN for shorter in curve[:number])
+            for condition, control in self.plan.protocols[name].evaluator.controls(length).items():
+                is_needed = control.needed == Need.ALWAYS or (
+                    control.needed == Need.TO_CONFIRM and is_best
+                )
+                if (requested or is_needed) and not self.recorder.measured(
+                    DOCUMENTS, row | {"condition": condition}
+                ):
+                    self._add_units(
+                        row, condition, measurer.control(name, f"{condition} at {length}", control)
+                    )
+                    self.recorder.save_if_due()
 
     def _diagnose(self, measurer: Measurer, length: int) -> None:
         assert self.plan.diagnosed is not None
@@ -161,14 +184,14 @@ class Recording:
         both = (tables.ATTENTION, tables.RECEPTIVE_FIELD)
         if all(self.recorder.measured(table, place) for table in both):
             return
-        found = measurer.diagnose(length)
-        if isinstance(found, str):
-            console.note(f"There are no diagnostics at length {length}: {found}.")
+        measured = measurer.diagnose(length)
+        if isinstance(measured, str):
+            console.note(f"There are no diagnostics at length {length}: {measured}.")
         for number, table in enumerate(both):
-            if isinstance(found, str):
-                rows = [table.blank() | place | {"status": found}]
+            if isinstance(measured, str):
+                rows = [table.blank() | place | {"status": measured}]
             else:
-                rows = [row | place | {"status": "ok"} for row in found[number]]
+                rows = [row | place | {"status": "ok"} for row in measured[number]]
             self.recorder.add(table, rows)
         self.recorder.save_if_due()
 
@@ -176,9 +199,10 @@ class Recording:
 def _headline(units: list[Row]) -> Row:
     """An evaluator's first metric, such as RULER's score, also goes into results.csv."""
     first = [unit for unit in units if unit["metric"] == units[0]["metric"]]
-    if isinstance(value := over_units(first), str):
+    if not first or first[0]["status"] != "ok":
         return {}
-    return {"metric": first[0]["metric"], "metric_value": value}
+    total, count = (sum(unit[column] for unit in first) for column in ("total", "count"))
+    return {"metric": first[0]["metric"], "metric_value": total / count}
 
 
 def _parquet(scores: Scores, where: Row) -> bytes:

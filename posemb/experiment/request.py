@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from posemb.config import references
+from posemb.config.declaring import Flat
 from posemb.config.resolve import Experiment, resolve
 from posemb.config.schema import Settings
 from posemb.data.corpus import Corpus
@@ -19,6 +20,7 @@ class Request:
     experiment: Experiment
     folder: RunFolder | None = None
     parent: Parent | None = None
+    given: Flat = dataclasses.field(default_factory=dict)  # the keys that the user set
 
     @classmethod
     def of(
@@ -30,12 +32,15 @@ class Request:
         base, changes = references.layers(config, overrides, parent={})
         if folder:
             base |= client.destination(base | changes)
-        parent = None
-        if Settings.of(base | changes).train.init_from:
-            parent, base = fine_tuning(base | changes, config, overrides, folder)
+        parent, given = None, base | changes
+        if Settings.of(given).train.init_from:
+            parent, base = fine_tuning(given, config, overrides, folder)
             changes = {}
         return cls(
-            folder.resolve(base, changes) if folder else resolve(base, changes), folder, parent
+            folder.resolve(base, changes) if folder else resolve(base, changes),
+            folder,
+            parent,
+            given,
         )
 
     def corpus(self) -> Corpus:

@@ -14,6 +14,7 @@ import numpy as np
 
 from posemb.attention import backends
 from posemb.config.resolve import Experiment
+from posemb.config.schema import Settings
 from posemb.data.batches import TrainingBatches
 from posemb.data.cache import fingerprint
 from posemb.data.corpus import Corpus
@@ -94,6 +95,7 @@ class Job:
             folder.check_parent(None)
         corpus = request.after_parent(corpus)
         _require_hosts_alike(experiment, corpus)
+        self.given = request.given
         self.parent, self.variants = request.parent, variants_of(experiment, settings.model)
         for variant in self.variants:
             require_scaling_kept(settings, variant.experiment)
@@ -114,6 +116,12 @@ class Job:
     @functools.cached_property
     def stepper(self) -> parallel.OnMesh:
         return parallel.stepper(self.model, self.experiment)
+
+    @property
+    def flops_per_step(self) -> float:
+        """The backward pass counts as two forward passes, and remat as nothing."""
+        widths, rows = self.experiment.objective.widths, self.experiment.settings.train.batch_size
+        return 3.0 * self.model.flops(*widths) * rows
 
     def check_devices(self) -> None:
         """Runs the checks that depend on the devices and need no compilation."""
@@ -212,7 +220,17 @@ class Job:
                     trust.remember(plugin.code.digest)
         text = self.plan.setup.data
         scored = None if text is None else text.fingerprint
-        self.folder.begin(self.experiment, self.corpus, parameters, launch, parent, scored)
+        self.folder.begin(
+            self.experiment,
+            self.corpus,
+            launch,
+            scored,
+            parameters=parameters,
+            parent=parent,
+            flops_per_step=self.flops_per_step,
+            given=sorted(self.given),
+            preset=Settings.of(self.given).model.preset,
+        )
 
     def try_metrics(self, inherited: Parameters | None) -> None:
         """Runs users' metrics on the initial weights, so that a mistake shows before training."""

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from etils.epath import Path
 
 from posemb.errors import UsageError, require
+from posemb.evaluation.conditions import PLAIN
 from posemb.intervals import Lineage
 from posemb.report.convergence import unlearned
 from posemb.report.curves import grouped
@@ -28,7 +29,6 @@ from posemb.runs.results import (
     DOCUMENTS,
     EVALUATOR_METRICS,
     FIGURES,
-    PLAIN,
     POSITIONS,
     RESULTS,
     TABLES,

@@ -8,7 +8,8 @@ import numpy as np
 from posemb.intervals import Sample
 from posemb.report.curves import Curve, grouped
 from posemb.report.metrics import ACCURACY, EXACT_MATCH
-from posemb.runs.results import DOCUMENTS, PLAIN, Row
+from posemb.evaluation.conditions import PLAIN
+from posemb.runs.results import DOCUMENTS, Row
 
 # For each figure: the columns of its totals and of its weights, and what divides the totals.
 COLUMNS = {

@@ -14,7 +14,7 @@ from posemb.report.comparison import Comparison, Entry
 from posemb.report.curves import Panel
 from posemb.report.metrics import BITS, Metric
 from posemb.report.verdicts import LEAST_GAIN, Reach
-from posemb.runs.results import WINDOWED
+from posemb.evaluation.conditions import WINDOWED
 
 UNKNOWN = "unknown"
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from posemb.intervals import NO_INTERVAL, Estimate, Sample, difference, estimate
 from posemb.report.curves import Curve
 from posemb.report.samples import Samples
-from posemb.runs.results import PLAIN, SWAPPED, WINDOWED
+from posemb.evaluation.conditions import PLAIN, SWAPPED, WINDOWED
 
 TOLERANCE = 0.01  # of the loss at the training length
 LEAST_GAIN = 0.001  # nats per target, so that rounding cannot pass for a gain

@@ -57,7 +57,17 @@ def config(flat: Mapping[str, Any], where: object) -> dict[str, Any]:
 
 def provenance(record: dict[str, Any], where: object) -> dict[str, Any]:
     if _version(record, where) == 1 and (parent := record["parent"]) and "config" in parent:
-        return record | {"parent": parent | {"config": _from_format_1(parent["config"])}}
+        config = _from_format_1(parent["config"])
+        # A parent's tokens were not recorded. Where a step's are known, they follow from its config.
+        tokens = config["train.steps"] * config["train.batch_size"] * config["train.length"]
+        is_known = (
+            config["data.objective"] in ("causal_lm", "masked_lm")
+            and " at step " not in parent["label"]
+        )
+        return record | {
+            "parent": parent
+            | {"config": config, "tokens": tokens if is_known else 0, "flops": None}
+        }
     return record
 
 
@@ -125,7 +135,24 @@ def _from_format_1(flat: dict[str, Any]) -> dict[str, Any]:
     methods = [v for k, v in flat.items() if k.endswith(("embedding_type", ".inner", ".other"))]
     if "streaming" in methods and flat.get("model.sinks") is None:
         flat["model.sinks"] = 0
-    return flat
+    return flat | _earlier_targets(flat)
+
+
+def _earlier_targets(flat: dict[str, Any]) -> dict[str, Any]:
+    """A window of `fixed_targets` scored as many targets at every length."""
+    protocols, lengths = flat.get("eval.protocols") or (), flat.get("eval.lengths")
+    is_used = any(name == "fixed_targets" or ":" in name for name in protocols)
+    shares = {"causal_lm": None, "prefix_lm": None, "masked_lm": flat.get("data.mask_rate")}
+    if (
+        not (is_used and lengths)
+        or flat.get("eval.targets_per_window")
+        or flat["data.objective"] not in shares
+    ):
+        return {}
+    rate = shares[flat["data.objective"]]
+    return {
+        "eval.targets_per_window": max(round(rate * lengths[0] / 2) if rate else lengths[0] // 4, 1)
+    }
 
 
 def _version(record: Mapping[str, Any], where: object) -> int:

@@ -245,19 +245,22 @@ class RunFolder:
         self,
         experiment: Experiment,
         corpus: Corpus,
-        parameters: int,
-        launch: dict[str, Any] | None,
-        parent: Origin | None = None,
+        launch: dict[str, Any] | None = None,
         eval_fingerprint: str | None = None,
+        **facts: Any,
     ) -> None:
-        """Record the run, or this launch of it. config.json comes last and marks it as whole."""
+        """Record the run, or this launch of it. config.json comes last and marks it as whole.
+
+        `facts` are fields of a new run's `Provenance`.
+        """
         if self.holds_run:
             provenance = self.provenance()
         else:
-            label, recipe = label_of(experiment, corpus, parent), recipe_keys(experiment.settings)
-            provenance = Provenance(
-                label, compat.recorded(recipe), _wandb_id(), parameters, parent=parent
+            label, recipe = (
+                label_of(experiment, corpus, facts.get("parent")),
+                recipe_keys(experiment.settings),
             )
+            provenance = Provenance(label, compat.recorded(recipe), _wandb_id(), **facts)
             provenance.corpus_fingerprint = corpus.fingerprint
         codes = {role: one.code for role, one in experiment.plugins.items() if one.code}
         provenance.method_sha256 |= {role: code.digest for role, code in codes.items()}

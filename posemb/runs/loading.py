@@ -13,6 +13,7 @@ from posemb.config.resolve import Experiment
 from posemb.config.rules import completed
 from posemb.config.schema import KEYS, Settings
 from posemb.data.tokenizers.base import Tokenizer
+from posemb.evaluation.evaluator import EVALUATORS
 from posemb.models.parameters import Parameters, parameters, rebuilder
 from posemb.models.transformer import Transformer
 from posemb.plugins import name_of
@@ -107,12 +108,16 @@ def open_for_evaluation(origin: WeightSource, changes: Flat) -> LoadedModel:
 
 
 def _without_unlisted_options(saved: Settings, protocols: tuple[str, ...] | None) -> Settings:
-    """Leaves out the options of the evaluators that are not asked for now."""
+    """Leaves out the options and keys of the evaluators that are not asked for now."""
     listed = [name_of(spec) for spec in protocols or saved.eval.protocols or ()]
     options = {
         k: v for k, v in saved.eval.protocol_options.items() if k.partition(".")[0] in listed
     }
-    return saved.replace(eval={"protocol_options": options})
+    changes: Flat = {"protocol_options": options}
+    if set(listed) <= set(EVALUATORS.names):
+        read = {key for name in listed for key in EVALUATORS.built_in(name).reads_keys}
+        changes |= dict.fromkeys(set(EVALUATOR_KEYS) - read) if protocols else {}
+    return saved.replace(eval=changes)
 
 
 def open_model(

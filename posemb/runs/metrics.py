@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from etils import epath
@@ -74,3 +75,7 @@ def _record(line: bytes) -> dict[str, Any] | None:
 
 def _line(record: dict[str, Any]) -> str:
     return json.dumps(record, allow_nan=False) + "\n"
+
+
+def tokens_per_step(records: Sequence[Mapping[str, Any]]) -> int:
+    return next((line["tokens"] // line["step"] for line in records if "tokens" in line), 0)

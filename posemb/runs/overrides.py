@@ -35,7 +35,7 @@ EVALUATION = Use(
     "{key} was fixed when this model was trained. Unset it, or train a new run.",
     changes=(Change.VARIANT, Change.MOVED, Change.ANY_TIME),
 )
-OF_PUBLISHED = EVALUATION.and_also("data.")  # its training data is unknown
+OF_PUBLISHED = EVALUATION.and_also("name", "data.")  # its training data is unknown
 FINE_TUNING = Use(
     "{key} is {trained!r} in train.init_from, and its weights need that. Unset it.",
     changes=(Change.FINE_TUNING, Change.VARIANT, Change.RESUMING, Change.ANY_TIME),

@@ -31,6 +31,8 @@ class Origin:
     label: str
     revision: str  # it changes with the weights
     config: dict[str, Any] | None = None  # by dotted key, as a fine-tuned run records its parent's
+    tokens: int = 0  # that it and its ancestors were trained on, as far as they are known
+    flops: float | None = 0.0  # the same, or None if a run did not record them
 
 
 @dataclasses.dataclass
@@ -39,6 +41,9 @@ class Provenance:
     recipe: dict[str, Any]  # the keys that decide the weights
     wandb_id: str
     parameters: int | None = None
+    flops_per_step: float | None = None
+    given: list[str] | None = None  # the keys that its user set, if they were recorded
+    preset: str | None = None
     corpus_fingerprint: str = "unknown"
     eval_fingerprint: str | None = None  # of the text that training was last launched to score
     parent: Origin | None = None
@@ -70,6 +75,13 @@ class Provenance:
     @property
     def steps(self) -> int:
         return self.recipe["train.steps"]
+
+    def budget(self, step: int, tokens_per_step: int) -> tuple[int, float | None]:
+        """The tokens and FLOPs that went into its weights by this step, with its ancestors'."""
+        before = self.parent or Origin("", "", "")
+        is_known = self.flops_per_step is not None and before.flops is not None
+        flops = (before.flops or 0) + step * (self.flops_per_step or 0) if is_known else None
+        return before.tokens + step * tokens_per_step, flops
 
     @property
     def ancestry(self) -> tuple[int | str, ...]:

@@ -28,8 +28,6 @@ ATTENTION_FIGURES = dict.fromkeys(("mass", "entropy", "score", "bias"), float)
 # These are blank where they do not apply, or where the status says why there is no number.
 FIGURES = {"loss", "perplexity", "bits_per_byte", "unknown_rate", "stride", "metric_value"}
 FIGURES |= {*ANSWERS, *GAINS, *ATTENTION_FIGURES, "share", "reach"}
-# The conditions of documents.csv: as asked for, then the two controls.
-PLAIN, WINDOWED, SWAPPED = "plain", "windowed", "swapped"
 TOKEN_LOSSES = "token_losses"  # a folder of Parquet files
 
 

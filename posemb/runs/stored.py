@@ -24,6 +24,7 @@ from posemb.runs.checkpoints import Checkpoints, checksums, read
 from posemb.runs.corpus import read_trained, stored_tokenizer
 from posemb.runs.folder import RunFolder
 from posemb.runs.provenance import Origin
+from posemb.runs.metrics import Metrics, tokens_per_step
 from posemb.runs.published import Published
 from posemb.runs.weights import WeightSource
 from posemb.system import mesh
@@ -80,7 +81,12 @@ class Stored(WeightSource):
         """Call `weights` first, since it decides which step is used."""
         unfinished = "" if self.step == self.saved.train.steps else f" at step {self.step}"
         revision = f"step {self.step}, checksum {self._checksum:08x}"
-        return Origin(str(self.folder.path), self.provenance.label + unfinished, revision)
+        budget = self.provenance.budget(
+            self.step or 0, tokens_per_step(Metrics(self.folder.path).read())
+        )
+        return Origin(
+            str(self.folder.path), self.provenance.label + unfinished, revision, None, *budget
+        )
 
     def at(self, step: int | str) -> list[WeightSource]:
         step = fit("--step", step, int | Literal["all"])

@@ -64,7 +64,7 @@ class Tracker:
         self.folder, self.options, self.variant = folder, settings.wandb, variant
         self._arguments: dict[str, Any] = {
             "config": nest(settings.flat) | {"label": provenance.label, "variant": variant},
-            "name": f"{folder.name} {variant}".strip(),
+            "name": f"{settings.name or folder.name} {variant}".strip(),
             "job_type": "train" if training else "eval",
             "id": provenance.wandb_id if training else os.urandom(8).hex(),
             "resume": "allow" if training else None,

@@ -73,7 +73,7 @@ def evaluated(workdir, text, shift, overrides):
     values["decoder"]["norm"]["scale"][:] = LETTERS**-0.5
     values["head"]["kernel"][:LETTERS, letters] = 20  # letters only
     values["head"]["kernel"][LETTERS:, letters] = 1.5 * np.roll(eye, shift, 1)
-    job.folder.begin(job.experiment, job.corpus, count(values), {"step": 0})
+    job.folder.begin(job.experiment, job.corpus, {"step": 0}, parameters=count(values))
     with Session(job.folder) as session:
         session.start(job.experiment.settings)
         session.measure(job.variants, job.plan, lambda experiment: scorer_of(experiment, values))

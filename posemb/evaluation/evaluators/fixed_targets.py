@@ -6,8 +6,16 @@ from collections.abc import Mapping
 import numpy as np
 from jaxtyping import Bool
 
+from posemb.evaluation.conditions import SWAPPED, WINDOWED
 from posemb.evaluation.controls import Swapped, far_repeats
-from posemb.evaluation.evaluator import Control, Evaluator, Metrics, Model, Scores
+from posemb.evaluation.evaluator import (
+    Control,
+    Evaluator,
+    Metrics,
+    Model,
+    Need,
+    Scores,
+)
 from posemb.evaluation.examples import Examples, Series
 from posemb.evaluation.windows import Windows
 
@@ -27,15 +35,17 @@ class FixedTargets(Evaluator):
     def metrics(self, model: Model, examples: Examples, scores: Scores) -> Metrics:
         if self.setup.objective.name != "causal_lm":
             return {}
-        return {"repeats": ((scores.loss * self._repeats).sum(1), self._repeats.sum(1))}
+        repeats = np.zeros_like(scores.mask)
+        repeats[scores.mask] = self._repeats.ravel()  # every length has the targets in one order
+        return {"repeats": ((scores.loss * repeats).sum(1), repeats.sum(1))}
 
     def controls(self, length: int) -> Mapping[str, Control]:
         if self.setup.objective.name != "causal_lm":
             return {}
         windows, trained = self._windows(length), self.setup.objective.length
         return {
-            "windowed": Control(windows, trained),
-            "swapped": Control(Swapped(windows, trained)),
+            WINDOWED: Control(windows, trained, needed=Need.ON_REQUEST),
+            SWAPPED: Control(Swapped(windows, trained), needed=Need.TO_CONFIRM),
         }
 
     def _windows(self, length: int) -> Windows:

@@ -88,7 +88,7 @@ class ForgettingCurve(Evaluator):
             "forgetting_curve needs two spans, as each is another's unrelated text. Raise "
             "eval.examples, lower eval.lengths, or add documents.",
         )
-        say_if_short("forgetting_curve", len(starts), wanted, "eval.examples")
+        say_if_short("forgetting_curve", len(starts), wanted, "examples")
         return Windows(text.documents, starts, np.full_like(starts, size), size, size)
 
     def _after(self, firsts: Offsets, length: int) -> LazyExamples:

@@ -27,7 +27,7 @@ from posemb.evaluation.examples import Examples, LazyExamples, Series
 from posemb.evaluation.windows import Text, Windows, say_if_short
 from posemb.system import console, hosts
 
-PASSAGES, LOSSES, OPTION = 50, "losses.npy", "eval.protocol_options.longppl."
+PASSAGES, LOSSES = 50, "losses.npy"
 Spans = Int[np.ndarray, "tokens 2"]  # each token's first character, and the one after its last
 
 
@@ -77,7 +77,7 @@ class LongPPL(Evaluator):
             most - 1 <= usable,
             f"The evaluator {self.evaluator} would read {most - 1:,} of its own tokens, which is "
             f"past its length of {usable:,}. Choose one that was trained longer, or lower "
-            f"eval.lengths. If it is known to use that much context, set {OPTION}evaluator_length.",
+            f"eval.lengths. If it is known to use that much context, set the option evaluator_length.",
         )
         starts = self._starts
         texts = self._text.fingerprint(starts, np.full_like(starts, self._text.longest))
@@ -118,7 +118,7 @@ class LongPPL(Evaluator):
         else:
             said = (
                 "has no key tokens. Choose an evaluator that gains from distant text, raise "
-                f"eval.examples, or lower {OPTION}short_context."
+                f"eval.examples, or lower the option short_context."
             )
         console.note_once(f"longppl at {length:,} {said}")
         # Only the tokens from the first key one on need logits.
@@ -221,7 +221,7 @@ def openings(text: Text, wanted: int, skip: int) -> Offsets:
         count = min(wanted - len(starts), len(offered))
         spread = (2 * np.arange(count) + 1) * len(offered) // (2 * count or 1)
         starts = np.append(starts, offered[spread])
-    say_if_short("longppl", len(starts), wanted, "eval.examples")
+    say_if_short("longppl", len(starts), wanted, "passages")
     return starts[np.lexsort((starts, text.documents.holding(starts)))]
 
 
