@@ -89,10 +89,10 @@ def _leaves(config: Any, prefix: str) -> Flat:
             continue
         inside = value.get() if isinstance(value, FieldReference) else value
         is_section = isinstance(inside, Mapping | ConfigDict)
-        found = _leaves(inside, f"{key}.") if is_section else {key: value}
-        twice = found.keys() & flat.keys()
+        leaves = _leaves(inside, f"{key}.") if is_section else {key: value}
+        twice = leaves.keys() & flat.keys()
         require(not twice, f"The config sets {min(twice, default='')} twice. Keep one.")
-        flat |= found
+        flat |= leaves
         require(len(flat) <= MOST_KEYS, f"The config has more than {MOST_KEYS} keys.")
     return flat
 

@@ -65,18 +65,18 @@ def _parameters(plugin: Plugin) -> dict[str, inspect.Parameter]:
     return {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
 
 
-def _checked(given: Flat, section: str, plugin: Plugin, supplied: Collection[str] = ()) -> Flat:
-    """Checks the options that `section` holds. Defaults are dropped, to keep the label."""
+def _checked(given: Flat, prefix: str, plugin: Plugin, supplied: Collection[str] = ()) -> Flat:
+    """Checks the options under this prefix. Defaults are dropped, to keep the label."""
     known = {name: p for name, p in _parameters(plugin).items() if name not in supplied}
     for name, parameter in known.items():
         needed = parameter.default is parameter.empty
-        require(name in given or not needed, f"{plugin.where} needs {section}.{name}. Set it.")
+        require(name in given or not needed, f"{plugin.where} needs {prefix}{name}. Set it.")
     options = {}
     for name, value in given.items():
         hint = "A config key of its own gives that." if name in supplied else suggest(name, known)
         require(name in known, f"{plugin.where} takes no option {name!r}. {hint}")
         if value is not None or known[name].default is not None:
-            value = fit(f"{section}.{name}", value, known[name].annotation)
+            value = fit(prefix + name, value, known[name].annotation)
         if value != known[name].default:
             options[name] = value
     return options
@@ -93,7 +93,7 @@ def _of_optimizer(train: Train, plugin: Plugin) -> Flat:
             name in takes or getattr(train, name) == getattr(DEFAULTS.train, name),
             f"{plugin.where} has no argument {name}, so train.{name} would do nothing. Unset it.",
         )
-    return _checked(train.optimizer_options, "train.optimizer_options", plugin, SUPPLIED)
+    return _checked(train.optimizer_options, "train.optimizer_options.", plugin, SUPPLIED)
 
 
 def optimizer_arguments(plugin: Plugin, train: Train, **supplied: object) -> Flat:
@@ -104,7 +104,7 @@ def optimizer_arguments(plugin: Plugin, train: Train, **supplied: object) -> Fla
 
 def _with_task(settings: Settings, plugin: Plugin) -> tuple[Settings, Sampler]:
     data, takes = settings.data, _parameters(plugin)
-    options = _checked(data.task_options, "data.task_options", plugin, ["symbols"])
+    options = _checked(data.task_options, "data.task_options.", plugin, ["symbols"])
     symbols = {}
     if "symbols" in takes:
         count = symbols["symbols"] = data.symbols or takes["symbols"].default
@@ -117,7 +117,7 @@ def _with_task(settings: Settings, plugin: Plugin) -> tuple[Settings, Sampler]:
     _check_task(settings, plugin, sampler)
     # Evaluation keeps only the options that differ from training's.
     scored = _checked(
-        options | settings.eval.task_options, "eval.task_options", plugin, ["symbols"]
+        options | settings.eval.task_options, "eval.task_options.", plugin, ["symbols"]
     )
     changed = {
         name: scored.get(name, option.default)
@@ -163,7 +163,7 @@ def _of_evaluators(settings: Settings, listed: dict[str, Plugin]) -> Flat:
             + suggest(name, listed),
         )
     for name, plugin in listed.items():
-        own = _checked(under(given, f"{name}."), f"eval.protocol_options.{name}", plugin)
+        own = _checked(under(given, f"{name}."), f"eval.protocol_options.{name}.", plugin)
         options |= {f"{name}.{option}": value for option, value in own.items()}
     return options
 

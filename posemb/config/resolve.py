@@ -190,6 +190,7 @@ def resolve(
     given, changes = presets.expanded(*references.layers(config, overrides))
     before, settings = Settings.of(given).model, Settings.of(given | changes)
     _refuse_idle_methods(before, settings.model)
+    may_add_qk_norm = "qk_norm" not in settings.model.model_fields_set
     settings, plugins, task = load_plugins(completed(settings), find)
     changed = Settings.of(changes).model
     methods, chosen = {}, {}
@@ -209,7 +210,6 @@ def resolve(
             console.note_once(f"{method.name} wraps {inner}. To keep RoPE, set its inner=rope.")
         methods[stack], chosen[stack] = method, Choice(method.spec, options)
     experiment = Experiment(settings, methods | plugins, task)
-    may_add_qk_norm = "model.qk_norm" not in given | changes
     for stack in chosen:
         experiment = _with_implied(_with_choices(experiment, chosen), stack, may_add_qk_norm)
         chosen = experiment.settings.model.choices

@@ -62,8 +62,8 @@ def load_corpus(
     content, trained = stored.content, Trained.of(stored, held_out, cache)
     given: dict[str, Any] = {}
     if validation:
-        key = "data.validation_source"
-        given["validation"] = trained.without_copies(read_source(validation, cache), key, cache)
+        name = "the text of data.validation_source"
+        given["validation"] = trained.without_copies(read_source(validation, cache), name, cache)
     if isinstance(content, Pairs):
         plain = split_pairs(content, held_out) | given
         tokenizer = _trained(tokenizer, [plain["train"].sources, plain["train"].targets], cache)

@@ -25,8 +25,8 @@ class File:
     def at(cls, path: str) -> "File":
         try:
             if not is_remote(path):
-                found = os.stat(path)
-                return cls(path, found.st_size, f"{found.st_mtime_ns} {found.st_ctime_ns}")
+                local = os.stat(path)
+                return cls(path, local.st_size, f"{local.st_mtime_ns} {local.st_ctime_ns}")
             stat = epath.Path(path).stat()
             if stat.mtime:
                 return cls(path, stat.length, str(stat.mtime))

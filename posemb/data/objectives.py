@@ -78,13 +78,13 @@ class Objective:
     @functools.cached_property
     def sentinels(self) -> Sequence[int]:
         count = self.spans.count if self.name == "span_corruption" else 0
-        found = self.own.sentinels or range(self._spare + 3, self._spare + 3 + count)
+        ids = self.own.sentinels or range(self._spare + 3, self._spare + 3 + count)
         require(
-            count <= len(found),
+            count <= len(ids),
             f"Span corruption needs {count} sentinels at this length, and the tokenizer has "
-            f"{len(found)}. Lower train.length or data.mask_rate, or raise data.mean_span.",
+            f"{len(ids)}. Lower train.length or data.mask_rate, or raise data.mean_span.",
         )
-        return found[:count]
+        return ids[:count]
 
     @property
     def vocabulary(self) -> int:

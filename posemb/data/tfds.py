@@ -56,10 +56,10 @@ class Dataset:
 
     def files(self) -> list[File]:
         """Returns the shards, with each size scaled to the part of it that the split takes."""
-        found = [File.at(str(shard.filename)) for shard in self._shards]
+        whole = [File.at(str(shard.filename)) for shard in self._shards]
         return [
             dataclasses.replace(file, size=file.size * shard.take // shard.examples_in_shard)
-            for file, shard in zip(found, self._shards, strict=True)
+            for file, shard in zip(whole, self._shards, strict=True)
         ]
 
     def records(self, fields: Fields, on_read: OnRead) -> Iterator[Record]:
@@ -70,7 +70,7 @@ class Dataset:
             yield number, fields.pick(record, f"{self}, record {number},")
 
     def _examples(self, batch: int) -> Iterator[dict[str, Any]]:
-        formats = {found.value for found in self._builder.info.available_file_formats()}
+        formats = {kind.value for kind in self._builder.info.available_file_formats()}
         if "array_record" in formats:
             source = self._builder.as_data_source(self.split, file_format="array_record")
             for first in range(0, len(source), batch):

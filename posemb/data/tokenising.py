@@ -78,8 +78,8 @@ def _write(
         console.counting_bytes("Tokenising", text.total) as advance,
     ):
         for numbers, pieces in _batches(text, order, tokenizer):
-            found = tokenizer.encode_pieces(pieces)
-            for number, piece, ids in zip(numbers, pieces, found, strict=True):
+            encoded = tokenizer.encode_pieces(pieces)
+            for number, piece, ids in zip(numbers, pieces, encoded, strict=True):
                 if markers and spells_marker(piece.text):
                     _require_rows(tokenizer, ids)
                     (folder / HAS_SPECIALS).touch()

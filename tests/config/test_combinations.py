@@ -34,8 +34,8 @@ def test_a_wrapper_for_the_other_layers_wraps_what_they_had():
 
 
 def test_a_pattern_takes_the_configs_method_for_its_local_layers_and_follows_every():
-    found = options_of(LOCAL | {METHOD: "rope", OPTION + "base": 500})
-    assert (found["inner"], found["inner_options.base"], found["every"]) == ("rope", 500, 4)
+    wrapped = options_of(LOCAL | {METHOD: "rope", OPTION + "base": 500})
+    assert (wrapped["inner"], wrapped["inner_options.base"], wrapped["every"]) == ("rope", 500, 4)
     assert options_of(
         LOCAL | {METHOD: "rope", OPTION + "base": 5}, {METHOD: "alibi"}
     ) == options_of(LOCAL, {OPTION + "inner": "alibi"})

@@ -55,8 +55,8 @@ def test_defaults_that_follow_the_training_length_are_written_out():
 
 
 def test_changing_the_method_keeps_the_options_it_takes_and_says_the_rest(capsys):
-    found = options({OPTION + "base": 500, OPTION + "rotary_percentage": 0.5}, {METHOD: "xpos"})
-    assert found["base"] == 500
+    carried = options({OPTION + "base": 500, OPTION + "rotary_percentage": 0.5}, {METHOD: "xpos"})
+    assert carried["base"] == 500
     assert "xpos does not take: rotary_percentage" in capsys.readouterr().err
 
 

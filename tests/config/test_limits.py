@@ -196,8 +196,8 @@ def test_more_new_tokens_than_can_be_kept(capsys, monkeypatch, count, message):
 
 @pytest.mark.parametrize("preset", ["gpt2", "mixtral", "t5", "bert"])
 def test_the_count_from_the_settings_is_never_too_high(preset):
-    found = resolve({"model.preset": f"{preset}-tiny"})
-    assert 0.7 < found.least_parameters / count(parameters(found.abstract_model())) <= 1
+    experiment = resolve({"model.preset": f"{preset}-tiny"})
+    assert 0.7 < experiment.least_parameters / count(parameters(experiment.abstract_model())) <= 1
 
 
 @pytest.mark.slow

@@ -19,7 +19,7 @@ def chosen(config, overrides=None):
 
 
 def test_a_stack_with_no_type_follows_the_model():
-    found = chosen(
+    by_stack = chosen(
         SEQ2SEQ
         | {
             OPTION + "base": 500,
@@ -27,8 +27,8 @@ def test_a_stack_with_no_type_follows_the_model():
             "model.encoder.position_options.asymmetric": "true",
         }
     )
-    assert found["encoder"] == Choice("alibi", {"asymmetric": True})
-    assert (found["decoder"].spec, found["decoder"].options["base"]) == ("rope", 500)
+    assert by_stack["encoder"] == Choice("alibi", {"asymmetric": True})
+    assert (by_stack["decoder"].spec, by_stack["decoder"].options["base"]) == ("rope", 500)
     assert resolve({DECODER: "alibi"}).settings == resolve({METHOD: "alibi"}).settings
 
 
@@ -36,8 +36,8 @@ def test_each_table_has_its_stacks_length_and_a_stored_config_takes_overrides():
     first = resolve(SEQ2SEQ | {METHOD: "learned_absolute", "train.source_length": 100})
     stored = json.loads(json.dumps(nest(first.settings.flat)))
     assert resolve(stored).settings == first.settings
-    found = [choice.options for choice in chosen(stored, {OPTION + "overflow": "wrap"}).values()]
-    assert found == [{"max_position_embeddings": n, "overflow": "wrap"} for n in (100, 64)]
+    by_stack = [choice.options for choice in chosen(stored, {OPTION + "overflow": "wrap"}).values()]
+    assert by_stack == [{"max_position_embeddings": n, "overflow": "wrap"} for n in (100, 64)]
 
 
 @pytest.mark.parametrize(

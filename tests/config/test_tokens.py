@@ -162,13 +162,16 @@ def test_a_run_with_a_start_token_is_scored_alike_by_a_metric_by_hand_and_once_e
     )
     config = tiny | {"data.start_token": True, "model.preset": "llama2-tiny", "train.steps": 1}
     checked_job(config, tmp_path / "run", None).validation_loss()
-    asked = on_text | {"eval.protocols": f"{tmp_path}/again.py:First", "eval.position_windows": 0}
-    (row,) = posemb.evaluate(tmp_path / "run", asked)
+    overrides = on_text | {
+        "eval.protocols": f"{tmp_path}/again.py:First",
+        "eval.position_windows": 0,
+    }
+    (row,) = posemb.evaluate(tmp_path / "run", overrides)
     assert row["metric_value"] == 256
     model, tokenizer = posemb.load(tmp_path / "run")
     assert tokenizer.start_ids == (256,)
-    del asked["wandb.mode"]
-    (by_hand,) = posemb.evaluate_model(model, tokenizer, asked | {"train.length": 8})
+    del overrides["wandb.mode"]
+    (by_hand,) = posemb.evaluate_model(model, tokenizer, overrides | {"train.length": 8})
     assert main(["export", "--workdir", str(tmp_path / "run"), "--out", str(tmp_path / "out")]) == 0
-    (exported,) = posemb.evaluate(tmp_path / "results", asked, model=tmp_path / "out")
+    (exported,) = posemb.evaluate(tmp_path / "results", overrides, model=tmp_path / "out")
     assert [by_hand["loss"], exported["loss"]] == pytest.approx([row["loss"]] * 2, abs=1e-5)

@@ -44,8 +44,8 @@ def line(tmp_path):
         settings = settings_of(tmp_path / source, cache_dir=tmp_path / "cache", **data)
         trained = folders and run_corpus.read_trained(folders[-1])
         origin = Parent(settings, None, trained.lineage) if folders else None
-        asked = Request(SimpleNamespace(settings=settings, task=None), None, origin)
-        corpus = asked.after_parent(asked.corpus())
+        request = Request(SimpleNamespace(settings=settings, task=None), None, origin)
+        corpus = request.after_parent(request.corpus())
         scored = {name: held_out_data(settings, corpus, name) for name in ("validation", "test")}
         if settings.data.eval_source:
             scored["eval"] = other_data(settings, corpus.tokenizer, corpus.trained_digests)

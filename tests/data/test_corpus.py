@@ -41,7 +41,7 @@ def test_the_split_depends_on_content_alone(corpus, tmp_path):
 
 
 def test_the_fingerprint_follows_the_text_the_split_and_the_tokenizer(corpus, tmp_path):
-    found = [
+    corpora = [
         prepared(corpus),
         prepared(write_corpus(tmp_path / "other", seed=1)),
         prepared(corpus, test_documents=2),
@@ -51,7 +51,7 @@ def test_the_fingerprint_follows_the_text_the_split_and_the_tokenizer(corpus, tm
         prepared(corpus, tokenizer="bpe", vocabulary_size=260),
         prepared(corpus, tokenizer="bpe", vocabulary_size=261),
     ]
-    assert len({corpus.fingerprint for corpus in found}) == len(found)
+    assert len({corpus.fingerprint for corpus in corpora}) == len(corpora)
 
 
 def test_a_chosen_number_of_documents_is_held_out(tmp_path):
@@ -148,7 +148,7 @@ def test_a_large_entry_is_read_through_only_once_after_it_is_copied(tmp_path, mo
 
 
 def test_runs_that_start_together_build_an_entry_once(tmp_path):
-    built, found = [], []
+    built, contents = [], []
 
     def build(folder):
         built.append(folder)
@@ -156,13 +156,13 @@ def test_runs_that_start_together_build_an_entry_once(tmp_path):
         (folder / "a").write_text("whole")
 
     def use():
-        found.append((Cache(tmp_path).entry("x", build) / "a").read_text())
+        contents.append((Cache(tmp_path).entry("x", build) / "a").read_text())
 
     threads = [threading.Thread(target=use) for _ in range(4)]
     for action in (threading.Thread.start, threading.Thread.join):
         for thread in threads:
             action(thread)
-    assert (len(built), found) == (1, ["whole"] * 4)
+    assert (len(built), contents) == (1, ["whole"] * 4)
 
 
 def test_too_little_room_is_refused_first(corpus, tmp_path, monkeypatch):

@@ -127,5 +127,5 @@ def test_a_batch_of_pairs_is_its_examples_collated(tmp_path, architecture):
     objective = Objective("pairs", architecture, length=5, source_length=7)
     examples = map(objective.from_answer, pairs.sources, pairs.targets)
     expected = collate(list(examples), objective.widths)
-    for found, wanted in zip(pair_batch(pairs, objective), expected, strict=True):
-        np.testing.assert_array_equal(found, wanted, strict=True)
+    for batched, wanted in zip(pair_batch(pairs, objective), expected, strict=True):
+        np.testing.assert_array_equal(batched, wanted, strict=True)

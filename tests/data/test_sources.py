@@ -193,7 +193,7 @@ def test_an_object_store(tmp_path, monkeypatch):
             return super()._strip_protocol(str(path).removeprefix("s3://"))
 
         def glob(self, path):
-            return [found.lstrip("/") for found in super().glob(path)]
+            return [match.lstrip("/") for match in super().glob(path)]
 
     store = Store()
     monkeypatch.setattr(epath.gpath, "_is_tf_installed", lambda: False)
@@ -231,10 +231,10 @@ def test_gutenberg_boilerplate_goes_wherever_the_blocks_fall(size, words):
         (book(body) + other, body + other, 1),
         (other + book(body), other + book(body), 0),
     ]:
-        found, step = [], max(size, 50)
+        stripped, step = [], max(size, 50)
         blocks = (whole[i : i + step] for i in range(0, len(whole), step))
-        assert "".join(without_boilerplate(blocks, lambda: found.append(1))) == kept  # noqa: B023
-        assert len(found) == books
+        assert "".join(without_boilerplate(blocks, lambda: stripped.append(1))) == kept  # noqa: B023
+        assert len(stripped) == books
 
 
 def test_removing_it_is_said(tmp_path, capsys):

@@ -42,8 +42,8 @@ def test_sentencepiece_reads_each_stretch_between_them(prepared):
     path = TOKENIZERS / "sentencepiece_bpe" / "tokenizer.model"
     theirs = sentencepiece.SentencePieceProcessor(str(path))
     stories = theirs.encode(STORIES.split("</s>"), add_eos=True)
-    found = prepared(STORIES, "sentencepiece_bpe", True)
-    assert found[0].tolist() == [token for story in stories for token in story][:-1]
+    documents = prepared(STORIES, "sentencepiece_bpe", True)
+    assert documents[0].tolist() == [token for story in stories for token in story][:-1]
 
 
 def test_a_text_that_spells_none_has_one_fingerprint(prepared):

@@ -34,8 +34,8 @@ def test_a_record_stays_one_record(tmp_path_factory, name, separator, width, row
     path = save(
         tmp_path_factory.mktemp("tables") / name, written(table, separator, quoting=quoting)
     )
-    found = read_records(File.at(str(path)), Fields(), lambda count: None, lambda note: None)
-    assert [text for _, (text,) in found] == [text for text, _ in rows]
+    records = read_records(File.at(str(path)), Fields(), lambda count: None, lambda note: None)
+    assert [text for _, (text,) in records] == [text for text, _ in rows]
 
 
 def test_a_cell_of_several_lines_far_down_the_file(tmp_path):

@@ -132,11 +132,11 @@ def test_options_that_cannot_work_are_refused(name, change, message):
 
 def test_no_test_prompt_is_ever_a_training_prompt():
     random, task = np.random.default_rng(0), Sampler(TASKS.load("copy"), {"symbols": 4})
-    found = [
+    prompts = [
         {task.draw(random, split, 3, 3).prompt.tobytes() for _ in range(1000)}
         for split in ("train", "validation", "test")
     ]
-    assert sum(map(len, found)) == len(set.union(*found)) == 4**3
+    assert sum(map(len, prompts)) == len(set.union(*prompts)) == 4**3
 
 
 def test_a_length_with_no_test_prompt_is_refused():

@@ -85,13 +85,13 @@ def like_llama():
 def made(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tokenizers")
     source = save(folder / "prose.txt", PROSE)
-    found = {
+    by_kind = {
         "bytes": ByteTokenizer(),
         "characters": prepared(source, tokenizer="characters").tokenizer,
     }
-    found["whitespace"] = prepared(source, tokenizer="whitespace").tokenizer
+    by_kind["whitespace"] = prepared(source, tokenizer="whitespace").tokenizer
     for kind in training.SIZED:
-        found[kind] = prepared(source, tokenizer=kind, vocabulary_size=400).tokenizer
+        by_kind[kind] = prepared(source, tokenizer=kind, vocabulary_size=400).tokenizer
     exact = {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
     for name, content in {
         "t5/tokenizer.json": like_t5().encode("utf-16"),
@@ -101,8 +101,8 @@ def made(tmp_path_factory):
     }.items():
         save(folder / name, content)
         kind = name.partition("/")[0]
-        found[kind] = load_tokenizer(str(folder / kind))
-    return found
+        by_kind[kind] = load_tokenizer(str(folder / kind))
+    return by_kind
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -10,8 +10,8 @@ def test_a_benchmark_s_own_splits_are_kept_whole(tmp_path, files):
     train, valid = write_corpus(tmp_path / "train", files), write_corpus(tmp_path / "valid", 2, 1)
     corpus = prepared(train, validation_source=str(valid), test_documents=0)
     for name, folder in (("train", train), ("validation", valid)):
-        found = sorted(bytes(text.astype("u1")) for text in corpus.splits[name])
-        assert [x.strip() for x in found] == sorted(
+        texts = sorted(bytes(text.astype("u1")) for text in corpus.splits[name])
+        assert [x.strip() for x in texts] == sorted(
             p.read_bytes().strip() for p in folder.iterdir()
         )
     assert not len(corpus.splits["test"])

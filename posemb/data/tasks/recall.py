@@ -38,8 +38,8 @@ class Recall(Task):
         values = half + rng.choice(self.vocabulary - half, count, replace=False)
         weights = np.arange(1, length // 2 - count + 1) ** POWER
         gaps = rng.choice(len(weights), count, replace=False, p=weights / weights.sum())
-        asked = 2 * (count + gaps)
+        queries = 2 * (count + gaps)
         tokens = rng.integers(self.vocabulary if self.random_filler else 1, size=length)
-        tokens[: 2 * count : 2], tokens[1 : 2 * count : 2], tokens[asked] = keys, values, keys
-        scored = np.isin(np.arange(length), asked + 1)
-        return Problem(tokens, scored=scored, targets=values[np.argsort(asked)])
+        tokens[: 2 * count : 2], tokens[1 : 2 * count : 2], tokens[queries] = keys, values, keys
+        scored = np.isin(np.arange(length), queries + 1)
+        return Problem(tokens, scored=scored, targets=values[np.argsort(queries)])

@@ -141,8 +141,8 @@ class Tokenizer(abc.ABC):
         return pieces_of(blocks, None if self.cuts_anywhere else self._encode, name)
 
     def encode_pieces(self, pieces: Sequence[Piece]) -> list[list[int]]:
-        found = self._encode([piece.context + piece.text for piece in pieces])
-        pairs = zip(found, pieces, strict=True)
+        encoded = self._encode([piece.context + piece.text for piece in pieces])
+        pairs = zip(encoded, pieces, strict=True)
         return [self._checked(ids[piece.context_tokens :]) for ids, piece in pairs]
 
     def within(self, rows: int) -> Self:

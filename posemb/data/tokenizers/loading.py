@@ -56,10 +56,10 @@ def load_tokenizer(spec: str) -> Tokenizer:
     return _from_checkpoint(spec, path)
 
 
-def stored_files(tokenizer: Tokenizer, asked_for: str) -> dict[str, bytes]:
+def stored_files(tokenizer: Tokenizer, spec_name: str) -> dict[str, bytes]:
     """Returns the files that `read_stored` needs. The last one marks the folder as complete."""
     spec: dict[str, Any] = {
-        "type": asked_for,
+        "type": spec_name,
         "file": next(iter(tokenizer.files), None),
         "digest": tokenizer.digest,
         "specials": dataclasses.asdict(tokenizer.specials),
@@ -97,11 +97,11 @@ def read_stored(folder: epath.Path) -> Tokenizer:
 def _json(path: epath.Path) -> dict[str, Any]:
     text = read_text(path)
     try:
-        found = json.loads(text)
+        content = json.loads(text)
     except (ValueError, RecursionError):
-        found = None
-    require(isinstance(found, dict), f"{path} is not a JSON object. Restore it from a copy.")
-    return found
+        content = None
+    require(isinstance(content, dict), f"{path} is not a JSON object. Restore it from a copy.")
+    return content
 
 
 @contextlib.contextmanager

@@ -22,10 +22,10 @@ class Metadata:
     @property
     def named_tokens(self) -> list[str]:
         """The tokens that have a role, such as `pad_token`, or are listed as special."""
-        found = [value for key, value in self.config.items() if key.endswith("_token")]
+        tokens = [value for key, value in self.config.items() if key.endswith("_token")]
         for listed in (self.config.get(key) or () for key in LISTS):
-            found += listed.values() if isinstance(listed, dict) else listed
-        return [content for content in map(_content, found) if content]
+            tokens += listed.values() if isinstance(listed, dict) else listed
+        return [content for content in map(_content, tokens) if content]
 
     @property
     def added_ids(self) -> dict[str, int]:

@@ -36,8 +36,8 @@ def pieces_of(blocks: Iterable[str], encode: Encode | None, name: str) -> Iterat
             if encode is None:
                 yield Piece(text)
                 text = ""
-            elif found := _cut(text, searched, encode):
-                place, next_tokens = found
+            elif cut := _cut(text, searched, encode):
+                place, next_tokens = cut
                 yield Piece(text[:place], context, tokens)
                 context, tokens = text[place - CONTEXT : place], next_tokens
                 text, searched = text[place:], PIECE

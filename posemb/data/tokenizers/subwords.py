@@ -93,8 +93,8 @@ class JsonTokenizer(Tokenizer):
         return [encoding.ids for encoding in encodings]
 
     def encode_whole(self, texts: Sequence[str]) -> list[list[int]]:
-        found = self._encoder.encode_batch_fast(list(texts), add_special_tokens=False)
-        return [encoding.ids for encoding in found]
+        encodings = self._encoder.encode_batch_fast(list(texts), add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
 
     def _decode(self, ids: list[int]) -> str:
         return self._whole.decode(ids, skip_special_tokens=False)
