@@ -8,7 +8,7 @@ from typing import Any
 from ml_collections import ConfigDict, FieldReference
 
 from posemb.config.declaring import Flat, nest
-from posemb.config.schema import ALIASES, DEFAULTS, KEYS, SWEEP
+from posemb.config.schema import ALIASES, DEFAULTS, KEYS, SOURCES, SWEEP
 from posemb.config.values import fit
 
 # A copy, such as to_dict() makes, cannot tell a default from the same value assigned by the user.
@@ -61,6 +61,8 @@ class Section(_Dotted):
         if name == ASSIGNED:  # the lock does not apply to it
             self._fields[name] = tuple(sorted({*self._fields.get(name, ()), *value}))
             return
+        if isinstance(value, dict) and SOURCES.endswith(f".{name}"):
+            value = tuple(value.items())  # ml-collections would refuse the dots in paths
         is_new = name not in self._fields
         super().__setitem__(name, value)
         self.__dict__.get("_defaults", {}).pop(name, None)

@@ -16,7 +16,7 @@ from ml_collections import ConfigDict, FieldReference
 
 from posemb.config import config_dict
 from posemb.config.declaring import Flat
-from posemb.config.schema import ALIASES, SWEEP, Settings
+from posemb.config.schema import ALIASES, SOURCES, SWEEP, Settings
 from posemb.config.values import DEEPEST
 from posemb.errors import UsageError, require
 from posemb.system.paths import StrictPath
@@ -89,6 +89,8 @@ def _leaves(config: Any, prefix: str) -> Flat:
             continue
         inside = value.get() if isinstance(value, FieldReference) else value
         is_section = isinstance(inside, Mapping | ConfigDict)
+        if is_section and f".{key}".endswith(f".{SOURCES}"):  # its names are paths, not keys
+            is_section, value = False, tuple((str(n), weight) for n, weight in inside.items())
         leaves = _leaves(inside, f"{key}.") if is_section else {key: value}
         twice = leaves.keys() & flat.keys()
         require(not twice, f"The config sets {min(twice, default='')} twice. Keep one.")

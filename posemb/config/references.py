@@ -9,7 +9,7 @@ from ml_collections import FieldReference
 from posemb.config import config_dict, presets
 from posemb.config.declaring import Flat
 from posemb.config.load import checked, dereferenced, flatten
-from posemb.config.schema import KEYS, SWEEP
+from posemb.config.schema import KEYS, SOURCE, SOURCES, SWEEP
 from posemb.config.values import fit
 from posemb.errors import require
 
@@ -65,4 +65,8 @@ def layers(
     config: Any, overrides: Mapping[str, Any] | None, parent: Flat | None = None
 ) -> tuple[Flat, Flat]:
     """Returns the config and its overrides as two flat dicts, both checked."""
-    return checked(following(config, overrides, parent)), checked(overrides or {})
+    base, changes = checked(following(config, overrides, parent)), checked(overrides or {})
+    for key, replaced in ((SOURCE, SOURCES), (SOURCES, SOURCE)):
+        if changes.get(key):
+            base.pop(replaced, None)
+    return base, changes

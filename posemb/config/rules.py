@@ -7,9 +7,10 @@ from typing import Any
 from posemb.config.declaring import nest
 from posemb.config.schema import BUILTIN, BYTES, KEYS, TEXT, Data, Model, Settings
 from posemb.config.tokens import with_tokens
-from posemb.data import records, tasks, tfds
+from posemb.data import hub, records, tasks, tfds
 from posemb.data.files import absolute
 from posemb.data.objectives import ARCHITECTURES
+from posemb.data.sources import short_names
 from posemb.data.tokenizers.loading import HUB
 from posemb.data.tokenizers.training import SIZED, TRAINED
 from posemb.errors import UsageError, require, suggest
@@ -33,6 +34,7 @@ def completed(settings: Settings) -> Settings:
         _with_objective,
         with_tokens,
         _with_data,
+        _with_only_source,
         _with_evaluation,
     ):
         settings = step(settings)
@@ -189,7 +191,15 @@ def _with_objective(settings: Settings) -> Settings:
 
 
 def _is_path(source: str) -> bool:
-    return source != BUILTIN and not source.startswith((tasks.PREFIX, tfds.PREFIX))
+    return source != BUILTIN and not source.startswith(tasks.PREFIX) and not _has_splits(source)
+
+
+def _has_splits(source: str) -> bool:
+    return source.startswith(tfds.PREFIX) or hub.is_dataset(source)
+
+
+def _located(source: str) -> str:
+    return absolute(source) if _is_path(source) else source
 
 
 def _with_data(settings: Settings) -> Settings:
@@ -199,11 +209,17 @@ def _with_data(settings: Settings) -> Settings:
         "data.cache_dir must be a local folder, since its files are mapped into memory.",
     )
     _check_sources(data)
-    changes = {
+    changes: dict[str, Any] = {
         name: absolute(value)
         for name, value in vars(data).items()
         if value and (name.endswith("_dir") or (name.endswith("source") and _is_path(value)))
     }
+    if data.sources:
+        changes["sources"] = tuple((_located(name), weight) for name, weight in data.sources)
+        require(
+            len(dict(changes["sources"])) == len(data.sources),
+            "data.sources names one source twice. Keep one.",
+        )
     if data.source.startswith(tasks.PREFIX):
         require(data.tokenizer == BYTES, "A task is written in bytes. Unset data.tokenizer.")
         changes["source"] = tasks.PREFIX + user_code.absolute(
@@ -218,13 +234,22 @@ def _check_sources(data: Data) -> None:
         data.eval_source or BUILTIN,
         data.validation_source or BUILTIN,
     )
-    in_tfds = [one.startswith(tfds.PREFIX) for one in (source, other, third)]
+    require(
+        not data.sources or source == BUILTIN,
+        "data.sources takes the place of data.source. Unset one.",
+    )
+    for location in filter(hub.is_dataset, data.locations):
+        hub.Dataset.of(location)  # refuses a malformed name
+    in_tfds = any(one.startswith(tfds.PREFIX) for one in data.locations)
+    has_files = any(_is_path(one) or hub.is_dataset(one) for one in data.locations)
     for name, is_used, needed in (
-        ("split", in_tfds[0], "data.source=tfds:NAME"),
-        ("eval_split", in_tfds[1], "data.eval_source=tfds:NAME"),
-        ("validation_split", in_tfds[2], "data.validation_source=tfds:NAME"),
-        ("data_dir", any(in_tfds), "a source tfds:NAME"),
-        ("encoding", any(map(_is_path, (source, other, third))), "a source made of files"),
+        ("split", any(map(_has_splits, data.weights)), "data.source=tfds:NAME or hf:NAME"),
+        ("eval_split", _has_splits(other), "data.eval_source=tfds:NAME or hf:NAME"),
+        ("validation_split", _has_splits(third), "data.validation_source=tfds:NAME or hf:NAME"),
+        ("data_dir", in_tfds, "a source tfds:NAME"),
+        ("encoding", has_files, "a source made of files"),
+        ("token_type", has_files, "a source made of files"),
+        ("long_length", data.long_weight, "data.long_weight"),
         ("eval_text_key", other != BUILTIN, "data.eval_source"),
         ("target_source", _is_path(source), "a file as data.source"),
         ("eval_target_source", _is_path(other), "a file as data.eval_source"),
@@ -234,7 +259,8 @@ def _check_sources(data: Data) -> None:
             is_used or getattr(data, name) is None,
             f"data.{name} does nothing without {needed}. Unset it.",
         )
-    for name, value in (("eval_source", other), ("validation_source", third)):
+    mixed = [("sources", name) for name, _ in data.sources or ()]
+    for name, value in (("eval_source", other), ("validation_source", third), *mixed):
         require(
             not value.startswith(tasks.PREFIX),
             f"data.{name} cannot be a task. Give text or pairs, or train on the task.",
@@ -259,6 +285,25 @@ def _check_sources(data: Data) -> None:
             f"data.encoding cannot be {data.encoding!r}. Give Python's name for a text "
             "encoding, such as cp1252, shift_jis or utf-16-le."
         ) from None
+
+
+def _with_only_source(settings: Settings) -> Settings:
+    """Accepts a source as `data.sources` has it, or by its short name."""
+    data, wanted = settings.data, settings.eval.only_source
+    if wanted is None:
+        return settings
+    is_given = data.validation_source if settings.eval.split == "validation" else data.eval_source
+    require(
+        len(data.weights) > 1 and not is_given,
+        "eval.only_source needs a split that is held out of several data.sources. Unset it.",
+    )
+    named = dict(zip(short_names(list(data.weights)), data.weights, strict=True))
+    location = named.get(wanted) or _located(wanted)
+    require(
+        location in data.weights,
+        f"eval.only_source={wanted} is not one of data.sources. {suggest(wanted, named)}",
+    )
+    return settings.replace(eval={"only_source": location})
 
 
 def _tokenizer_keys(name: str, size: int | None) -> dict[str, Any]:

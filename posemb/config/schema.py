@@ -12,6 +12,7 @@ import pydantic
 from pydantic import Field
 
 from posemb.config.declaring import Change, Flat, For, Section
+from posemb.config.values import Weights
 
 INT32 = 2**31 - 1
 LONGEST = 1 << 24  # past this, float32 no longer tells neighbouring distances apart
@@ -40,6 +41,7 @@ ObjectiveName = Literal[
 Alignment = Literal["after_source", "aligned"]
 Rows = Literal["auto", "documents", "lines"]
 SplitBy = Literal["hash", "size"]
+TokenType = Literal["uint16", "uint32", "int32", "int64"]
 _BACKEND_FILES = pkgutil.iter_modules([str(Path(__file__).parents[1] / "attention" / "backends")])
 BACKENDS = ("auto", *(file.name for file in _BACKEND_FILES if not file.name.startswith("_")))
 if TYPE_CHECKING:
@@ -202,18 +204,31 @@ class Data(Section):
     """What the model reads."""
 
     source: Annotated[str, Change.MOVED] = BUILTIN
-    """A file, a folder, a glob, `tfds:NAME`, `task:NAME`, or `builtin` for Python's standard
-    library."""
+    """A file, a folder or a glob of text or token ids, `hf:NAME`, `tfds:NAME`, `task:NAME`, or
+    `builtin` for Python's standard library."""
+    sources: Annotated[Weights | None, For(TEXT), Change.MOVED] = None
+    """Mixes several sources in place of `data.source`. It maps each to its weight, as in
+    `{"books": 3, "code": 1}` or, as a flag, `books=3,code=1`."""
+    long_weight: Annotated[float | None, POSITIVE, For(TEXT)] = None
+    """Within each source, trains on the tokens of long documents this many times as often as on
+    the others."""
+    long_length: Annotated[int | None, SPAN, For(TEXT)] = None
+    """The fewest tokens of a long document, for `data.long_weight`. Unset, it is enough to fill a
+    training window."""
+    token_type: Annotated[TokenType | None, For(TEXT), Change.MOVED] = None
+    """The integer type of token files that have no header. Unset, it is `uint16`, or `uint32` for a
+    vocabulary of over 65,536."""
     eval_source: Annotated[str | None, For(CORPUS), Change.ANY_TIME] = None
     """Text or pairs to evaluate on in place of the test split."""
     split: Annotated[str | None, Change.MOVED] = None
-    """The TFDS split of `data.source`, or a slice such as `train[:10%]`. Unset, it is `train`."""
+    """The split of a dataset on the Hub or in TFDS, which also takes a slice such as `train[:10%]`.
+    Unset, it is `train`."""
     eval_split: Annotated[str | None, Change.ANY_TIME] = None
-    """The TFDS split of `data.eval_source`. Unset, it is `test`."""
+    """The same for `data.eval_source`. Unset, it is `test`."""
     validation_source: Annotated[str | None, For(CORPUS), Change.MOVED] = None
     """Text or pairs to use as the validation split."""
     validation_split: Annotated[str | None, Change.MOVED] = None
-    """The TFDS split of `data.validation_source`. Unset, it is `validation`."""
+    """The same for `data.validation_source`. Unset, it is `validation`."""
     data_dir: Annotated[str | None, Change.MOVED] = None
     """The folder of TFDS datasets. Unset, it is `$TFDS_DATA_DIR` or `~/tensorflow_datasets`."""
     text_key: Annotated[str | None, For(TEXT), Change.MOVED] = None
@@ -243,7 +258,7 @@ class Data(Section):
     """The most tokens that `words`, `bpe`, `unigram` or `wordpiece` may have. Unset, it is
     8,192."""
     max_tokens: Annotated[int | None, POSITIVE, For(TEXT)] = None
-    """Trains on only this many first tokens of the text."""
+    """Trains on only this many first tokens of each source."""
     packing: Annotated[
         Literal["concatenate", "documents"] | None, For(("causal_lm", "masked_lm"), "concatenate")
     ] = None
@@ -282,6 +297,20 @@ class Data(Section):
     """The key, column or feature that holds a pair's source. Unset, it is `source`."""
     target_key: Annotated[str | None, For(("pairs",)), Change.MOVED] = None
     """The key, column or feature that holds a pair's target. Unset, it is `target`."""
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """The weight of each source that is trained on."""
+        return dict(self.sources or [(self.source, 1.0)])
+
+    @property
+    def locations(self) -> list[str]:
+        """Every source, for training or not."""
+        return [*self.weights, *filter(None, (self.validation_source, self.eval_source))]
+
+    @property
+    def described(self) -> str:
+        return ",".join(f"{name}={weight:g}" for name, weight in self.sources or ()) or self.source
 
 
 class Train(Section):
@@ -363,6 +392,9 @@ class Eval(Section):
     """Keeps every target's loss in `token_losses/`, as Parquet."""
     split: Literal["test", "validation"] = "test"
     """The split to score. Use `validation` while you are still choosing settings."""
+    only_source: Annotated[str | None, For(TEXT)] = None
+    """Scores the held-out text of just this one of `data.sources`. Unset, that of all is scored
+    together."""
     targets: Annotated[int | None, NATURAL, For(TEXT)] = None
     """Tokens scored at each length, rounded up to whole windows. 0 scores all the text. Unset, it
     is 32,768 for a decoder and 8,192 otherwise, or more if 32 of the longest windows score more
@@ -432,6 +464,7 @@ METHOD, OPTIONS, VARIANTS = (
     "model.position_options.",
     "eval.variants.",
 )
+SOURCE, SOURCES = "data.source", "data.sources"  # either takes the place of the other
 SWEEP = "sweep."  # `posemb.sweeps` declares these
 # Spellings from NeMo and GPT-Neo.
 ALIASES = {
@@ -443,6 +476,11 @@ ALIASES = {
 
 def change_of(key: str) -> Change:
     return KEYS[Settings.owner(key)].change
+
+
+def names_source(flat: Flat) -> bool:
+    """Whether these keys say what is trained on."""
+    return bool(flat.get(SOURCE) or flat.get(SOURCES))
 
 
 def is_method_key(key: str) -> bool:

@@ -24,6 +24,7 @@ QUOTED = re.compile(r""""(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+'""", re.DOTALL)
 # A quote inside a word, as in it's, does not start a quoted string.
 TOKEN = re.compile(rf"(?<![^\s,(\[])(?:{QUOTED.pattern})|.", re.DOTALL)
 NOT_A_LITERAL = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
+Weights = tuple[tuple[str, float], ...]  # pairs, since a mapping would be taken for a section
 NESTING = {"(": 1, "[": 1, ")": -1, "]": -1}
 
 _brief = reprlib.Repr()
@@ -82,6 +83,8 @@ def _fit(value: Any, kind: Any) -> Any:
             if any(candidate == part and type(candidate) is type(part) for part in parts):
                 return candidate
         raise MisfitError(suggest(str(value), [str(part) for part in parts]))
+    if kind == Weights:
+        return _fit_weights(value)
     if origin is tuple or kind is tuple:
         return _fit_tuple(value, parts or (Any, ...))
     if kind in TYPE_NAMES:
@@ -130,6 +133,22 @@ def _fit_tuple(value: Any, kinds: tuple[Any, ...]) -> tuple[Any, ...]:
     if len(items) != len(kinds):
         raise MisfitError(f"It must be a list of {len(kinds)} values.")
     return tuple(_fit(item, kind) for item, kind in zip(items, kinds, strict=True))
+
+
+def _fit_weights(value: Any) -> Weights:
+    value = _parse(value)
+    if isinstance(value, str):
+        value = [item.rpartition("=")[::2] for item in _items(value)]
+    pairs = list(value.items()) if hasattr(value, "items") else value
+    form = "It must give each name one weight above 0, as in books=3,code=1 or a dict."
+    try:
+        weights = _fit_tuple(pairs, typing.get_args(Weights))
+    except MisfitError:
+        raise MisfitError(form) from None
+    is_sound = all(name and weight > 0 for name, weight in weights)
+    if not (weights and is_sound and len(dict(weights)) == len(weights)):
+        raise MisfitError(form)
+    return weights
 
 
 def _plain(value: Any, depth: int = 0) -> Any:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,7 +10,9 @@ from posemb.data.corpus import Corpus
 from posemb.data.documents import Documents, Pairs
 from posemb.data.examples import Batch, Example, Rows, collate
 from posemb.data.objectives import Objective
+from posemb.data.sources import short_names
 from posemb.errors import require
+from posemb.system import console
 
 ORDER_STREAM, EXAMPLE_STREAM, SHIFT_STREAM = range(3)
 DESCRIBED_WINDOWS = 256
@@ -53,41 +56,117 @@ def pair_batch(pairs: Pairs, objective: Objective) -> Batch:
     return batch._replace(source=source, source_segments=segments)
 
 
-class TrainingBatches:
-    """Each epoch visits every pair, or every window of the concatenated documents, once."""
+class _Epochs:
+    """Endless examples. Each epoch visits every pair, or every window of a text, once."""
 
-    def __init__(self, corpus: Corpus, objective: Objective, batch_size: int, seed: int) -> None:
+    def __init__(self, size: int, seed: int, pool: int = 0) -> None:
         import grain  # slow to import, and only training needs it
 
-        self.objective, self.batch_size, self.seed = objective, batch_size, seed
-        self.size, self._packed, make = 0, corpus.packed, self._from_task  # a task has no epochs
-        if objective.name == "pairs":
-            self._pairs = fitting_pairs(corpus.pairs["train"], objective, "training")
-            self.size = len(self._pairs)
-        elif objective.task is None:
-            self._text = corpus.splits["train"]
-            room = self._text.total - objective.window
-            require(
-                room >= 0,
-                f"The training split has {self._text.total} tokens, and one example needs "
-                f"{objective.window}. Add text, or lower train.length.",
-            )
-            self._stride = max(objective.window - 1, 1)
-            make, self.size = self._from_text, room // self._stride + 1
-            self._slack = room % self._stride
-        self._shift = functools.lru_cache(maxsize=2)(self._shift_of)
-        places = grain.MapDataset.range(self.size or 1)
-        if self.size > 1:
+        self.size, self._seed, self._pool = size, seed, [pool] if pool else []
+        places = grain.MapDataset.range(size or 1)
+        if size > 1:
             # Grain adds the epoch to its seed, so consecutive seeds would share their orders.
-            places = places.shuffle(int(self._random(ORDER_STREAM, 0).integers(2**32)))
-        self._places = places.repeat()
-        self.examples = self._places.map_with_index(make)  # pairs are made a batch at a time
+            places = places.shuffle(int(self.random(ORDER_STREAM, 0).integers(2**32)))
+        self.places = places.repeat()
+
+    def random(self, stream: int, number: int) -> np.random.Generator:
+        return np.random.default_rng([self._seed, stream, number, *self._pool])
+
+
+class Pool(NamedTuple):
+    """Documents whose tokens are all drawn equally often."""
+
+    name: str
+    share: float  # of the examples
+    text: Documents
+
+
+class _Windows(_Epochs):
+    """The windows of documents that are laid end to end."""
+
+    def __init__(
+        self, pool: Pool, objective: Objective, packed: bool, seed: int, number: int
+    ) -> None:
+        self.pool, self._objective, self._packed = pool, objective, packed
+        room, self._stride = pool.text.total - objective.window, max(objective.window - 1, 1)
+        require(
+            room >= 0,
+            f"The training split{pool.name and f' of {pool.name}'} has {pool.text.total} tokens, "
+            f"and one example needs {objective.window}. Add text, or lower train.length.",
+        )
+        super().__init__(room // self._stride + 1, seed, number)
+        self._slack, self._shift = room % self._stride, functools.lru_cache(2)(self._shift_of)
+        self.examples = self.places.map_with_index(self._example)
+
+    def _shift_of(self, epoch: int) -> int:
+        """Draws the epoch's offset of all windows, so that the text's last tokens are used too."""
+        return int(self.random(SHIFT_STREAM, epoch).integers(self._slack + 1))
+
+    def _example(self, number: int, place: int) -> Example:
+        start = place * self._stride + self._shift(number // self.size)
+        parts = self.pool.text.stretches(start, self._objective.window)
+        ids = np.concatenate(parts, dtype=np.int32, casting="unsafe")
+        example = self._objective.from_text(ids, self.random(EXAMPLE_STREAM, number))
+        if not self._packed:
+            return example
+        segments = np.repeat(np.arange(1, len(parts) + 1), [len(part) for part in parts])
+        of_inputs, of_targets = segments[: len(example.tokens)], segments[-len(example.targets) :]
+        if self._objective.start_token:  # it replaces the last token of the previous document
+            of_inputs = of_targets
+        scored = example.scored & (of_inputs == of_targets)
+        return dataclasses.replace(example, scored=scored, segments=of_inputs)
+
+
+def pools_of(corpus: Corpus, objective: Objective) -> list[Pool]:
+    """Each source or, with `data.long_weight`, its long and its short documents."""
+    pools, length = [], corpus.long_length or objective.window
+    for part, name in zip(
+        corpus.parts, short_names([p.location for p in corpus.parts]), strict=True
+    ):
+        text = part.corpus.splits["train"]
+        long, short = text.take(text.sizes >= length), text.take(text.sizes < length)
+        if corpus.long_weight and min(long.total, short.total) >= objective.window:
+            weights = corpus.long_weight * long.total, short.total
+            for kind, some, weight in zip(("long", "short"), (long, short), weights, strict=True):
+                title = f"{name}'s {kind} documents" if name else f"{kind} documents"
+                pools.append(Pool(title, part.share * weight / sum(weights), some))
+            continue
+        if corpus.long_weight:
+            console.note_once(
+                f"Warning: data.long_weight does nothing for {name or 'this corpus'}: "
+                f"{long.total:,} of its {text.total:,} training tokens are in documents of "
+                f"{length:,} or more. Change data.long_length."
+            )
+        pools.append(Pool(name, part.share, text))
+    return pools
+
+
+class TrainingBatches:
+    """The examples of a task, of pairs, or of pools of text that are mixed by weight."""
+
+    def __init__(self, corpus: Corpus, objective: Objective, batch_size: int, seed: int) -> None:
+        self.objective, self.batch_size, self._packed = objective, batch_size, corpus.packed
+        self._mixed: list[_Windows] = []
+        if objective.name == "pairs":  # which are made a batch at a time
+            self._pairs = fitting_pairs(corpus.pairs["train"], objective, "training")
+            self._epochs = _Epochs(len(self._pairs), seed)
+        elif objective.task:
+            self._epochs = _Epochs(0, seed)  # a task has none
+            self.examples = self._epochs.places.map_with_index(self._from_task)
+        else:
+            from posemb.data.mixing import mixed  # it imports Grain
+
+            pools = pools_of(corpus, objective)
+            windows = [_Windows(p, objective, corpus.packed, seed, n) for n, p in enumerate(pools)]
+            self._epochs, self._mixed = windows[0], windows if len(windows) > 1 else []
+            self.examples = mixed([one.examples for one in windows], [p.share for p in pools])
 
     def __call__(self, step: int, rows: slice = slice(None)) -> Batch:
         """Returns the given rows of the batch that is trained on after `step` finished steps."""
         numbers = range(step * self.batch_size, (step + 1) * self.batch_size)[rows]
         if self.objective.name == "pairs":
-            return pair_batch(self._pairs.take([self._places[n] for n in numbers]), self.objective)
+            places = [self._epochs.places[n] for n in numbers]
+            return pair_batch(self._pairs.take(places), self.objective)
         widths = self.objective.widths if self.objective.task else None
         batch = collate([self.examples[n] for n in numbers], widths)
         opening = self.objective.opening
@@ -95,36 +174,22 @@ class TrainingBatches:
 
     def describe(self, steps: int) -> str:
         seen = steps * self.batch_size
-        words = f"{seen:,} examples" + (f", {seen / self.size:.3g} epochs" if self.size else "")
+        words = [f"{seen:,} examples"]
+        for one in self._mixed:
+            name, share, _ = one.pool
+            words.append(f"{100 * share:.3g}% from {name} ({seen * share / one.size:.3g} epochs)")
+        if self._epochs.size and not self._mixed:
+            words.append(f"{seen / self._epochs.size:.3g} epochs")
         if self._packed:  # document masks shorten the distances that training sees
             rows = (self.examples[n].segments for n in range(min(seen, DESCRIBED_WINDOWS)))
             sizes = np.concatenate([np.bincount(segments) for segments in rows])
-            words += f", a token's document fills {sizes @ sizes / sizes.sum():.0f} of its window"
-        return words
-
-    def _random(self, stream: int, number: int) -> np.random.Generator:
-        return np.random.default_rng([self.seed, stream, number])
-
-    def _shift_of(self, epoch: int) -> int:
-        """Draws the epoch's offset of all windows, so that the text's last tokens are used too."""
-        return int(self._random(SHIFT_STREAM, epoch).integers(self._slack + 1))
-
-    def _from_text(self, number: int, place: int) -> Example:
-        start = place * self._stride + self._shift(number // self.size)
-        parts = self._text.stretches(start, self.objective.window)
-        ids = np.concatenate(parts, dtype=np.int32, casting="unsafe")
-        example = self.objective.from_text(ids, self._random(EXAMPLE_STREAM, number))
-        if not self._packed:
-            return example
-        segments = np.repeat(np.arange(1, len(parts) + 1), [len(part) for part in parts])
-        of_inputs, of_targets = segments[: len(example.tokens)], segments[-len(example.targets) :]
-        if self.objective.start_token:  # it replaces the last token of the previous document
-            of_inputs = of_targets
-        scored = example.scored & (of_inputs == of_targets)
-        return dataclasses.replace(example, scored=scored, segments=of_inputs)
+            words.append(
+                f"a token's document fills {sizes @ sizes / sizes.sum():.0f} of its window"
+            )
+        return ", ".join(words)
 
     def _from_task(self, number: int, place: int) -> Example:
         task = self.objective.task
         assert task is not None
-        random = self._random(EXAMPLE_STREAM, number)
+        random = self._epochs.random(EXAMPLE_STREAM, number)
         return self.objective.from_problem(task.draw(random, "train", *self.objective.task_lengths))

@@ -1,6 +1,7 @@
 """Records what a run and its ancestors were trained on, and takes that out of scored text."""
 
 import dataclasses
+from collections.abc import Iterable
 
 import numpy as np
 from jaxtyping import Bool, Int
@@ -9,8 +10,10 @@ from posemb.data import overlap
 from posemb.data.cache import Cache, entry_name
 from posemb.data.documents import Documents, Pairs
 from posemb.data.overlap import Probed
-from posemb.data.reading import Stored, open_stored
+from posemb.data.reading import OF_IDS, Stored, open_stored
 from posemb.data.splits import HeldOut, split_documents, split_pairs
+from posemb.data.tokenising import tokenised, tokenised_pairs
+from posemb.data.tokenizers.base import Tokenizer
 from posemb.errors import UsageError, require
 from posemb.system import console
 
@@ -34,6 +37,8 @@ class Trained:
     sketch: overlap.Hashes | None = None  # stands in for that text where the cache lacks it
     content: Documents | Pairs | None = None
     inherited: tuple["Trained", ...] = ()  # the runs that it was fine-tuned from, nearest first
+    others: tuple["Trained", ...] = ()  # the other sources of its own mixture
+    commit: str | None = None  # of a dataset on the Hub
 
     @classmethod
     def of(cls, stored: Stored, held_out: HeldOut, cache: Cache) -> "Trained":
@@ -48,23 +53,33 @@ class Trained:
         # An entry is named after its files, so this finds the text again if they have moved.
         cache.set_alias(_alias(text.fingerprint), stored.entry)
         known, sketch = np.unique(digests), overlap.sketch(text, cache)
-        return cls(known, len(known), stored.entry, held_out, text.fingerprint, sketch, content)
+        record = known, len(known), stored.entry, held_out, text.fingerprint, sketch
+        return cls(*record, content, commit=stored.commit)
+
+    @property
+    def is_text(self) -> bool:
+        """Whether it is compared as text, and not as token ids."""
+        return not (self.entry or "").startswith(OF_IDS)
+
+    def beside(self, mixture: Iterable["Trained"]) -> "Trained":
+        return dataclasses.replace(self, others=tuple(one for one in mixture if one is not self))
 
     def after(self, inherited: tuple["Trained", ...]) -> "Trained":
         return dataclasses.replace(self, inherited=inherited)
 
     @property
     def lineage(self) -> tuple["Trained", ...]:
-        """This run, then its ancestors. Published models are left out: their text is unknown."""
-        return tuple(run for run in (self.after(()), *self.inherited) if run.count)
+        """Each source of this run, then of its ancestors. A published model's are unknown."""
+        alone = dataclasses.replace(self, inherited=(), others=())
+        return tuple(run for run in (alone, *self.others, *self.inherited) if run.count)
 
     def in_full(self, cache: Cache) -> "Trained":
         """Restores the text and all digests, which a run does not store, if the cache has them."""
         if self.content is not None:
             return self
         for entry in (self.entry, cache.meaning_of(_alias(self.fingerprint))):
-            if folder := entry and cache.find(entry):
-                restored = Trained.of(open_stored(folder), self.held_out, cache)
+            if (folder := entry and cache.find(entry)) and (stored := open_stored(folder)):
+                restored = Trained.of(stored, self.held_out, cache)
                 if self.fingerprint in (None, restored.fingerprint):
                     return restored
         return self
@@ -89,14 +104,48 @@ class Trained:
         return _without(data, is_copy, key)
 
     def unseen(
-        self, data: Documents | Pairs, name: str, cache: Cache, cuts: bool, is_own: bool = False
+        self,
+        data: Documents | Pairs,
+        tokenizer: Tokenizer,
+        name: str,
+        cache: Cache,
+        cuts: bool,
+        is_own: bool = False,
     ) -> Documents | Pairs:
-        """Returns untokenised `data` without what this run or an ancestor was trained on.
+        """Tokenises `data`, as it was read, without what this run or an ancestor was trained on.
 
         Whole copies are always left out, and shared passages if it `cuts`. `is_own` says that
-        `data` was held out of this run's corpus. If nothing is left out, `data` itself is returned.
+        `data` was held out of this corpus. Two texts are compared as text, and all else as ids.
         """
         runs = self.distinct_runs(cache)
+        if isinstance(data, Documents) and not data.is_text:
+            # Held-out text has no end token, and its spelling must not count in bits per byte.
+            tokens: Documents | Pairs = data.without_last(tokenizer.specials.end)
+            runs = [run._as_ids(tokenizer, cache) for run in runs]
+        else:
+            text = self._unseen(
+                data, [run for run in runs if run.is_text], name, cache, cuts, is_own
+            )
+            tokens, runs = _tokenised(text, tokenizer, cache), [r for r in runs if not r.is_text]
+        return self._unseen(tokens, runs, name, cache, cuts, is_own)
+
+    def _as_ids(self, tokenizer: Tokenizer, cache: Cache) -> "Trained":
+        if not self.is_text:
+            return self
+        if self.content is None:  # hashes of text say nothing about ids
+            return dataclasses.replace(self, digests=self.digests[:0], sketch=None)
+        text = self.content.sides if isinstance(self.content, Pairs) else self.content
+        return dataclasses.replace(self, content=tokenised(text, tokenizer, cache))
+
+    def _unseen(
+        self,
+        data: Documents | Pairs,
+        runs: list["Trained"],
+        name: str,
+        cache: Cache,
+        cuts: bool,
+        is_own: bool,
+    ) -> Documents | Pairs:
         data = _without(data, _is_copy(data, runs), name)
         text = data.targets if isinstance(data, Pairs) else data
         long, short = [], []
@@ -140,6 +189,23 @@ class Trained:
             f"A training text is not in the cache, so {name} is compared with only {checked}. "
             + to_restore
         )
+
+
+def repeats(text: Documents, other: Documents, tokenizer: Tokenizer, cache: Cache) -> bool:
+    """Whether `text` has a document of `other`, or is mostly made of its passages."""
+    if text.is_text != other.is_text:
+        text, other = tokenised(text, tokenizer, cache), tokenised(other, tokenizer, cache)
+    has_copy = bool(np.isin(text.digests, other.digests).any())
+    return has_copy or overlap.probed(other, text, cache).share > COPY_SHARE
+
+
+def _tokenised(data: Documents | Pairs, tokenizer: Tokenizer, cache: Cache) -> Documents | Pairs:
+    if isinstance(data, Pairs):
+        return tokenised_pairs(data, tokenizer, cache)
+    tokens = tokenised(data, tokenizer, cache)
+    # Scores are summed by document, which is spelled exactly only if all its parts are.
+    np.minimum.at(tokens.index["exact"], tokens.owners, tokens.index["exact"].copy())
+    return tokens
 
 
 def _alias(fingerprint: str | None) -> str:
@@ -207,10 +273,11 @@ def _unshared_parts(shared: Probed, is_copy: Bool[np.ndarray, " rows"]) -> Docum
     """The stretches between the shared passages, in each document that is not a copy."""
     text, seen = shared.text, shared.seen
     # The passage may go on for a stride either way, and a cut may move by 3 bytes to a character.
-    margin = overlap.LONG.stride + 3
+    probe = overlap.LONG.of(text)
+    margin = probe.stride + (3 if text.is_text else 0)
     every, rows, offsets = np.arange(len(text)), shared.rows[seen], shared.offsets[seen]
     # A part starts with its document or after a passage, and ends before a passage or with it.
-    starts = np.append(np.zeros_like(every), offsets + overlap.LONG.size + margin)
+    starts = np.append(np.zeros_like(every), offsets + probe.size + margin)
     starts = starts[np.argsort(np.append(every, rows), kind="stable")]
     ends = np.append(offsets - margin, text.sizes)[
         np.argsort(np.append(rows, every), kind="stable")

@@ -4,23 +4,25 @@ import codecs
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from jaxtyping import Int
 
+from posemb.config.schema import BYTES
 from posemb.data.cache import fingerprint
 from posemb.system import console
-from posemb.system.text import BLOCK
+from posemb.system.text import BLOCK, format_of
 
+TOKEN_FORMATS = (".bin", ".npy")
 Offsets = Int[np.ndarray, " count"]
 INDEX = np.dtype(
     [
         ("start", "<i8"),
         ("size", "<i8"),
-        ("digest", "<u8"),  # of the text, whatever the tokenizer
+        ("digest", "<u8"),  # of the text, whatever the tokenizer, or of a file's ids
         ("file", "<i8"),
         ("line", "<i8"),  # 0 for a whole file
         ("exact", "<i8"),  # whether the tokens decode to the text, byte for byte
@@ -38,17 +40,38 @@ def decoded(text: Int[np.ndarray, " bytes"]) -> Iterator[str]:
     return codecs.iterdecode(blocks, "utf-8")
 
 
-def character_start(text: Int[np.ndarray, " bytes"], place: int) -> int:
-    """Returns the first offset from `place` on that is not inside a UTF-8 character."""
-    while place < len(text) and text[place] & 0xC0 == 0x80:
-        place += 1
-    return int(place)
-
-
 def mapped(path: Path, dtype: Any) -> np.ndarray:
     if not path.stat().st_size:  # an empty file cannot be mapped
         return np.zeros(0, dtype)
     return np.asarray(np.memmap(path, dtype, "r"))
+
+
+class Chain:
+    """Several streams, read as if they lay end to end. Nothing is copied until it is read."""
+
+    def __init__(self, streams: Sequence["np.ndarray | Chain"]) -> None:
+        self.arrays: list[np.ndarray] = []
+        for stream in streams:
+            self.arrays += stream.arrays if isinstance(stream, Chain) else [stream]
+        self.starts = np.cumsum([0, *map(len, self.arrays)])
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def __getitem__(self, places: Any) -> np.ndarray:
+        """A slice with no stop ends with its array, as every document in that does."""
+        if isinstance(places, slice):
+            number = int(self.starts[:-1].searchsorted(places.start, "right")) - 1
+            rest = self.arrays[number][places.start - self.starts[number] :]
+            if places.stop is None or min(places.stop, len(self)) <= self.starts[number + 1]:
+                return rest[: None if places.stop is None else places.stop - places.start]
+            return np.concatenate([rest, self[self.starts[number + 1] : places.stop]])
+        numbers = self.starts.searchsorted(places, "right") - 1
+        values = np.zeros(np.shape(places), np.int32)
+        for number in np.unique(numbers):
+            own = numbers == number
+            values[own] = self.arrays[number][places[own] - self.starts[number]]
+        return values
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -59,10 +82,31 @@ class Documents:
     neighbours, and share a file and a line.
     """
 
-    stream: Int[np.ndarray, " tokens"]
+    stream: Int[np.ndarray, " tokens"] | Chain
     index: np.ndarray  # of dtype INDEX
     files: list[str]
-    tokenizer: str = "bytes"  # the digest of the tokenizer that made `stream`
+    tokenizer: str = BYTES  # the digest of the tokenizer that made `stream`
+
+    @classmethod
+    def joined(cls, parts: Sequence["Documents"]) -> "Documents":
+        """The rows of each part in turn. They must have one tokenizer."""
+        if len(parts) == 1:
+            return parts[0]
+        indexes, start, files = [part.index.copy() for part in parts], 0, list[str]()
+        for part, index in zip(parts, indexes, strict=True):
+            index["start"] += start
+            index["file"] += len(files)
+            start, files = start + len(part.stream), files + part.files
+        # The digests differ if only some parts spell special tokens.
+        first, *others = sorted({part.tokenizer for part in parts})
+        tokenizer = fingerprint([first, *others]) if others else first
+        stream = Chain([part.stream for part in parts])
+        return cls(stream, np.concatenate(indexes), files, tokenizer)
+
+    @property
+    def is_text(self) -> bool:
+        """Whether the stream holds UTF-8, and not another tokenizer's ids."""
+        return self.tokenizer == BYTES
 
     def __len__(self) -> int:
         return len(self.index)
@@ -100,15 +144,29 @@ class Documents:
         return dataclasses.replace(self, index=self.index[some])
 
     def name(self, number: int) -> str:
-        row = self.index[number]
-        return self.files[row["file"]] + (f", line {row['line']}" if row["line"] else "")
+        file, line = self.files[self.index["file"][number]], self.index["line"][number]
+        unit = "document" if format_of(file) in TOKEN_FORMATS else "line"
+        return f"{file}, {unit} {line}" if line else file
+
+    def cut_at(self, number: int, place: int) -> int:
+        """Returns the row's first offset from `place` on that is not inside a UTF-8 character."""
+        row = self[number]
+        while self.is_text and place < len(row) and row[place] & 0xC0 == 0x80:
+            place += 1
+        return int(place)
+
+    def without_last(self, token: int | None) -> "Documents":
+        """Shortens each row that ends in this token."""
+        index = self.index.copy()
+        index["size"] -= self.stream[self.starts + self.sizes - 1] == token
+        return dataclasses.replace(self, index=index[index["size"] > 0])
 
     def parts(self, rows: Offsets, starts: Offsets, ends: Offsets) -> "Documents":
-        """Returns these ranges of untokenised rows, in whole characters."""
+        """Returns these ranges of rows. Text is cut between characters."""
         index = self.index[rows]
         for number in np.flatnonzero(ends - starts < index["size"]):
-            part, text = index[number], self[rows[number]]
-            start, end = character_start(text, starts[number]), character_start(text, ends[number])
+            part, row = index[number], rows[number]
+            start, end = self.cut_at(row, starts[number]), self.cut_at(row, ends[number])
             part["digest"] = digest_of(f"{part['digest']} bytes {start} {end}".encode())
             part["start"], part["size"] = part["start"] + start, end - start
         return dataclasses.replace(self, index=index[index["size"] > 0])

@@ -56,7 +56,8 @@ def find_files(source: str, cache: str) -> tuple[list[File], list[str]]:
         raise UsageError(f"Cannot list {source}: {error}") from None
     require(
         matches,
-        f"There is no corpus at {source}. Give 'builtin', a file, a folder, a glob or tfds:NAME.",
+        f"There is no corpus at {source}. Give 'builtin', a file, a folder, a glob, tfds:NAME "
+        "or hf:OWNER/NAME.",
     )
     left_out: dict[str, list[str]] = {"hidden": [], "run": []}
     paths = {str(path) for match in matches for path in _walk(match, left_out["hidden"])}

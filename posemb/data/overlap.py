@@ -1,8 +1,10 @@
-"""Finds the passages that a text shares with training text, before tokenisation."""
+"""Finds the passages that a text shares with training text. Both are bytes, or both are ids."""
 
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from jaxtyping import Bool, Float, UInt
@@ -12,12 +14,15 @@ from posemb.data.documents import Documents, Offsets
 from posemb.system import console
 
 MIX = np.uint64(0x9E3779B97F4A7C15)
-BLOCK = 1 << 18
+BLOCK, THREADS = 1 << 19, min(os.cpu_count() or 1, 8)
+BYTES_PER_ID = 4  # about what a subword spells
+GRID = 8
 SEEN, HASHES = "seen.npy", "hashes.npy"
 SKETCHED, SKETCH_PASSAGE, SKETCH_EVERY = 1 << 13, 256, 64
 
 Hashes = UInt[np.ndarray, " passages"]
-Bytes = UInt[np.ndarray, " bytes"]
+Block = UInt[np.ndarray, " length"]
+Result = TypeVar("Result")
 
 
 class Probe(NamedTuple):
@@ -28,6 +33,10 @@ class Probe(NamedTuple):
 
     size: int
     stride: int
+
+    def of(self, documents: Documents) -> "Probe":
+        """The same in the documents' own unit."""
+        return self if documents.is_text else Probe(*(size // BYTES_PER_ID for size in self))
 
 
 LONG, SHORT = Probe(192, 64), Probe(32, 16)
@@ -56,17 +65,21 @@ class Probed(NamedTuple):
         """Quotes the first shared passage of the row that has the most."""
         row = int(np.bincount(self.rows, self.seen).argmax())
         offset = self.offsets[self.seen & (self.rows == row)][0]
-        words = bytes(self.text[row][offset:][:60]).decode(errors="ignore")
-        return f"{words!r} in {self.text.name(row)}"
+        passage, name = self.text[row][offset:], self.text.name(row)
+        if self.text.is_text:
+            return f"{bytes(passage[:60]).decode(errors='ignore')!r} in {name}"
+        return f"the ids from {passage[:8].tolist()} on in {name}"
 
 
 def is_mostly_short(documents: Documents) -> bool:
     """Whether most of the text is in documents that can hardly hold a long passage."""
-    return 2 * int(documents.sizes[documents.sizes < 2 * sum(LONG)].sum()) > documents.total
+    is_short = documents.sizes < 2 * sum(LONG.of(documents))
+    return 2 * int(documents.sizes[is_short].sum()) > documents.total
 
 
 def probed(train: Documents, text: Documents, cache: Cache, probe: Probe = LONG) -> Probed:
     """Looks the passages of `text` up in `train`, unless the cache has the answer."""
+    probe = probe.of(text)
     counts = np.maximum((text.sizes - probe.size) // probe.stride + 1, 0)
     rows = np.repeat(np.arange(len(text)), counts)
     offsets = (np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]) * probe.stride
@@ -84,28 +97,41 @@ def _look_up(
     train: Documents, text: Documents, places: Offsets, size: int
 ) -> Bool[np.ndarray, " passages"]:
     """Whether `train` has the passage at each of these places in the stream of `text`."""
-    # Hashing every passage of training would be slow. A table of the hashes of just the first and
-    # last 8 bytes rules nearly all of them out.
-    whole, ends = range(0, size, 8), (0, size - 8)
-    bits = min(max(len(places).bit_length() + 5, 22), 28)
+    # Hashing every passage of training would be slow. But each one covers an offset that is a
+    # multiple of `grid`, and a table of the hashes of two words from there rules nearly all out.
+    grid, word = min(GRID, size // 4), _word_size(text)
+    whole, ends = range(0, size, word), (0, size - word - (grid - 1))
+    bits = min(max((grid * len(places)).bit_length() + 5, 22), 27)
     table, shift = np.zeros(1 << bits, bool), np.uint64(64 - bits)
     order, hashes = np.argsort(places), np.zeros(len(places), np.uint64)
     ascending = places[order]
-    for start, block in _blocks(text, size):
+
+    def slots(words: Hashes, offsets: Offsets | slice) -> Offsets:
+        return (_hashed(words, offsets, ends) >> shift).view(np.int64)
+
+    def enter(start: int, block: Block) -> tuple[Offsets, Hashes, Offsets]:
         here = order[slice(*ascending.searchsorted([start, start + BLOCK]))]
         words, offsets = _words(_unwrapped(block)), places[here] - start
-        hashes[here] = _hashed(words, offsets, whole)
-        table[_hashed(words, offsets, ends) >> shift] = True
+        on_grid = slots(words, np.add.outer(offsets, np.arange(grid)).ravel())
+        return here, _hashed(words, offsets, whole), on_grid
 
+    for here, of_block, on_grid in _over_blocks(enter, text, size):
+        hashes[here], table[on_grid] = of_block, True
     distinct, which = np.unique(hashes, return_inverse=True)
-    seen = np.zeros(len(distinct), bool)
-    for start, block in _blocks(train, size):
-        words, every = _words(_unwrapped(block)), slice(len(block) - size + 1)
-        slots = (_hashed(words, every, ends) >> shift).view(np.int64)
-        offsets = _within_rows(train, start, np.flatnonzero(table.take(slots)), size)
+
+    def match(start: int, block: Block) -> Offsets:
+        words, count = _words(_unwrapped(block)), len(block) - size + 1
+        hits = grid * np.flatnonzero(table.take(slots(words, slice(0, count + grid - 1, grid))))
+        offsets = np.add.outer(hits, np.arange(1 - grid, 1)).ravel()
+        offsets = offsets[(offsets >= 0) & (offsets < count)]
+        offsets = _within_rows(train, start, offsets[table.take(slots(words, offsets))], size)
         trained = _hashed(words, offsets, whole)
         nearest = np.minimum(distinct.searchsorted(trained), len(distinct) - 1)
-        seen[nearest[distinct[nearest] == trained]] = True
+        return nearest[distinct[nearest] == trained]
+
+    seen = np.zeros(len(distinct), bool)
+    for matches in _over_blocks(match, train, size):
+        seen[matches] = True
     return seen[which]
 
 
@@ -139,25 +165,41 @@ def in_sketch(lowest: Hashes, text: Documents) -> Probed:
 
 def _sampled(documents: Documents) -> Iterator[tuple[Offsets, Hashes]]:
     """Yields the passages whose first 8 bytes have a low hash, so any text samples them alike."""
-    size, low = SKETCH_PASSAGE, np.uint64(2**64 // SKETCH_EVERY)
-    for start, block in _blocks(documents, size):
+    size, low = Probe(SKETCH_PASSAGE, 1).of(documents).size, np.uint64(2**64 // SKETCH_EVERY)
+
+    def sample(start: int, block: Block) -> tuple[Offsets, Hashes]:
         words = _words(block)
         offsets = np.flatnonzero(words[: len(block) - size + 1] * MIX < low)
         offsets = _within_rows(documents, start, offsets, size)
-        yield start + offsets, _hashed(words, offsets, range(0, size, 8))
+        return start + offsets, _hashed(words, offsets, range(0, size, _word_size(documents)))
+
+    return _over_blocks(sample, documents, size)
 
 
-def _blocks(documents: Documents, size: int) -> Iterator[tuple[int, Bytes]]:
-    """Yields the blocks of the stream that the documents reach, each with its passages' ends."""
+def _over_blocks(
+    function: Callable[[int, Block], Result], documents: Documents, size: int
+) -> Iterator[Result]:
+    """Maps the blocks of the stream that the documents reach, each with its passages' ends."""
     end = int((documents.starts + documents.sizes).max(initial=0))
     changes = np.zeros(end // BLOCK + 2, np.int64)
     np.add.at(changes, documents.starts // BLOCK, 1)
     np.add.at(changes, (documents.starts + documents.sizes) // BLOCK + 1, -1)
     starts = np.flatnonzero(np.cumsum(changes)) * BLOCK
-    with console.counting_bytes("Looking for shared passages", len(starts) * BLOCK) as advance:
-        for start in map(int, starts[starts + size <= end]):
-            yield start, documents.stream[start : min(start + BLOCK + size - 1, end)]
-            advance(BLOCK)
+    # Ids are compared by their low 16 bits, whatever their type. No two real passages share those.
+    dtype = np.dtype("u1" if documents.is_text else "<u2")
+
+    def of_block(start: int) -> Result:
+        block = documents.stream[start : min(start + BLOCK + size - 1, end)]
+        return function(start, block.astype(dtype, copy=False))
+
+    total = len(starts) * BLOCK * dtype.itemsize
+    with (
+        console.counting_bytes("Looking for shared passages", total) as advance,
+        ThreadPoolExecutor(THREADS) as threads,
+    ):
+        for result in threads.map(of_block, starts[starts + size <= end].tolist()):
+            yield result
+            advance(BLOCK * dtype.itemsize)
 
 
 def _within_rows(documents: Documents, start: int, offsets: Offsets, size: int) -> Offsets:
@@ -167,14 +209,20 @@ def _within_rows(documents: Documents, start: int, offsets: Offsets, size: int) 
     return offsets[(rows >= 0) & (start + offsets + size <= ends)]
 
 
-def _unwrapped(block: Bytes) -> Bytes:
+def _unwrapped(block: Block) -> Block:
     """Makes line breaks spaces, since two editions of a text seldom break their lines alike."""
-    return np.where(block == ord("\n"), np.uint8(ord(" ")), block)
+    if block.itemsize > 1:
+        return block
+    return block + (block == ord("\n")).view(np.uint8) * np.uint8(ord(" ") - ord("\n"))
 
 
-def _words(block: Bytes) -> UInt[np.ndarray, " offsets"]:
+def _word_size(documents: Documents) -> int:
+    return 8 if documents.is_text else 4
+
+
+def _words(block: Block) -> UInt[np.ndarray, " offsets"]:
     """The 8 bytes that start at each offset, as one number."""
-    return np.ndarray(len(block) - 7, "<u8", block, strides=(1,))
+    return np.ndarray(len(block) - 8 // block.itemsize + 1, "<u8", block, strides=block.strides)
 
 
 def _hashed(words: np.ndarray, offsets: Offsets | slice, steps: Iterable[int]) -> Hashes:

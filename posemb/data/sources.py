@@ -1,4 +1,4 @@
-"""Where documents and pairs come from: the standard library, files, or a TFDS dataset."""
+"""Where documents and pairs come from: the standard library, files, TFDS or the Hub."""
 
 import dataclasses
 import functools
@@ -6,15 +6,18 @@ import itertools
 import os
 import sysconfig
 import tokenize
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from posemb.config.schema import BUILTIN, Data, Rows
-from posemb.data import records, tfds
+from posemb.data import hub, records, tfds
+from posemb.data.cache import Cache
+from posemb.data.documents import TOKEN_FORMATS
 from posemb.data.files import File, find_files
 from posemb.data.records import Fields
 from posemb.data.tables import Say
 from posemb.errors import UsageError, require
+from posemb.system.paths import is_remote
 from posemb.system.text import OnRead, format_of
 
 STDLIB = sysconfig.get_path("stdlib")
@@ -42,11 +45,16 @@ class Source:
     split: str = "train"
     data_dir: str | None = None
     rows: Rows | None = None  # pairs have none
+    token_type: str | None = dataclasses.field(default=None, repr=False)  # it decides no text
 
     @classmethod
-    def of(cls, data: Data, purpose: str = "train") -> "Source":
-        """The text of `data.source`, or of `data.PURPOSE_source` if it is not for training."""
-        location, targets, split = data.source, data.target_source, data.split or "train"
+    def of(cls, data: Data, purpose: str = "train", location: str | None = None) -> "Source":
+        """The text of `data.PURPOSE_source`, or for training of `location` or `data.source`."""
+        location, targets, split = (
+            location or data.source,
+            data.target_source,
+            data.split or "train",
+        )
         keys: tuple[str, ...] = (data.text_key or "text",)
         if purpose == "eval":
             location, targets = str(data.eval_source), data.eval_target_source
@@ -58,7 +66,7 @@ class Source:
             keys = (data.source_key or "source", data.target_key or "target")
         fields = records.Fields(keys, data.encoding or "utf-8")
         data_dir = data.data_dir if location.startswith(tfds.PREFIX) else None
-        return cls(location, fields, targets, split, data_dir, data.rows)
+        return cls(location, fields, targets, split, data_dir, data.rows, data.token_type)
 
     @property
     def of_pairs(self) -> bool:
@@ -69,7 +77,15 @@ class Source:
         name = self.location.removeprefix(tfds.PREFIX)
         return tfds.Dataset(name, self.split, self.data_dir) if name != self.location else None
 
-    def files(self, cache: str) -> tuple[list[File], list[str]]:
+    @property
+    def on_hub(self) -> hub.Dataset | None:
+        return hub.Dataset.of(self.location, self.split) if hub.is_dataset(self.location) else None
+
+    def local(self, file: File) -> File:
+        """One of `files`, fetched if it is on the Hub."""
+        return self.on_hub.fetched(file) if self.on_hub else file
+
+    def files(self, cache: Cache) -> tuple[list[File], list[str]]:
         """Returns every file to read, and notes on those that are left out."""
         if self.location == BUILTIN:
             return [File.at(path) for path in sorted(_standard_library())], []
@@ -77,12 +93,19 @@ class Source:
             return self._dataset.files(), []
         if self.targets:
             return [File.at(self.location), File.at(self.targets)], []
-        files, notes = find_files(self.location, cache)
+        root = str(cache.root)
+        files, notes = self.on_hub.files(cache) if self.on_hub else find_files(self.location, root)
         plain = [file.path for file in files if format_of(file.path) not in records.FORMATS]
         if plain and self.of_pairs:
             raise UsageError(
                 f"Pairs come from {', '.join(records.FORMATS)} files, or from two parallel files, "
                 f"not from {plain[0]} alone. Leave it out, or name the file of targets too."
+            )
+        is_ids = {format_of(file.path) in TOKEN_FORMATS: file.path for file in files}
+        if len(is_ids) > 1:
+            raise UsageError(
+                f"{self.location} holds token ids, such as {is_ids[True]}, and other files, such "
+                f"as {is_ids[False]}. Name one kind, with a glob."
             )
         if 0 < len(plain) < len(files):
             notes.append(
@@ -94,6 +117,9 @@ class Source:
     def holds_records(self, files: list[File]) -> bool:
         return bool(self._dataset) or any(format_of(f.path) in records.FORMATS for f in files)
 
+    def holds_ids(self, files: list[File]) -> bool:
+        return not self.of_pairs and any(format_of(f.path) in TOKEN_FORMATS for f in files)
+
     def read(self, files: list[File], on_read: OnRead, say: Say) -> Iterator[Item]:
         if self._dataset:
             rows = self._dataset.records(self.fields, on_read)
@@ -102,7 +128,7 @@ class Source:
             yield from _items(self.location, self._parallel(files, on_read))
         else:
             for file in files:
-                yield from self._read_file(file, on_read, say)
+                yield from self._read_file(self.local(file), on_read, say)
 
     def _read_file(self, file: File, on_read: OnRead, say: Say) -> Iterator[Item]:
         if self.location == BUILTIN:
@@ -139,6 +165,20 @@ class Source:
                 f"{files[row.index(None)].path} ends before the other file, so line {number} has "
                 "no partner. Align the files.",
             )
+
+
+def short_names(locations: Sequence[str]) -> list[str]:
+    """The shortest end of each path that tells it from the others. Datasets keep their names."""
+
+    def shortened(location: str) -> str:
+        if not os.path.isabs(location) and not is_remote(location):
+            return location
+        steps, others = location.split("/"), set(locations) - {location}
+        ends = ("/".join(steps[-count:]) for count in range(1, len(steps)))
+        telling = (end for end in ends if not any(f"/{o}".endswith(f"/{end}") for o in others))
+        return next((end for end in telling if not end.startswith("*")), location)
+
+    return list(map(shortened, locations))
 
 
 def _items(name: str, rows: Iterable[records.Record]) -> Iterator[Item]:

@@ -6,13 +6,13 @@ import itertools
 import numpy as np
 
 from posemb.config.schema import Data, SplitBy
-from posemb.data.documents import Documents, Offsets, Pairs, character_start, digest_of
+from posemb.data.documents import Documents, Offsets, Pairs, digest_of
 from posemb.data.sampler import SPLIT_OF_HASH
 from posemb.errors import require
 
 SPLITS = ("train", "validation", "test")
 MOST_BY_DEFAULT = 10_000  # held out for each of validation and test
-LONG_DOCUMENT = 1 << 13  # bytes
+LONG_DOCUMENT = 1 << 13  # bytes, or a token file's ids
 # The long documents that a split gets even if too few hash to it. Intervals need five.
 FEWEST_LONG = {"test": 5, "validation": 1}
 
@@ -112,7 +112,7 @@ def _by_size(documents: Documents, held_out: HeldOut) -> dict[str, Offsets]:
 
 def _by_range(documents: Documents, tenths: dict[str, int]) -> dict[str, Documents]:
     def cut(tenth: int) -> Offsets:
-        places = [character_start(text, len(text) * tenth // 10) for text in documents]
+        places = [documents.cut_at(n, size * tenth // 10) for n, size in enumerate(documents.sizes)]
         return np.array(places, np.int64)
 
     splits = {}

@@ -23,16 +23,16 @@ BATCH_CHARACTERS, BATCH_PIECES = 1 << 20, 1 << 12
 def tokenised(
     text: Documents, tokenizer: Tokenizer, cache: Cache, most: int | None = None
 ) -> Documents:
-    """Tokenises the documents. `most` keeps only that many tokens, in the source's order."""
+    """Tokenises documents that are text. `most` keeps that many tokens, in the source's order."""
     order, index = np.argsort(text.starts, kind="stable"), text.index.copy()
     stream, reading, digest = text.stream, _reading(tokenizer), tokenizer.digest
-    if len(text) and not isinstance(tokenizer, ByteTokenizer):
+    if len(text) and text.is_text and not isinstance(tokenizer, ByteTokenizer):
         limit = most and fingerprint([most, digest_of(order.tobytes())])
         folder = cache.entry(
             entry_name("tokens", text.fingerprint, tokenizer.digest, limit, *reading),
             lambda empty: _write(text, tokenizer, most, cache, empty),
         )
-        stream, places = mapped(folder / TOKENS, _dtype(tokenizer)), mapped(folder / PLACES, PLACE)
+        stream, places = mapped(folder / TOKENS, tokenizer.dtype), mapped(folder / PLACES, PLACE)
         for name in ("start", "size", "exact"):
             index[name] = places[name]
         # Any other text has the same ids either way, so its scores stay comparable.
@@ -57,14 +57,10 @@ def _reading(tokenizer: Tokenizer) -> list[object]:
     return [sorted(tokenizer.markers.items()), tokenizer.metadata.spaces_each_stretch]
 
 
-def _dtype(tokenizer: Tokenizer) -> np.dtype:
-    return np.dtype("<u2" if tokenizer.vocabulary_size <= 1 << 16 else "<u4")
-
-
 def _write(
     text: Documents, tokenizer: Tokenizer, most: int | None, cache: Cache, folder: Path
 ) -> None:
-    start, dtype = next(decoded(text[0]))[: 1 << 14], _dtype(tokenizer)
+    start, dtype = next(decoded(text[0]))[: 1 << 14], tokenizer.dtype
     rate = len(tokenizer.encode(start)) / len(start.encode())
     cache.require_room(min(int(rate * text.total), most or text.total) * dtype.itemsize)
     order = np.argsort(text.starts, kind="stable")

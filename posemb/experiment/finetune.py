@@ -10,7 +10,7 @@ from posemb.config.declaring import Change, Flat
 from posemb.config.plugin_options import OPTIMIZER, Find
 from posemb.config.resolve import Experiment, resolve
 from posemb.config.rules import objective_of
-from posemb.config.schema import DEFAULTS, Settings, change_of
+from posemb.config.schema import DEFAULTS, SOURCE, SOURCES, Settings, change_of
 from posemb.data.contamination import Trained
 from posemb.data.tokenizers.base import Tokenizer
 from posemb.errors import require
@@ -107,12 +107,16 @@ def fine_tuning(
     own = {key: value for key, value in given.items() if not key.startswith("model.")}
     child = _of_model(trained.replace(model=model).flat) | _inherited(trained, own) | own
     child["data.objective"] = objective_of(Settings.of(child), trained.data.objective)
-    parent = dataclasses.replace(parent, gives_data="data.source" not in own)
+    parent = dataclasses.replace(parent, gives_data=not _sources_in(own))
     return parent, child | {"train.init_from": name}
 
 
 def _of_model(flat: Flat) -> Flat:
     return {key: value for key, value in flat.items() if key.startswith("model.")}
+
+
+def _sources_in(flat: Flat) -> set[str]:
+    return {*dict(flat.get(SOURCES) or ()), *filter(None, [flat.get(SOURCE)])}
 
 
 def _names_same_tokenizer(given: str | None, trained: str) -> bool:
@@ -125,7 +129,7 @@ def _names_same_tokenizer(given: str | None, trained: str) -> bool:
 def _inherited(trained: Settings, own: Flat) -> Flat:
     """The defaults, outside `model`, that a child with the keys `own` takes from its parent."""
     keys, is_run = ["train.length", *TOKENIZER_KEYS, *TOKEN_KEYS], trained.train.steps > 0
-    if "data.source" not in own:
+    if not _sources_in(own):
         require(
             is_run,
             "A published model's training data is unknown. Set data.source to a text to train on.",
@@ -138,7 +142,7 @@ def _inherited(trained: Settings, own: Flat) -> Flat:
             and change_of(key) != Change.ANY_TIME
             and (keeps_objective or key not in OBJECTIVE_KEYS)
         ]
-    elif is_run and own["data.source"] == trained.data.source:
+    elif is_run and _sources_in(own) & trained.data.weights.keys():
         keys += SPLIT_KEYS  # or its test text was trained on
     # Rounded, so that it is 3e-4 and not 3.0000001e-4.
     rate = float(f"{RATE_SHARE * trained.train.learning_rate:.12g}") if is_run else PUBLISHED_RATE
@@ -156,9 +160,7 @@ def _opened(folder: RunFolder | None, name: str, given: Flat) -> tuple[Parent, F
         source.use_tokenizer(given.get("data.tokenizer"))
         settings = source.experiment({}).settings
     settings = settings.replace(eval=DEFAULTS.eval, wandb=DEFAULTS.wandb)
-    named = {
-        key: value for key, value in given.items() if key.startswith(("model.", "data.source"))
-    }
+    named = {key: value for key, value in given.items() if key.startswith(("model.", SOURCE))}
     return Parent(settings, source.tokenizer, source.trained.lineage, source), source.finder(named)
 
 

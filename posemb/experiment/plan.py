@@ -14,8 +14,6 @@ from posemb.data.contamination import Trained
 from posemb.data.corpus import Corpus
 from posemb.data.documents import Documents, Pairs
 from posemb.data.reading import read_source
-from posemb.data.sources import Source
-from posemb.data.tokenising import tokenised, tokenised_pairs
 from posemb.data.tokenizers.base import Tokenizer
 from posemb.errors import UsageError, require
 from posemb.evaluation import seq2seq_examples
@@ -24,6 +22,7 @@ from posemb.evaluation.examples import Examples, Scores, with_start
 from posemb.evaluation.lm_examples import OnText
 from posemb.evaluation.plan import Plan, Protocol
 from posemb.experiment.recording import scorer_of
+from posemb.runs.corpus import source_of
 from posemb.runs.loading import open_model
 from posemb.runs.stored import Stored
 
@@ -51,11 +50,12 @@ def plan_evaluation(
     elif reads_data(experiment):
         assert corpus is not None
         require(
-            len(corpus.untokenised[split]),
+            any(len(part.corpus.untokenised[split]) for part in corpus.parts),
             f"Nothing falls in the {split} split. Set data.{split}_documents, or data.eval_source.",
         )
         own = corpus.trained_digests.after(trained.inherited if trained else ())
-        data = held_out_data(settings, dataclasses.replace(corpus, trained_digests=own), split)
+        corpus = dataclasses.replace(corpus, trained_digests=own)
+        data = held_out_data(settings, corpus, split, options.only_source)
     sizes = options.targets, options.targets_per_window, options.stride, options.examples
     setup = Setup(
         seq2seq_examples.with_task_options(objective, options.task_options, options.lengths),
@@ -75,38 +75,40 @@ def plan_evaluation(
     return Plan(setup, protocols).with_windows(options.position_windows, options.diagnostic_windows)
 
 
-def held_out_data(settings: Settings, corpus: Corpus, split: str) -> Documents | Pairs:
-    """The tokenised test or validation split, without what was trained on."""
-    cache, whole = Cache.at(settings.data.cache_dir), corpus.untokenised[split]
+def held_out_data(
+    settings: Settings, corpus: Corpus, split: str, only: str | None = None
+) -> Documents | Pairs:
+    """The tokenised test or validation split, without what was trained on.
+
+    A mixture's is that of all its sources together, unless it is `only` that of one.
+    """
+    cache, cuts = Cache.at(settings.data.cache_dir), settings.data.overlap == "skip"
     is_given = split == "validation" and bool(settings.data.validation_source)
-    name = "the text of data.validation_source" if is_given else f"the {split} split"
-    cuts = settings.data.overlap == "skip"
-    unseen = corpus.trained_digests.unseen(whole, name, cache, cuts, is_own=not is_given)
-    if unseen is whole:
-        return (corpus.splits | corpus.pairs)[split]
-    return _tokenised(unseen, corpus.tokenizer, cache)
+    title = "the text of data.validation_source" if is_given else f"the {split} split"
+    scored = []
+    for location, _, part in corpus.parts[:1] if is_given else corpus.parts:
+        if only in (None, location):
+            trained = part.trained_digests.after(corpus.trained_digests.inherited)
+            name = f"{title} of {location}" if location and not is_given else title
+            whole = part.untokenised[split]
+            scored.append(trained.unseen(whole, corpus.tokenizer, name, cache, cuts, not is_given))
+    if len(scored) == 1:
+        return scored[0]
+    joined = Documents.joined([one for one in scored if isinstance(one, Documents)])
+    # A document that two sources hold out is scored once.
+    return joined.take(np.sort(np.unique(joined.digests, return_index=True)[1]))
 
 
 def other_data(settings: Settings, tokenizer: Tokenizer, trained: Trained) -> Documents | Pairs:
     """Tokenises `data.eval_source`, without what was trained on."""
-    source, cache = Source.of(settings.data, "eval"), Cache.at(settings.data.cache_dir)
-    stored = read_source(source, cache)
+    source, cache = source_of(settings.data, "eval"), Cache.at(settings.data.cache_dir)
+    stored = read_source(source, cache, tokenizer=tokenizer)
     require(
-        stored.of_records or not settings.data.eval_text_key,
+        not settings.data.eval_text_key or source.holds_records(source.files(cache)[0]),
         f"data.eval_text_key does nothing for the plain text of {source.location}. Unset it.",
     )
-    key, cuts = "the text of data.eval_source", settings.data.overlap == "skip"
-    unseen = trained.unseen(trained.without_copies(stored, key, cache), key, cache, cuts)
-    return _tokenised(unseen, tokenizer, cache)
-
-
-def _tokenised(data: Documents | Pairs, tokenizer: Tokenizer, cache: Cache) -> Documents | Pairs:
-    if isinstance(data, Pairs):
-        return tokenised_pairs(data, tokenizer, cache)
-    tokens = tokenised(data, tokenizer, cache)
-    # Scores are summed by document, which is spelled exactly only if all its parts are.
-    np.minimum.at(tokens.index["exact"], tokens.owners, tokens.index["exact"].copy())
-    return tokens
+    name, cuts = "the text of data.eval_source", settings.data.overlap == "skip"
+    return trained.unseen(trained.without_copies(stored, name, cache), tokenizer, name, cache, cuts)
 
 
 def plan_validation(experiment: Experiment, corpus: Corpus) -> dict[str, Examples]:

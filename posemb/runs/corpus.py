@@ -9,24 +9,24 @@ from typing import Any, get_args
 import numpy as np
 from etils import epath
 
-from posemb.config.schema import Settings, SplitBy
+from posemb.config.schema import Data, Settings, SplitBy
 from posemb.data.cache import Cache
 from posemb.data.contamination import Trained
-from posemb.data.corpus import Corpus, Recipe, load_corpus
+from posemb.data.corpus import Corpus, Recipe, load_corpus, task_corpus
 from posemb.data.sampler import Sampler
-from posemb.data.sources import Source
+from posemb.data.sources import Source, short_names
 from posemb.data.splits import HeldOut
 from posemb.data.tokenizers import loading
 from posemb.data.tokenizers.base import Tokenizer
 from posemb.data.tokenizers.training import TRAINED
 from posemb.errors import UsageError, require
-from posemb.runs import compat
+from posemb.runs import compat, trust
 from posemb.system import console, storage
 from posemb.system.paths import StrictPath, is_remote
 
 TOKENIZER, TRAINED_FILE = "tokenizer", "corpus/trained.json"
 MOST_DIGESTS = 1 << 15  # half a megabyte
-ENTRY = re.compile("text-[0-9a-f]{16}")
+ENTRY = re.compile("(text|ids)-[0-9a-f]{16}")
 
 
 def prepare_corpus(
@@ -42,31 +42,48 @@ def prepare_corpus(
         require_same_tokenizer(folder, chosen, tokenizer or data.tokenizer)
     if chosen is None and data.tokenizer not in TRAINED:
         chosen = loading.load_tokenizer(data.tokenizer)
-    source, cache = task or Source.of(data), Cache.at(data.cache_dir)
-    if isinstance(source, Source):
-        _require_records_for_keys(settings, source, cache)
     chosen = chosen and chosen.reading(data.special_tokens)
     recipe = chosen or Recipe(data.tokenizer, data.vocabulary_size)
-    validation = Source.of(data, "validation") if data.validation_source else None
-    corpus = load_corpus(source, recipe, cache, HeldOut.of(data), data.max_tokens, validation)
-    sizes = [f"{name} has {len(some):,} pairs" for name, some in corpus.pairs.items()]
-    sizes += [
-        f"{name} has {len(d):,} document{'' if len(d) == 1 else 's'}, {d.total:,} tokens"
-        for name, d in corpus.splits.items()
-    ]
-    if sizes:
-        console.note_once(f"Data: {'; '.join(sizes)}.")
-    return dataclasses.replace(corpus, packed=data.packing == "documents")
+    if task:
+        return task_corpus(task, recipe)
+    weights = {source_of(data, location=name): weight for name, weight in data.weights.items()}
+    validation = source_of(data, "validation") if data.validation_source else None
+    cache = Cache.at(data.cache_dir)
+    _require_use_for_keys(data, list(weights), cache)
+    corpus = load_corpus(weights, recipe, cache, HeldOut.of(data), data.max_tokens, validation)
+    names = short_names([part.location for part in corpus.parts])
+    for name, (*_, part) in zip(names, corpus.parts, strict=True):
+        sizes = [f"{split} has {len(some):,} pairs" for split, some in part.pairs.items()]
+        sizes += [
+            f"{split} has {len(d):,} document{'' if len(d) == 1 else 's'}, {d.total:,} tokens"
+            for split, d in part.splits.items()
+        ]
+        console.note_once(f"Data{name and f' from {name}'}: {'; '.join(sizes)}.")
+    packed, long_weight = data.packing == "documents", data.long_weight
+    return dataclasses.replace(
+        corpus, packed=packed, long_weight=long_weight, long_length=data.long_length
+    )
 
 
-def _require_records_for_keys(settings: Settings, source: Source, cache: Cache) -> None:
-    data = settings.data
-    key = "text_key" if data.text_key else "rows" if data.rows == "lines" else None
-    if key and not (data.eval_source or data.validation_source):
+def source_of(data: Data, purpose: str = "train", location: str | None = None) -> Source:
+    """As `Source.of`, but it refuses a dataset on the Hub that only a run's folder has named."""
+    source = Source.of(data, purpose, location)
+    trust.require_own_dataset(source.location)
+    return source
+
+
+def _require_use_for_keys(data: Data, sources: list[Source], cache: Cache) -> None:
+    if data.eval_source or data.validation_source:
+        return
+    if key := "text_key" if data.text_key else "rows" if data.rows == "lines" else None:
         require(
-            source.holds_records(source.files(str(cache.root))[0]),
-            f"data.{key} does nothing for the plain text of {data.source}. Unset it.",
+            any(source.holds_records(source.files(cache)[0]) for source in sources),
+            f"data.{key} does nothing for the plain text of {data.described}. Unset it.",
         )
+    require(
+        not data.token_type or any(source.holds_ids(source.files(cache)[0]) for source in sources),
+        f"data.token_type does nothing for the text of {data.described}. Unset it.",
+    )
 
 
 def _inside(folder: epath.Path, name: str) -> epath.Path:
@@ -112,23 +129,26 @@ def write_record(folder: epath.Path, settings: Settings, corpus: Corpus) -> None
     for name, content in loading.stored_files(corpus.tokenizer, settings.data.tokenizer).items():
         storage.write_bytes(_inside(folder, TOKENIZER) / name, content)
     trained = corpus.trained_digests
-    own = dataclasses.replace(trained, digests=trained.digests[:MOST_DIGESTS])
-    ancestors = [_as_json(run) for run in trained.inherited]
-    storage.write_json(_inside(folder, TRAINED_FILE), _as_json(own) | {"ancestors": ancestors})
+    record = _as_json(trained) | {"ancestors": list(map(_as_json, trained.inherited))}
+    if trained.others:
+        record["others"] = list(map(_as_json, trained.others))
+    storage.write_json(_inside(folder, TRAINED_FILE), record)
 
 
 def read_trained(folder: epath.Path) -> Trained:
     record = storage.read_json(_inside(folder, TRAINED_FILE))
     try:
         record = compat.trained_text(record, folder)
-        return _from_json(record).after(tuple(map(_from_json, record["ancestors"])))
+        own = _from_json(record).beside(map(_from_json, record.get("others", ())))
+        return own.after(tuple(map(_from_json, record["ancestors"])))
     except (KeyError, TypeError, ValueError):
         raise UsageError(f"{folder / TRAINED_FILE} is damaged. Restore it from a copy.") from None
 
 
 def _as_json(trained: Trained) -> dict[str, Any]:
-    hashes = {"digests": trained.digests, "sketch": trained.sketch}
+    hashes = {"digests": trained.digests[:MOST_DIGESTS], "sketch": trained.sketch}
     return {
+        **({"commit": trained.commit} if trained.commit else {}),
         "count": trained.count,
         "entry": trained.entry,
         "held_out": {"test": trained.held_out.test, "validation": trained.held_out.validation},
@@ -153,4 +173,5 @@ def _from_json(record: dict[str, Any]) -> Trained:
     )
     if not is_sound:
         raise ValueError(record)
-    return Trained(hashes("digests"), count, entry, held_out, fingerprint, sketch)
+    digests, commit = hashes("digests"), record.get("commit")
+    return Trained(digests, count, entry, held_out, fingerprint, sketch, commit=commit)

@@ -1,4 +1,4 @@
-"""A run's folder is data from anyone. It grants no right to run code, read files or upload.
+"""A run's folder is data from anyone. It may not run code, read files or use the network.
 
 What this user has launched is recorded in their own home, where no folder's sender can write.
 """
@@ -10,10 +10,15 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from posemb.config.schema import SOURCE, SOURCES, Settings
+from posemb.data import hub
 from posemb.data.tasks import PREFIX as TASK
 from posemb.errors import require
 from posemb.system import console
 from posemb.system.user_code import UserCode, absolute, read_user_code
+
+SOURCE_KEYS = (SOURCE, SOURCES, "data.validation_source", "data.eval_source")
+_allowed: set[str] = set()  # datasets that this process was given, in case no record can be written
 
 
 def _records() -> Path:
@@ -49,6 +54,30 @@ def require_own(code: UserCode, remedy: str) -> None:
     )
 
 
+def _datasets_in(config: Mapping[str, Any]) -> list[str]:
+    sources = Settings.of({key: config[key] for key in SOURCE_KEYS if key in config}).data
+    return list(filter(hub.is_dataset, sources.locations))
+
+
+def _dataset_digest(location: str) -> str:
+    return digest_of({"dataset": location})
+
+
+def allow_datasets(given: Mapping[str, Any]) -> None:
+    """Records the Hub's datasets among the keys that the user gave, and not a run's folder."""
+    for location in _datasets_in(given):
+        _allowed.add(location)
+        remember(_dataset_digest(location))
+
+
+def require_own_dataset(location: str) -> None:
+    require(
+        not hub.is_dataset(location) or location in _allowed or is_own(_dataset_digest(location)),
+        f"The run names {location}, and you have not used that dataset on this account, so it was "
+        "not fetched. To allow it, give the key that names it yourself, such as data.source.",
+    )
+
+
 def code_in(config: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     """Yields the key and the spec of each user-written plug-in that a flat config names."""
     for key, value in config.items():
@@ -56,7 +85,7 @@ def code_in(config: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
             specs = [value]
         elif key == "eval.protocols":
             specs = value or []
-        elif key == "data.source" and str(value).startswith(TASK):
+        elif key == SOURCE and str(value).startswith(TASK):
             specs = [value.removeprefix(TASK)]
         else:
             continue
@@ -75,4 +104,7 @@ def require_own_code(
 def as_config(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """A run's upgraded config.json, as the config of a command with these overrides."""
     require_own_code(stored, overrides)
+    allow_datasets(overrides)
+    for location in _datasets_in({k: v for k, v in stored.items() if k not in overrides}):
+        require_own_dataset(location)
     return {**stored, "data.cache_dir": None}

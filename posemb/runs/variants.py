@@ -10,7 +10,8 @@ from posemb.config.masks import masked
 from posemb.config.method_options import differences, find_method
 from posemb.config.resolve import Experiment, resolve
 from posemb.config.schema import METHOD, STACKS, Choice, Hyperparameters, Model, Settings
-from posemb.data import tfds
+from posemb.data import hub, tfds
+from posemb.data.sources import short_names
 from posemb.errors import UsageError, require
 from posemb.models.parameters import named, parameters
 from posemb.plugins import Plugin
@@ -129,8 +130,11 @@ def text_variant(settings: Settings) -> list[str]:
     source = settings.data.eval_source
     words = ["start_token"] if tokens.adds_start(settings) else []
     words += [f"task.{name}={value}" for name, value in sorted(settings.eval.task_options.items())]
-    if source and source.startswith(tfds.PREFIX):
+    if source and (source.startswith(tfds.PREFIX) or hub.is_dataset(source)):
         return [f"eval_source={source}", f"eval_split={settings.data.eval_split or 'test'}", *words]
     if source:
         return [f"eval_source={Path(source).name}", *words]
+    if only := settings.eval.only_source:
+        locations = list(settings.data.weights)
+        words.append(f"eval_source=held-out {short_names(locations)[locations.index(only)]}")
     return words if settings.eval.split == "test" else [f"split={settings.eval.split}", *words]

@@ -1,6 +1,8 @@
 """`posemb search`: checks the request, runs the search and keeps its progress in a folder."""
 
 import contextlib
+import dataclasses
+import itertools
 import json
 import math
 import os
@@ -16,22 +18,21 @@ from flax import nnx
 from posemb.config.declaring import Flat, under
 from posemb.config.load import checked
 from posemb.config.resolve import Experiment
-from posemb.config.schema import METHOD, OPTIONS
-from posemb.data import overlap
+from posemb.config.schema import METHOD, OPTIONS, names_source
 from posemb.data.cache import Cache, fingerprint
-from posemb.data.contamination import COPY_SHARE
+from posemb.data.contamination import repeats
 from posemb.data.documents import Documents
 from posemb.data.reading import read_source
-from posemb.data.sources import Source
-from posemb.data.tokenising import tokenised
 from posemb.errors import RunError, require, require_positive
 from posemb.evaluation.examples import with_start
 from posemb.evaluation.windows import Nonoverlapping, Text, say_if_short
+from posemb.experiment.plan import held_out_data
 from posemb.methods._rotary import Rotary
 from posemb.methods._wrapper import Wrapper, innermost
 from posemb.methods.ntk import NTK
 from posemb.methods.yarn import YaRN
 from posemb.position import At, Dims
+from posemb.runs.corpus import source_of
 from posemb.runs.loading import LoadedModel, open_model
 from posemb.runs.overrides import SEARCH, VARIANT
 from posemb.runs.stored import Stored
@@ -140,38 +141,41 @@ def _require_rope(trained: Experiment, is_placed: bool) -> None:
 def validation_text(loaded: LoadedModel) -> Documents:
     """Tokenises `data.validation_source` or the validation split, refusing any test text in it."""
     origin, settings, is_given = loaded.origin, loaded.experiment.settings, SOURCE in loaded.changes
-    cache, tests = Cache.at(settings.data.cache_dir), {}
-    if settings.data.eval_source:
-        tests["data.eval_source"] = read_source(Source.of(settings.data, "eval"), cache).content
+    cache, tokenizer = Cache.at(settings.data.cache_dir), loaded.tokenizer
     own = origin.experiment({key: v for key, v in loaded.changes.items() if key != SOURCE})
-    has_corpus = isinstance(origin, Stored) or "data.source" in loaded.changes
-    corpus = origin.corpus(own) if has_corpus else None
+    has_corpus = isinstance(origin, Stored) or names_source(loaded.changes)
+    corpus, trained = origin.corpus(own) if has_corpus else None, origin.trained
+    parts = [part.corpus.untokenised for part in corpus.parts] if corpus else []
+    if corpus and isinstance(origin, Stored):
+        trained = corpus.trained_digests.after(trained.inherited)
+    tests = []
+    if settings.data.eval_source:
+        stored = read_source(source_of(settings.data, "eval"), cache, tokenizer=tokenizer)
+        tests.append(("data.eval_source", stored.content))
     if is_given:
-        stored = read_source(Source.of(settings.data, "validation"), cache)
-        text = origin.trained.without_copies(stored, SOURCE, cache)
-        tests |= {"the test split": corpus.untokenised["test"]} if corpus else {}
+        stored = read_source(source_of(settings.data, "validation"), cache, tokenizer=tokenizer)
+        texts = [trained.without_copies(stored, SOURCE, cache)]
+        tests += [("the test split", splits["test"]) for splits in parts]
+        cuts = settings.data.overlap == "skip"
+        tokens = trained.unseen(texts[0], tokenizer, "the validation text", cache, cuts)
     else:
         require(corpus, f"A published model has no validation text. Set {SOURCE}.")
         assert corpus is not None
-        text = corpus.untokenised["validation"]
-    trained = origin.trained
-    if corpus and isinstance(origin, Stored):
-        trained = corpus.trained_digests.after(trained.inherited)
-    cuts, is_own = (
-        settings.data.overlap == "skip",
-        not (is_given or settings.data.validation_source),
-    )
-    text = trained.unseen(text, "the validation text", cache, cuts, is_own)
-    assert isinstance(text, Documents)
-    for name, test in tests.items():
+        texts = [splits["validation"] for splits in parts]
+        corpus = dataclasses.replace(
+            corpus, trained_digests=corpus.trained_digests.after(trained.inherited)
+        )
+        tokens = held_out_data(settings, corpus, "validation")
+    for text, (name, test) in itertools.product(texts, tests):
+        assert isinstance(text, Documents)
         assert isinstance(test, Documents)
-        is_copy = overlap.probed(test, text, cache).share > COPY_SHARE
         require(
-            not is_copy and not np.isin(text.digests, test.digests).any(),
+            not repeats(text, test, tokenizer, cache),
             f"The validation text overlaps {name}, so the factors would be fitted to the test. "
             f"Set {SOURCE} to other text.",
         )
-    return tokenised(text, loaded.tokenizer, cache)
+    assert isinstance(tokens, Documents)
+    return tokens
 
 
 def starting_points(dims: Dims, options: Flat, factor: float) -> dict[str, Candidate]:

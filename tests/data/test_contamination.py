@@ -14,19 +14,15 @@ from posemb.cli.main import main
 from posemb.data import overlap
 from posemb.data.cache import Cache
 from posemb.data.contamination import Trained
+from posemb.data.tokenizers.base import ByteTokenizer
 from posemb.experiment.finetune import Parent
 from posemb.experiment.plan import held_out_data, other_data
 from posemb.experiment.request import Request
 from posemb.runs import corpus as run_corpus
 from posemb.system import console
 from posemb.system.paths import StrictPath
-from tests.data.helpers import documents_of, prepared, save, settings_of
+from tests.data.helpers import documents_of, noise, prepared, save, settings_of
 from tests.helpers import FIXTURES, TINY, flags, write_corpus
-
-
-def noise(seed, size):
-    return random.Random(seed).randbytes(size // 2).hex()
-
 
 BOOKS = [noise(n, 20_000 - 1000 * n) for n in range(4)]  # the longest is always trained on
 MOSTLY_SEEN = "was trained on|is training text"
@@ -58,7 +54,9 @@ def line(tmp_path):
 
 def unseen(train, *texts, cache):
     trained = Trained(count=1, fingerprint="a", content=documents_of(*train))
-    return trained.unseen(documents_of(*texts), "the text", Cache(cache), cuts=True)
+    return trained.unseen(
+        documents_of(*texts), ByteTokenizer(), "the text", Cache(cache), cuts=True
+    )
 
 
 def test_every_shared_passage_of_256_bytes_goes_with_little_beside_it(tmp_path, monkeypatch):

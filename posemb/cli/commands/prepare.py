@@ -16,7 +16,8 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
 
     from posemb.data.batches import TrainingBatches
     from posemb.data.cache import Cache
-    from posemb.data.documents import Pairs
+    from posemb.data.documents import Documents, Pairs
+    from posemb.data.sources import short_names
     from posemb.errors import require
     from posemb.experiment.plan import held_out_data, other_data, plan_evaluation, plan_validation
     from posemb.experiment.request import Request
@@ -27,17 +28,24 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
     data, train, lengths = settings.data, settings.train, settings.eval.lengths or ()
     require(data.objective != "task", "A task's examples are made as needed. Just train on it.")
     corpus = request.after_parent(request.corpus())
-    parts = dict(corpus.splits | corpus.pairs)
-    for split in ("validation", "test"):
-        if len(parts[split]) and (split == "validation" or not data.eval_source):
-            parts[split] = held_out_data(settings, corpus, split)
+    parts: dict[str, Documents | Pairs] = {}
+    names = short_names([part.location for part in corpus.parts])
+    for name, (location, _, part) in zip(names, corpus.parts, strict=True):
+        for split, whole in (part.splits | part.pairs).items():
+            is_scored = split == "validation" or (split == "test" and not data.eval_source)
+            if split == "validation" and data.validation_source:
+                parts[split] = held_out_data(settings, corpus, split)
+            elif is_scored and len(whole):
+                parts[f"{name} {split}".strip()] = held_out_data(settings, corpus, split, location)
+            else:
+                parts[f"{name} {split}".strip()] = whole
     if data.eval_source:
         parts["eval_source"] = other_data(settings, corpus.tokenizer, corpus.trained_digests)
     rows = []
-    for name, part in parts.items():
-        sides = {name: part}
-        if isinstance(part, Pairs):
-            sides = {f"{name} sources": part.sources, f"{name} targets": part.targets}
+    for name, some in parts.items():
+        sides = {name: some}
+        if isinstance(some, Pairs):
+            sides = {f"{name} sources": some.sources, f"{name} targets": some.targets}
         for title, side in sides.items():
             assert not isinstance(side, Pairs)
             documents, *longer = (

@@ -68,6 +68,11 @@ class Tokenizer(abc.ABC):
         return None
 
     @property
+    def dtype(self) -> np.dtype:
+        """The type in which its ids are stored."""
+        return np.dtype("<u2" if self.vocabulary_size <= 1 << 16 else "<u4")
+
+    @property
     def markers(self) -> Mapping[str, int]:
         """The tokens that `encode` produces only if it reads special tokens."""
         return self.special_ids
