@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from posemb.config.load import checked
+from posemb.config.schema import names_source
 from posemb.data.cache import fingerprint
 from posemb.data.corpus import Corpus
 from posemb.errors import needing_memory, require
@@ -114,9 +115,7 @@ def check_evaluation(
         )
         if reads_data(loaded.experiment):
             origin.require_text(changes)
-    if (
-        reads_data(loaded.experiment) and not settings.data.eval_source
-    ) or "data.source" in changes:
+    if (reads_data(loaded.experiment) and not settings.data.eval_source) or names_source(changes):
         corpus = origin.corpus(loaded.experiment)
     trained = origin.trained
     if corpus and isinstance(origin, Stored):

@@ -24,6 +24,7 @@ from posemb.experiment.plan import plan_evaluation, reads_data
 from posemb.experiment.session import Session
 from posemb.models.parameters import parameters
 from posemb.models.transformer import Transformer
+from posemb.runs import trust
 from posemb.runs.corpus import prepare_corpus
 from posemb.runs.folder import RunFolder
 from posemb.runs.overrides import OUTSIDE, check_overrides
@@ -97,6 +98,7 @@ def _experiment(
     function: Model, changes: Flat, workdir: object, tokenizer: Tokenizer
 ) -> Experiment:
     check_overrides(changes, OUTSIDE)
+    trust.allow_datasets(changes)
     require(
         "train.length" in changes,
         "Give train.length, the length that the model was trained at. Verdicts start from it.",

@@ -10,6 +10,7 @@ from posemb.config.resolve import Experiment, resolve
 from posemb.config.schema import Settings
 from posemb.data.corpus import Corpus
 from posemb.experiment.finetune import Parent, fine_tuning
+from posemb.runs import trust
 from posemb.runs.corpus import prepare_corpus
 from posemb.runs.folder import RunFolder
 from posemb.tracking import client
@@ -33,6 +34,7 @@ class Request:
         if folder:
             base |= client.destination(base | changes)
         parent, given = None, base | changes
+        trust.allow_datasets(given)
         if Settings.of(given).train.init_from:
             parent, base = fine_tuning(given, config, overrides, folder)
             changes = {}

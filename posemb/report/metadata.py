@@ -140,7 +140,8 @@ def describe(config: Mapping[str, Any], provenance: Provenance) -> dict[str, str
     parent, launches = provenance.parent, provenance.launches
     found = {"Starting weights": parent.name} if parent else {}
     if train["steps"]:
-        source = data["source"]
+        mixed = (f"{name} (weight {weight})" for name, weight in data["sources"] or ())
+        source = ", ".join(mixed) or data["source"]
         options = {"symbols": data["symbols"]} | (data["task_options"] or {})
         found["Training data"] = _listed(
             "Python's standard library" if source == "builtin" else source, options

@@ -98,11 +98,11 @@ class RunFolder:
 
     def check(self, experiment: Experiment, corpus: Corpus) -> None:
         """Refuse, changing nothing, unless this experiment may start or resume here."""
-        source = Path(experiment.settings.data.source)
-        require(
-            not (source.is_absolute() and self.path.is_relative_to(source.resolve())),
-            "The workdir is inside the corpus. Move one of them.",
-        )
+        for source in map(Path, experiment.settings.data.weights):
+            require(
+                not (source.is_absolute() and self.path.is_relative_to(source.resolve())),
+                "The workdir is inside the corpus. Move one of them.",
+            )
         self.check_empty_or_run()
         if not self.holds_run:
             return
@@ -130,8 +130,8 @@ class RunFolder:
         )
         require(
             provenance.corpus_fingerprint == corpus.fingerprint,
-            f"The corpus {experiment.settings.data.source} differs from the one this run began "
-            f"with, which was read from {saved.data.source}. Choose another workdir, or "
+            f"The corpus {experiment.settings.data.described} differs from the one this run began "
+            f"with, which was read from {saved.data.described}. Choose another workdir, or "
             "restore that corpus.",
         )
 

@@ -17,6 +17,7 @@ from posemb.evaluation.evaluator import EVALUATORS
 from posemb.models.parameters import Parameters, parameters, rebuilder
 from posemb.models.transformer import Transformer
 from posemb.plugins import name_of
+from posemb.runs import trust
 from posemb.runs.corpus import require_same_tokenizer
 from posemb.runs.overrides import EVALUATION, LOADING, OF_PUBLISHED, Use, check_overrides
 from posemb.runs.published import Published
@@ -85,6 +86,7 @@ class LoadedModel:
 
 
 def open_for_evaluation(origin: WeightSource, changes: Flat) -> LoadedModel:
+    trust.allow_datasets(changes)
     trained, given, use = origin.saved, changes, EVALUATION
     if isinstance(origin, Published):
         origin.describe(changes)

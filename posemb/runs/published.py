@@ -12,7 +12,7 @@ from posemb import pretrained
 from posemb.config.declaring import Flat
 from posemb.config.resolve import Experiment
 from posemb.config.rules import objective_of
-from posemb.config.schema import TEXT, Settings
+from posemb.config.schema import TEXT, Settings, names_source
 from posemb.config.tokens import with_tokens_of
 from posemb.data.objectives import Objective
 from posemb.data.tokenizers.base import Tokenizer
@@ -135,7 +135,7 @@ class Published(WeightSource):
         """Scoring needs the user to name a text, and any objective that cannot be told."""
         name = self.checkpoint.name
         require(
-            changes.get("data.eval_source") or "data.source" in changes,
+            changes.get("data.eval_source") or names_source(changes),
             f"{name} has no test split. Set data.eval_source to the text to score it on.",
         )
         is_text = self.with_defaults(changes)[OBJECTIVE] in TEXT

@@ -23,8 +23,8 @@ from posemb.runs import compat, trust
 from posemb.runs.checkpoints import Checkpoints, checksums, read
 from posemb.runs.corpus import read_trained, stored_tokenizer
 from posemb.runs.folder import RunFolder
-from posemb.runs.provenance import Origin
 from posemb.runs.metrics import Metrics, tokens_per_step
+from posemb.runs.provenance import Origin
 from posemb.runs.published import Published
 from posemb.runs.weights import WeightSource
 from posemb.system import mesh
@@ -59,7 +59,7 @@ class Stored(WeightSource):
         corpus = super().corpus(experiment)
         require(
             corpus.fingerprint == self.provenance.corpus_fingerprint,
-            f"The corpus {experiment.settings.data.source} differs from the one this run was "
+            f"The corpus {experiment.settings.data.described} differs from the one this run was "
             "trained on, so its test split may hold training text. Point data.source to the "
             "original (for 'builtin', use the same Python version), or set data.eval_source to "
             "other text.",
