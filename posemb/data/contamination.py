@@ -52,7 +52,7 @@ class Trained:
             digests = (whole if held_out.by_range(whole) else text).digests
         # An entry is named after its files, so this finds the text again if they have moved.
         cache.set_alias(_alias(text.fingerprint), stored.entry)
-        known, sketch = np.unique(digests), overlap.sketch(text, cache)
+        known, sketch = overlap.distinct(digests), overlap.sketch(text, cache)
         record = known, len(known), stored.entry, held_out, text.fingerprint, sketch
         return cls(*record, content, commit=stored.commit)
 

@@ -117,7 +117,7 @@ def _look_up(
 
     for here, of_block, on_grid in _over_blocks(enter, text, size):
         hashes[here], table[on_grid] = of_block, True
-    distinct, which = np.unique(hashes, return_inverse=True)
+    wanted, which = np.unique(hashes, return_inverse=True)
 
     def match(start: int, block: Block) -> Offsets:
         words, count = _words(_unwrapped(block)), len(block) - size + 1
@@ -126,13 +126,19 @@ def _look_up(
         offsets = offsets[(offsets >= 0) & (offsets < count)]
         offsets = _within_rows(train, start, offsets[table.take(slots(words, offsets))], size)
         trained = _hashed(words, offsets, whole)
-        nearest = np.minimum(distinct.searchsorted(trained), len(distinct) - 1)
-        return nearest[distinct[nearest] == trained]
+        nearest = np.minimum(wanted.searchsorted(trained), len(wanted) - 1)
+        return nearest[wanted[nearest] == trained]
 
-    seen = np.zeros(len(distinct), bool)
+    seen = np.zeros(len(wanted), bool)
     for matches in _over_blocks(match, train, size):
         seen[matches] = True
     return seen[which]
+
+
+def distinct(hashes: Hashes) -> Hashes:
+    """As `np.unique`, whose hash table is many times slower than sorting."""
+    ascending = np.sort(hashes)
+    return np.delete(ascending, np.flatnonzero(np.diff(ascending) == 0))
 
 
 def sketch(train: Documents, cache: Cache) -> Hashes:
@@ -145,7 +151,7 @@ def sketch(train: Documents, cache: Cache) -> Hashes:
         lowest = np.zeros(0, np.uint64)
         for _, hashes in _sampled(train):
             low = hashes if len(lowest) < SKETCHED else hashes[hashes < lowest[-1]]
-            lowest = np.union1d(lowest, low)[:SKETCHED] if len(low) else lowest
+            lowest = distinct(np.append(lowest, low))[:SKETCHED] if len(low) else lowest
         np.save(folder / HASHES, lowest)
 
     return np.load(cache.entry(entry_name("sketch", train.fingerprint), build) / HASHES)

@@ -2,14 +2,15 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 
 from posemb.data.cache import Cache, entry_name, fingerprint
 from posemb.data.documents import Documents, Offsets, Pairs, decoded, digest_of, mapped
-from posemb.data.tokenizers.base import ByteTokenizer, Tokenizer
+from posemb.data.examples import Ids
+from posemb.data.tokenizers.base import ByteTokenizer, Tokenizer, is_spelling
 from posemb.data.tokenizers.pieces import Piece
 from posemb.errors import UsageError
 from posemb.system import console
@@ -69,21 +70,24 @@ def _write(
     exact[:] = True
     markers = tokenizer.markers if tokenizer.reads_specials else {}
     spells_marker = re.compile("|".join(map(re.escape, markers))).search
+    encode, spell = tokenizer.piece_encoder(text.total), _speller(tokenizer)
     with (
         (folder / TOKENS).open("wb") as file,
         console.counting_bytes("Tokenising", text.total) as advance,
     ):
         for numbers, pieces in _batches(text, order, tokenizer):
-            encoded = tokenizer.encode_pieces(pieces)
-            for number, piece, ids in zip(numbers, pieces, encoded, strict=True):
+            encoded = encode(pieces)
+            for number, piece, ids, spelled in zip(
+                numbers, pieces, encoded, spell(encoded), strict=True
+            ):
                 if markers and spells_marker(piece.text):
                     _require_rows(tokenizer, ids)
                     (folder / HAS_SPECIALS).touch()
-                if exact[number] and not tokenizer.spells(ids, piece.text, not sizes[number]):
+                if exact[number] and not is_spelling(spelled, piece.text, not sizes[number]):
                     exact[number] = False
                 sizes[number] += len(ids)
                 written += len(ids)
-                file.write(np.array(ids, dtype).tobytes())
+                file.write(ids.astype(dtype).data)
             advance(sum(len(piece.text.encode()) for piece in pieces))
             if most is not None and written >= most:
                 break
@@ -91,9 +95,24 @@ def _write(
     places.tofile(folder / PLACES)
 
 
-def _require_rows(tokenizer: Tokenizer, ids: list[int]) -> None:
+def _speller(tokenizer: Tokenizer) -> Callable[[list[Ids]], list[bytes]]:
+    """Returns a function that gives the bytes which each row of ids spells."""
+    import pyarrow
+    from pyarrow import compute
+
+    spellings = pyarrow.array([*tokenizer.spellings, b""])  # the last is for any id past them
+
+    def spell(rows: list[Ids]) -> list[bytes]:
+        tokens = spellings.take(np.minimum(np.concatenate(rows), len(spellings) - 1))
+        ends = np.cumsum([0, *map(len, rows)])
+        return compute.binary_join(pyarrow.ListArray.from_arrays(ends, tokens), b"").to_pylist()
+
+    return spell
+
+
+def _require_rows(tokenizer: Tokenizer, ids: Ids) -> None:
     """A checkpoint can add tokens beyond its SentencePiece model, and they spell no bytes."""
-    if (last := max(ids, default=0)) >= tokenizer.vocabulary_size:
+    if (last := int(ids.max(initial=0))) >= tokenizer.vocabulary_size:
         raise UsageError(
             f"The text holds {tokenizer.decode([last])!r}, which is not in the SentencePiece model "
             "itself. Use the tokenizer as a tokenizer.json, or set data.special_tokens=false."
@@ -114,4 +133,5 @@ def _batches(
             if size >= BATCH_CHARACTERS or len(pieces) >= BATCH_PIECES:
                 yield numbers, pieces
                 numbers, pieces, size = [], [], 0
-    yield numbers, pieces
+    if pieces:
+        yield numbers, pieces

@@ -7,7 +7,7 @@ import functools
 import hashlib
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Self
 
@@ -15,12 +15,14 @@ import numpy as np
 from jaxtyping import Int
 
 from posemb.data.examples import Ids
+from posemb.data.tokenizers.by_word import ByWord, WordStarts
 from posemb.data.tokenizers.metadata import Metadata
 from posemb.data.tokenizers.pieces import Piece, pieces_of
 from posemb.errors import UsageError
 
 # Case, spacing, a decomposed accent, a ligature, a control character and rare scripts.
 PROBE = "Aa  b\t\n\n c \x01 e\u0301 \ufb01 \u0f40\U0001f9ea\U00013000 \n"
+LEAST_BY_WORD = 1 << 16  # a shorter text repeats too few of its words to gain
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +47,7 @@ class Tokenizer(abc.ABC):
     _model_start: tuple[int, ...] | None = None  # set by `bound`
     unknown: int | None = None  # the id that stands for text outside the vocabulary
     cuts_anywhere = False  # whether no token ever spans two characters
+    word_starts: WordStarts | None = None  # set if a text's tokens are surely those of its words
 
     @abc.abstractmethod
     def encode_whole(self, texts: Sequence[str]) -> list[list[int]]:
@@ -130,8 +133,8 @@ class Tokenizer(abc.ABC):
                 "the text to UTF-8, for example with iconv."
             ) from None
         reader = self.reading(special_tokens)
-        parts = reader.encode_pieces(list(reader.pieces([text], "The text")))
-        return np.fromiter(itertools.chain.from_iterable(parts), np.int32)
+        parts = reader.piece_encoder(len(text))(list(reader.pieces([text], "The text")))
+        return np.concatenate([np.zeros(0, np.int32), *parts])
 
     def decode(self, ids: Iterable[int]) -> str:
         """Returns the text of these ids. Unknown ids and invalid UTF-8 become U+FFFD."""
@@ -145,10 +148,19 @@ class Tokenizer(abc.ABC):
     def pieces(self, blocks: Iterable[str], name: str) -> Iterator[Piece]:
         return pieces_of(blocks, None if self.cuts_anywhere else self._encode, name)
 
-    def encode_pieces(self, pieces: Sequence[Piece]) -> list[list[int]]:
-        encoded = self._encode([piece.context + piece.text for piece in pieces])
-        pairs = zip(encoded, pieces, strict=True)
-        return [self._checked(ids[piece.context_tokens :]) for ids, piece in pairs]
+    def piece_encoder(self, size: int) -> Callable[[Sequence[Piece]], list[Ids]]:
+        """Returns a function that encodes batches of the pieces of a text of about this size."""
+        word_starts = self.word_starts if size >= LEAST_BY_WORD else None
+        encode = ByWord(self._encode, word_starts) if word_starts else self._encode
+
+        def encode_pieces(pieces: Sequence[Piece]) -> list[Ids]:
+            encoded = encode([piece.context + piece.text for piece in pieces])
+            return [
+                self._checked(np.asarray(ids, np.int32)[piece.context_tokens :])
+                for ids, piece in zip(encoded, pieces, strict=True)
+            ]
+
+        return encode_pieces
 
     def within(self, rows: int) -> Self:
         """Limits the vocabulary to an embedding of `rows` rows, which may lack the last tokens."""
@@ -163,8 +175,8 @@ class Tokenizer(abc.ABC):
         narrow.specials = Specials(start, end, mask, tuple(i for i in own.sentinels if i < rows))
         return narrow
 
-    def _checked(self, ids: list[int]) -> list[int]:
-        if self.narrowed and (last := max(ids, default=0)) >= self.vocabulary_size:
+    def _checked(self, ids: Ids) -> Ids:
+        if self.narrowed and (last := int(ids.max(initial=0))) >= self.vocabulary_size:
             raise UsageError(
                 f"The text holds the token {self._decode([last])!r}, whose id {last} is past the "
                 f"model's {self.vocabulary_size} embeddings. Take it out of the text or, if it is "
@@ -172,14 +184,9 @@ class Tokenizer(abc.ABC):
             )
         return ids
 
-    def spells(self, ids: Iterable[int], text: str, first: bool = True) -> bool:
-        """Whether the ids decode to exactly this text.
-
-        If the text is `first` in its document, SentencePiece's leading space is allowed, since the
-        first token is never a target.
-        """
-        spelled, content = b"".join(map(self.spellings.__getitem__, ids)), text.encode()
-        return spelled == content or (first and spelled == b" " + content)
+    def spells(self, ids: Iterable[int], text: str) -> bool:
+        """Whether the ids decode to exactly this text."""
+        return is_spelling(b"".join(map(self.spellings.__getitem__, ids)), text)
 
     @functools.cached_property
     def lossless(self) -> bool:
@@ -195,6 +202,16 @@ class Tokenizer(abc.ABC):
         ids = dataclasses.astuple(self.specials) + (self.vocabulary_size,) * self.narrowed
         content = b"".join([repr(ids).encode(), *self.files.values()])
         return hashlib.sha256(content).hexdigest()[:16]
+
+
+def is_spelling(spelled: bytes, text: str, first: bool = True) -> bool:
+    """Whether the bytes that tokens spell are exactly this text.
+
+    If the text is `first` in its document, SentencePiece's leading space is allowed, since the
+    first token is never a target.
+    """
+    content = text.encode()
+    return spelled == content or (first and spelled == b" " + content)
 
 
 def byte_alphabet() -> list[str]:

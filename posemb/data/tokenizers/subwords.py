@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from posemb.data.tokenizers.base import Tokenizer, byte_alphabet
+from posemb.data.tokenizers.by_word import word_starts_of
 from posemb.errors import require
 
 JSON_FILE, MODEL_FILE = "tokenizer.json", "tokenizer.model"
@@ -54,6 +55,7 @@ class JsonTokenizer(Tokenizer):
         self.cuts_anywhere = model.get("merges") == [] and not any(
             spec.get(part) for part in ("normalizer", "pre_tokenizer", "added_tokens")
         )
+        self.word_starts = word_starts_of(spec)
 
     @functools.cached_property
     def _encoder(self) -> Any:
