@@ -7,9 +7,9 @@ import math
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
+from posemb.report.metrics import LOSS
 
 from posemb.intervals import Sample, difference, estimate
-from posemb.report.metrics import LOSS
 from posemb.report.plots import canvas
 from posemb.runs.results import DOCUMENTS, EVALUATOR_METRICS, RESULTS
 from posemb.system import storage

@@ -4,9 +4,7 @@ from flip_flop import errors
 from sweeps import SEEDS
 
 from posemb.intervals import difference, estimate
-from posemb.report.samples import Samples
 from posemb.report.tables import Table, gap, score
-from posemb.runs.results import DOCUMENTS
 
 MARGIN, POINTS, LEARNED = 0.01, 0.05, 0.8
 SOLVED = 0.01  # the share of wrong reads under which flip-flop counts as solved
@@ -33,7 +31,7 @@ class Evidence:
     """One sweep's curves, as trained or under the blockwise mask, if they have every seed."""
 
     def __init__(self, findings):
-        self.samples, comparison = Samples(findings.tables[DOCUMENTS.name]), latest(findings)
+        comparison = latest(findings)
         self.panel, self.entries = comparison.panel, {}
         self.longest = self.panel.axis[-1] // comparison.baseline.curve.train_length  # a multiple
         for entry in comparison.entries:
@@ -46,7 +44,7 @@ class Evidence:
         if name not in self.entries:
             return None
         curve = self.entries[name].curve
-        return self.samples.score(curve, round(multiple * curve.train_length))
+        return curve.sample(round(multiple * curve.train_length))
 
     def text(self, sample):
         return str(score(self.panel.metric, sample.value))

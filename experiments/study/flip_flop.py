@@ -22,7 +22,7 @@ def errors(findings):
         for one in findings.comparisons
         if one.panel.metric.name == "error_rate"
         for entry in one.entries
-        for found in entry.scores.values()
+        for found in entry.curve.scores.values()
     }
 
 

@@ -81,7 +81,7 @@ def rows_of(run):
             Number(curve.train_length),
             Number(length),
             *(score(curve.metric, curve.points[n]) for n in (curve.train_length, length)),
-            *(Number(gain, signed) for gain in gains.tests),
+            *(Number(gain, signed) for gain in (gains.gain, gains.over_swapped)),
             "yes" if verdict.uses_context.shown >= length else "no",
         ]
 
@@ -89,9 +89,9 @@ def rows_of(run):
 def write_table(folders):
     rows = [row for run in find_runs(folders) for row in rows_of(run)]
     header = ["corpus", "model", "trained at", "length", "perplexity as trained", "perplexity"]
-    header += ["over the training length", "over a window", "over swapped text", "uses context"]
+    header += ["over the training length", "over swapped text", "uses context"]
     note = "One seed each, on validation text. The gains are nats per target, with 95% intervals."
-    table = Table("Search", note, header, sorted(rows, key=lambda r: r[:2]), words=(0, 1, 9))
+    table = Table("Search", note, header, sorted(rows, key=lambda r: r[:2]), words=(0, 1, 8))
     path = Path(__file__).with_name("results") / "search.md"
     path.write_text(markup.markdown([], [(table.title, [table])]), encoding="utf-8")
 

@@ -129,12 +129,12 @@ def changes_of(arguments: Namespace, overrides: Overrides) -> dict[str, Any]:
 
 
 def show(rows: list[dict[str, Any]], folder: str | Path) -> None:
+    from posemb.report.load import tables_of_run
     from posemb.report.terminal import print_results, with_unchanged
-    from posemb.runs.results import EVALUATOR_METRICS, RESULTS
+    from posemb.runs.results import RESULTS
     from posemb.system.storage import locate
 
-    path = locate(folder)
-    print_results(with_unchanged(rows, RESULTS.read(path)), EVALUATOR_METRICS.read(path))
+    print_results(with_unchanged(rows, tables_of_run(locate(folder))[RESULTS.name]))
     figure, table = (os.path.join(folder, name) for name in ("curves.png", "results.csv"))
     print(f"\nFigure: {figure}\nTable:  {table}")
 
@@ -144,5 +144,5 @@ def show_report(findings: "Findings", folder: str | Path) -> None:
     from posemb.report.write import PAGE
 
     print_findings(findings)
-    page, figure, table = (os.path.join(folder, n) for n in (PAGE, "curves.png", "results.csv"))
+    page, figure, table = (os.path.join(folder, n) for n in (PAGE, "headline.pdf", "scores.csv"))
     print(f"\nPage:   {page}\nFigure: {figure}\nTable:  {table}")

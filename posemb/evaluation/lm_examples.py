@@ -19,7 +19,6 @@ from posemb.evaluation.windows import (
     Sliding,
     Text,
     say_if_short,
-    scored_per_window,
 )
 from posemb.system import console
 

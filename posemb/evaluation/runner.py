@@ -11,7 +11,6 @@ from posemb.data.documents import Documents
 from posemb.data.tokenizers.base import Tokenizer
 from posemb.errors import OutOfMemoryError, UsageError, require
 from posemb.evaluation import yardsticks
-from posemb.evaluation.windows import Windows
 from posemb.evaluation.conditions import UNIGRAM
 from posemb.evaluation.diagnostics import diagnose
 from posemb.evaluation.evaluator import Control, Scores
@@ -31,6 +30,7 @@ from posemb.evaluation.totals import (
     unit_rows,
     units_of,
 )
+from posemb.evaluation.windows import Windows
 from posemb.models.generation import NonFiniteError
 
 # Bits per byte is a rate of compression, so it needs every target predicted from earlier text.

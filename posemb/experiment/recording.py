@@ -9,14 +9,13 @@ from etils import epath
 from posemb.config.declaring import under
 from posemb.config.resolve import Experiment
 from posemb.data.cache import fingerprint
-from posemb.evaluation.evaluator import Scores
+from posemb.evaluation.conditions import CACHE, LEAST_GAIN, PLAIN, UNIGRAM
+from posemb.evaluation.evaluator import Need, Scores
 from posemb.evaluation.plan import Plan
 from posemb.evaluation.runner import Measurement, Measurer
 from posemb.evaluation.scorers import AnyScorer, TransformerScorer
 from posemb.evaluation.totals import summary
 from posemb.models.parameters import Parameters
-from posemb.evaluation.evaluator import Need
-from posemb.evaluation.conditions import CACHE, LEAST_GAIN, PLAIN, UNIGRAM
 from posemb.runs import results as tables
 from posemb.runs.recorder import Recorder
 from posemb.runs.results import DOCUMENTS, POSITIONS, RESULTS, TOKEN_LOSSES, Row

@@ -25,19 +25,20 @@ def models_table(comparisons: Sequence[Comparison]) -> Table:
             Number(sum(run.diverged for run in runs) or None),
             UNKNOWN if outside else Number(runs[0].parameters),
             Number(curve.train_length),
-            UNKNOWN if outside else Number(next((r.tokens for r in runs if r.tokens), None)),
+            UNKNOWN if outside else Number(entry.tokens),
+            Number(entry.flops, "{:.2e}".format),
             Number(entry.tokens_per_second),
             UNKNOWN if outside else curve.rows[0]["mask"],
-            printable(curve.key.changes.partition(": ")[2]) * bool(curve.key.variant_name),
+            printable(curve.key.changes.partition(": ")[2]) if curve.key.variant_name else "",
         ]
     header = ["model", "seeds", "diverged", "parameters", "training length", "tokens trained"]
     is_timed = any(entry.tokens_per_second for one in comparisons for entry in one.entries)
     return Table(
         "Models",
-        SPEED_NOTE * is_timed,
-        [*header, "tokens/s", "mask", "what the variant changes"],
+        SPEED_NOTE if is_timed else "",
+        [*header, "FLOPs", "tokens/s", "mask", "what the variant changes"],
         list(rows.values()),
-        words=(0, 7, 8),
+        words=(0, 8, 9),
         key="models",
     ).without_empty_columns()
 
@@ -54,7 +55,7 @@ def setup_table(comparisons: Sequence[Comparison]) -> Table:
                 if words and entry not in (users := topics[topic].setdefault(words, [])):
                     users.append(entry)
     rows = [
-        [topic * (not n), words, "" if len(users) == len(entries) else named(users)]
+        ["" if n else topic, words, "" if len(users) == len(entries) else named(users)]
         for topic in sorted(topics, key=lambda topic: topic == "Command")
         for n, (words, users) in enumerate(topics[topic].items())
     ]

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from posemb.report.cautions import named
 from posemb.report.comparison import Comparison, Entry, on_one_seed
-from posemb.report.metrics import BITS, LOSS
-from posemb.report.tables import Number, score, signed
-from posemb.report.verdicts import Reach, Verdict
+from posemb.report.scores import BITS, LOSS
+from posemb.report.tables import Number, percent, score, signed, times
+from posemb.report.verdicts import FIXED_TARGETS, Verdict, saved
 
 WHAT_GROWS = {"source_length": "a source of ", "target_length": "a target of "}
 
@@ -34,107 +34,148 @@ def headlines(comparisons: Sequence[Comparison]) -> list[Comparison]:
 
 
 def answer(comparisons: Sequence[Comparison]) -> list[str]:
-    """Returns one paragraph for each headline comparison, then one of caveats."""
-    chosen = headlines(comparisons)
-    paragraphs = [" ".join([*_ranking(one), *_verdicts(one), *_source_use(one)]) for one in chosen]
-    entries = chosen[0].entries
-    on_validation = all(entry.curve.key.on_validation for entry in entries)
-    notes = ["These scores are on the validation split."] if on_validation else []
+    """Returns a ranking and its verdicts for each headline comparison, then any caveats."""
+    chosen, paragraphs = headlines(comparisons), []
+    for one in chosen:
+        paragraphs += [[*_ranking(one), *_what_the_text_offers(one)], list(_verdicts(one))]
+    entries, notes = chosen[0].entries, []
+    if all(entry.curve.key.on_validation for entry in entries):
+        notes.append("These scores are on the validation split.")
     everyone = {entry.curve.key: entry for one in comparisons for entry in one.entries}
     shown = {entry.curve.key for one in chosen for entry in one.entries}
     if others := [entry for key, entry in everyone.items() if key not in shown]:
         notes.append(f"Scored in another way, and so not in this ranking: {named(others)}.")
-    if any(len(entry.runs) == 1 and not entry.runs[0].published for entry in entries):
-        notes.append("A model with one seed gives a lead to follow up, not a finding.")
-    return [*paragraphs, " ".join(notes)] if notes else paragraphs
+    if leads := [entry for entry in entries if entry.is_a_lead]:
+        who = "Each model" if len(leads) == len(entries) > 1 else _listed(leads)
+        verb = "have" if 1 < len(leads) < len(entries) else "has"
+        notes.append(f"{who} {verb} one seed, which gives a lead to follow up and not a finding.")
+    return [" ".join(sentences) for sentences in (*paragraphs, notes) if sentences]
 
 
 def _listed(entries: Sequence[Entry]) -> str:
-    *others, last = sorted(entry.curve.title for entry in entries)
+    *others, last = (entry.curve.title for entry in entries)
     return f"{', '.join(others)} and {last}" if others else last
 
 
-def _times(length: int, trained: int) -> str:
-    return f"{length:,} tokens ({length / trained:.3g}x)"
+def _value(entry: Entry, length: int) -> str:
+    return str(score(entry.curve.metric, float(entry.curve.points[length])))
 
 
 def _ranking(comparison: Comparison) -> Iterator[str]:
     panel, ranked = comparison.panel, comparison.ranked
-    metric, length = panel.metric, panel.axis[-1]
+    metric, length = panel.metric, panel.deciding_length
     where = f"At {WHAT_GROWS.get(panel.protocol, '')}{length:,} tokens"
-    if len(panel.train_lengths) == 1:
-        times = length / panel.train_lengths[0]
-        where += ", the training length," if times == 1 else f", {times:.3g}x the training length,"
-
-    def value(entry: Entry, at: int = length) -> str:
-        return str(score(metric, float(entry.curve.points[at])))
-
+    if panel.train_lengths == [length]:
+        where += ", the training length,"
+    elif len(panel.train_lengths) == 1:
+        where += f", {times(length, panel.train_lengths[0])} the training length,"
     name = metric.name if metric.is_own else metric.title
-    on_keys = panel.protocol == "longppl"  # each length has key tokens of its own
-    name = "LongPPL" if on_keys else name
-    tied = [entry for entry in ranked if value(entry) == value(ranked[0])]
+    name = "LongPPL" if panel.protocol == "longppl" else name
+    tied = [entry for entry in ranked if _value(entry, length) == _value(ranked[0], length)]
     if not ranked:
         yield f"{where} no model can be ranked."
     elif tied[1:]:
-        yield f"{where} {_listed(tied)} tie, with {name} {value(tied[0])}."
+        yield f"{where} {_listed(tied)} tie, with {name} {_value(tied[0], length)}."
     else:
-        best = ranked[0]
         extreme = "highest" if metric.better == "higher" else "lowest"
         claim = f"has the {extreme} {name}," if ranked[1:] else f"has {name}"
-        trained = best.curve.train_length
-        before = trained != length and not on_keys and trained in best.curve.by_seed
-        yield (
-            f"{where} {best.curve.title} {claim} {value(best)}"
-            + (f" ({value(best, trained)} at its training length)." if before else ".")
-        )
-    if ranked[1:] and not tied[1:]:
-        lead = comparison.lead
-        if lead is None or not lead.bounded:
-            reading = "There is no interval to say whether that gap is noise."
-        elif not lead.excludes(0):
-            reading = "That gap may be noise."
-        else:
-            luck = ", but one seed's luck could explain it" * on_one_seed(*ranked[:2])
-            reading = f"The 95% interval of that gap excludes zero{luck}."
-        yield f"Next is {ranked[1].curve.title}, with {value(ranked[1])}. {reading}"
+        yield f"{where} {ranked[0].curve.title} {claim} {_value(ranked[0], length)}."
+        yield from _runner_up(ranked[:2], length)
+    if length < panel.axis[-1]:
+        yield "No model scores at a longer length."
     if failed := [entry for entry in comparison.entries if entry.unlearned]:
-        yield f"Not ranked, since the task was not learned at the training length: {named(failed)}."
+        yield f"{_listed(failed)} did not learn, and so cannot be ranked."
     if lacking := [e for e in comparison.entries if e not in ranked and not e.unlearned]:
-        yield f"No score at that length: {named(lacking)}."
-    if ranked[1:] and any(entry.unequal for entry in comparison.entries):
-        yield "These models were not trained or masked alike."
+        yield f"There is no score at that length for {_listed(lacking)}."
+    if ranked[1:] and (terms := {term for e in comparison.entries for term in e.unequal}):
+        yield f"These models also differ in {', '.join(sorted(terms))}."
 
 
-def _verdicts(comparison: Comparison) -> Iterator[str]:
-    groups = collections.defaultdict(list)
-    for entry in comparison.entries:
-        if entry.verdict:
-            groups[_outcome(entry.verdict)].append(entry)
-    for (_, words), some in sorted(groups.items()):
-        yield f"{_listed(some)} {words.replace('{s}', '' if some[1:] else 's')}."
+def _runner_up(pair: Sequence[Entry], length: int) -> Iterator[str]:
+    if len(pair) < 2:
+        return
+    gap = saved(*(entry.curve.sample(length) for entry in pair))
+    if gap is None or not gap.bounded:
+        reading = "there is no interval to say whether that gap is noise"
+    elif not gap.excludes(0):
+        reading = "that gap may be noise"
+    elif on_one_seed(*pair):
+        reading = "that gap is clear on this text, but one seed's luck could explain it"
+    else:
+        reading = "that gap is more than noise"
+    yield f"Next is {pair[1].curve.title}, with {_value(pair[1], length)}, and {reading}."
 
 
-def _source_use(comparison: Comparison) -> Iterator[str]:
-    """Says whether the best encoder-decoder reads its source at all."""
+def _what_the_text_offers(comparison: Comparison) -> Iterator[str]:
+    """Sets the best model beside a cache of n-grams, or beside itself with a shuffled source."""
     for best in comparison.ranked[:1]:
+        gains, title = best.gains(comparison.panel.deciding_length), best.curve.title
+        if gains and gains.gain and gains.headroom and gains.share:
+            offer = f"A cache of n-grams saves {gains.headroom.value:.2g} nats per target there"
+            if gains.gain.low > 0:
+                yield f"{offer}, and {title} recovers {percent(gains.share.value)} of that."
+            else:
+                yield f"{offer}, so the text has something to offer that {title} does not use."
+        elif gains and gains.headroom and gains.headroom.bounded:
+            yield "A cache of n-grams finds no clear gain there, so the text may offer little."
         if gain := best.source_gains.get(best.curve.train_length):
             yield (
-                f"At the training length, the true source saves {best.curve.title} "
+                f"At the training length, the true source saves {title} "
                 f"{Number(gain, signed)} nats per target over a shuffled one."
             )
 
 
-def _outcome(verdict: Verdict) -> tuple[tuple[int, int], str]:
-    """Returns a sort key, best first, and the verdict in words, with {s} for a verb's ending."""
+def _verdicts(comparison: Comparison) -> Iterator[str]:
+    """Two sentences for each outcome: how the perplexity changes, and both verdicts."""
+    groups = collections.defaultdict(list)
+    for entry in comparison.entries:
+        if entry.verdict and not entry.unlearned:
+            groups[_outcome(entry.verdict, "is", "s"), _last_scored(entry)].append(entry)
+    for (words, length), some in groups.items():
+        assert some[0].verdict is not None
+        if some[1:]:
+            words = _outcome(some[0].verdict, "are", "")
+        yield f"{_listed(some)} {words}."
+        if length:
+            yield _change(some, length, comparison.panel.deciding_length)
+
+
+def _last_scored(entry: Entry) -> int | None:
+    """The longest length at which it can be set against its own training length."""
+    scored, trained = entry.curve.by_seed, entry.curve.train_length
+    return max(scored) if trained in scored and max(scored) > trained else None
+
+
+def _change(entries: Sequence[Entry], length: int, usual_length: int) -> str:
+    where = "" if length == usual_length else f" at {length:,} tokens"
+    ends = [
+        (entry.curve.points[entry.curve.train_length], entry.curve.points[length])
+        for entry in entries
+    ]
+    changes = [LOSS.shown(float(after) - float(before)) - 1 for before, after in ends]
+    if entries[1:]:
+        least, most = (f"{100 * change:+,.1f}%" for change in (min(changes), max(changes)))
+        return f"Their perplexities change by {least} to {most}{where}."
+    before, after = (_value(entries[0], n) for n in (entries[0].curve.train_length, length))
+    verb = "goes" if abs(changes[0]) < 0.01 else "rises" if changes[0] > 0 else "falls"
+    return f"Its perplexity {verb} from {before} to {after}{where}."
+
+
+def _outcome(verdict: Verdict, be: str, s: str) -> str:
+    """Both verdicts in words. `be` and `s` agree with the number of models."""
     stable, uses, trained = verdict.stable, verdict.uses_context, verdict.curve.train_length
-    if not isinstance(stable, Reach):
-        return (4, 0), f"get{{s}} no verdict ({stable})"
-    if isinstance(uses, Reach) and uses.shown > trained:
-        words = f"gain{{s}} from more context up to {_times(uses.shown, trained)}"
-        return (0, -uses.shown), words + ", by one control alone" * verdict.lacks_a_control
+    if isinstance(stable, str):
+        return f"get{s} no verdict ({stable})"
     if stable.shown > trained:
-        gain = ", with no gain shown from the added context" * isinstance(uses, Reach)
-        return (1, -stable.shown), f"stay{{s}} stable up to {_times(stable.shown, trained)}{gain}"
-    if stable.possible > trained:
-        return (2, 0), "may or may not be stable: the evidence is too noisy"
-    return (3, 0), "get{s} worse, or give{s} no score, past the training length"
+        words = f"{be} stable to {times(stable.shown, trained)}"
+    elif stable.possible > trained:
+        words = "may or may not be stable past the training length"
+    else:
+        words = f"{be} not stable past the training length"
+    if verdict.curve.protocol != FIXED_TARGETS:
+        return words
+    if isinstance(uses, str):
+        return f"{words}, and get{s} no verdict on context ({uses})"
+    if uses.shown > trained:
+        return f"{words}, and use{s} context to {times(uses.shown, trained)}"
+    return f"{words}, and show{s} no gain from more context"

@@ -6,19 +6,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from posemb.report.comparison import Comparison, Entry
 from posemb.report.convergence import LEARNED
 from posemb.report.keys import RunKey
+from posemb.report.verdicts import FIXED_TARGETS, NO_CONTROLS
 
 MOST_NAMED = 4
 
 
-def cautions(
-    comparisons: Sequence[Comparison], missing: Sequence[str], tolerance: float
-) -> list[str]:
-    found = [f"{name} has no results, and is missing from this report." for name in missing]
-    found += _incomparable(comparisons)
+def cautions(comparisons: Sequence[Comparison], missing: Sequence[str]) -> list[str]:
+    lines = [f"{name} has no results, and is missing from this report." for name in missing]
+    lines += _incomparable(comparisons)
     for comparison in comparisons:
-        found += _general(comparison)
-        found += _ignored_sources(comparison, tolerance)
-    return list(dict.fromkeys(found))
+        lines += [*_of_training(comparison), *_of_evidence(comparison)]
+    return list(dict.fromkeys(lines))
 
 
 def named(entries: Iterable[Entry]) -> str:
@@ -52,24 +50,7 @@ def _incomparable(comparisons: Sequence[Comparison]) -> Iterator[str]:
             )
 
 
-def _ignored_sources(comparison: Comparison, tolerance: float) -> Iterator[str]:
-    """Warns of models that may ignore their source, as those look stable at any source length."""
-
-    def is_weak(entry: Entry) -> bool:
-        trained = entry.curve.train_length
-        gain, loss = entry.source_gains.get(trained), entry.scores.get(trained)
-        return loss is not None and (gain is None or gain.low <= tolerance * loss.value)
-
-    weak = [entry for entry in comparison.entries if entry.verdict and is_weak(entry)]
-    if weak and comparison.panel.protocol == "source_length":
-        yield (
-            f"A flat curve over source length is weak evidence for: {named(weak)}. At the "
-            f"training length, shuffled_source does not show the true source to save over "
-            f"{100 * tolerance:g}% of the loss, so even a wrong source might count as stable."
-        )
-
-
-def _general(comparison: Comparison) -> Iterator[str]:
+def _of_training(comparison: Comparison) -> Iterator[str]:
     entries, baseline = comparison.entries, comparison.baseline
     for entry in entries:
         if diverged := sum(run.diverged for run in entry.runs):
@@ -79,9 +60,8 @@ def _general(comparison: Comparison) -> Iterator[str]:
             )
         if entry.unlearned:
             yield (
-                f"{entry.curve.title} did not learn its task: {entry.unlearned} of "
-                f"{len(entry.runs)} seeds have an exact match below {LEARNED:.0%} at the training "
-                "length. Its scores past that say little of extrapolation. Train for longer."
+                f"{entry.curve.title} did not learn: at the training length, {entry.unlearned} of "
+                f"{len(entry.runs)} seeds did not beat {_bar(entry)}. Train for longer."
             )
         if entry.absent:
             yield (
@@ -106,43 +86,46 @@ def _general(comparison: Comparison) -> Iterator[str]:
             f"Trained outside posemb: {named(outside)}. Size, token budget, training data and "
             "settings are unknown, so a difference may come from any of them."
         )
-    for entry in entries:
-        if entry.verdict and entry.verdict.lacks_a_control:
-            yield (
-                f"{entry.curve.title}: 'uses context to' rests on the {entry.verdict.controls[0]} "
-                "control alone, since the model does not support the other."
-            )
-    timed = {run.hardware for entry in entries for run in entry.runs if run.tokens_per_second}
-    if len(timed) > 1:
-        yield "Tokens/s cannot be compared: the runs trained on different hardware."
-    if alone := [e for e in entries if len(e.runs) == 1 and not e.runs[0].published]:
-        names = "every model" if len(alone) == len(entries) else named(alone)
-        yield f"One seed, so exploratory: {names}. Their own intervals leave out seed noise."
+
+
+def _bar(entry: Entry) -> str:
+    if any(run.unlearned for run in entry.runs):
+        return f"an exact match of {LEARNED:.0%}"
+    return "a shuffled source" if entry.source_gains else "unigram counts"
+
+
+def _of_evidence(comparison: Comparison) -> Iterator[str]:
+    entries, panel = comparison.entries, comparison.panel
+    lacking = [e for e in entries if e.verdict and e.verdict.uses_context == NO_CONTROLS]
+    if lacking and panel.protocol == FIXED_TARGETS:
+        yield (
+            f"A gain was not tested against swapped text: {named(lacking)}. For a causal decoder, "
+            "run `posemb eval` with eval.controls=true."
+        )
     if any(2 in entry.curve.draws for entry in entries):
         yield (
             "Two seeds say so little of seed noise that even a large gap may go undetected. "
             "A third narrows that margin about fourfold."
         )
-    if comparison.of_passages:
+    if any(unit["passage"] for unit in panel.units):
         yield (
-            f"Intervals resample {comparison.units}, so they speak of that text alone. "
+            f"Intervals resample {panel.units_in_words}, so they speak of that text alone. "
             "For text in general, evaluate on five documents or more."
         )
-    if bare := [entry for entry in entries if set(entry.curve.by_seed) - set(entry.scores)]:
-        yield f"No documents.csv, so no intervals: {named(bare)}. Run `posemb eval` again."
-    lone = [e for e in entries if not all(score.bounded for score in e.scores.values())]
-    if lone and comparison.panel.metric.is_own:
+    lone = [e for e in entries if not all(score.bounded for score in e.curve.scores.values())]
+    if lone and panel.metric.is_own:
         yield (
-            f"Nearly all that {comparison.panel.metric.name} counts is in one window or document, "
-            f"so it has no intervals: {named(lone)}."
+            f"Nearly all that {panel.metric.name} counts is in one window or document, so it has "
+            f"no intervals: {named(lone)}."
         )
     elif lone:
         yield (
-            "Nearly all targets are in one window or document, so no intervals and no verdicts: "
-            f"{named(lone)}. Raise eval.targets, or evaluate on more documents."
+            f"There are no intervals and no verdicts for: {named(lone)}. Nearly all targets are in "
+            "one window or document, or documents.csv is missing. Run `posemb eval` with more "
+            "eval.targets or more documents."
         )
-    if comparison.panel.protocol in ("nonoverlapping", "sliding"):
+    if panel.protocol in ("nonoverlapping", "sliding"):
         yield (
-            f"Under the {comparison.panel.protocol} protocol the loss can fall with length for a "
+            f"Under the {panel.protocol} protocol the loss can fall with length for a "
             "model that ignores distant text. Judge that by fixed_targets."
         )

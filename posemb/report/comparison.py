@@ -3,15 +3,13 @@
 import dataclasses
 import functools
 import statistics
-from collections.abc import Callable
 
 from posemb.errors import require
-from posemb.intervals import NO_INTERVAL, Estimate, Sample, difference, estimate
+from posemb.intervals import NO_INTERVAL, Estimate
 from posemb.report.curves import Curve, Panel
 from posemb.report.metadata import MetadataOfRuns, RunMetadata
-from posemb.report.metrics import BITS, EXACT_MATCH, LOSS
-from posemb.report.samples import Samples
-from posemb.report.verdicts import SAME_TARGETS, Verdict, verdict
+from posemb.report.scores import BITS, EXACT_MATCH, LOSS
+from posemb.report.verdicts import NOT_LEARNED, Gains, Verdict, saved, unlearned_seeds, verdict
 
 DEFAULT_BASELINE = "rope"
 SIZE_TOLERANCE = 0.05  # a position table alone seldom adds more than this share of the parameters
@@ -25,21 +23,32 @@ class Entry:
     curve: Curve
     runs: list[RunMetadata]  # one for each seed
     absent: int  # seeds of this model that were not evaluated in this way
-    scores: dict[int, Estimate]
+    unlearned: int  # seeds that do not beat unigram counts, a shuffled source or their task's bar
     differences: dict[int, Estimate]  # this curve minus the baseline
     unequal: list[str]  # what differs from the baseline, such as the mask or the token budget
     unknown: list[str]  # what may differ, since it is not known for one of the two
     source_gains: dict[int, Estimate]  # the loss with a shuffled source, minus this curve's
     verdict: Verdict | None
 
+    def gains(self, length: int) -> Gains | None:
+        return self.verdict.gains.get(length) if self.verdict else None
+
+    @property
+    def is_a_lead(self) -> bool:
+        """Whether its intervals leave out the luck of a seed, which another training could show."""
+        return len(self.runs) == 1 and not self.runs[0].published
+
     @functools.cached_property
     def parents(self) -> set[str | None]:
         return {run.parent for run in self.runs}
 
-    @property
-    def unlearned(self) -> int:
-        """How many seeds have not learned their task, and so cannot be said to extrapolate it."""
-        return sum(run.unlearned for run in self.runs)
+    @functools.cached_property
+    def tokens(self) -> int | None:
+        return next((run.tokens for run in self.runs if run.tokens), None)
+
+    @functools.cached_property
+    def flops(self) -> float | None:
+        return next((run.flops for run in self.runs if run.flops), None)
 
     @functools.cached_property
     def tokens_per_second(self) -> float | None:
@@ -51,16 +60,13 @@ class Entry:
 class Comparison:
     panel: Panel
     baseline: Entry
-    entries: list[Entry]  # best first; models that did not learn their task come last
-    units: str  # what was resampled, in words
-    of_passages: bool  # whether so few documents were scored that they were cut into passages
-    lead: Estimate | None = None  # the best model's score minus the runner-up's
+    entries: list[Entry]  # best first; models that did not learn come last
 
     @property
     def ranked(self) -> list[Entry]:
-        """The entries that learned their task and have a score at the longest length."""
-        longest = self.panel.axis[-1]
-        return [e for e in self.entries if longest in e.curve.by_seed and not e.unlearned]
+        """The entries that learned, and that have a score at the deciding length."""
+        length = self.panel.deciding_length
+        return [e for e in self.entries if length in e.curve.by_seed and not e.unlearned]
 
     @property
     def rivals(self) -> list[Entry]:
@@ -71,17 +77,18 @@ class Comparison:
         return [entry.verdict for entry in self.entries if entry.verdict]
 
     def reading(self, entry: Entry, length: int) -> str:
-        found = entry.differences.get(length)
-        if found is None:
-            lacking = [e for e in (entry, self.baseline) if length not in e.curve.by_seed]
-            whose = "" if not lacking or lacking[0] is entry else "baseline: "
-            return whose + (lacking[0].curve.why_not(length) if lacking else "no documents.csv")
-        if not found.bounded:
+        for whose, one in (("", entry), ("baseline: ", self.baseline)):
+            if length not in one.curve.by_seed:
+                return whose + one.curve.why_not(length)
+            if one.unlearned:
+                return whose + NOT_LEARNED
+        gap = entry.differences[length]
+        if not gap.bounded:
             return NO_INTERVAL
-        if not found.excludes(0):
+        if not gap.excludes(0):
             return NO_DIFFERENCE
-        word = "better" if (found.value > 0) == (self.panel.metric.better == "higher") else "worse"
-        return word + ", on one seed" * on_one_seed(entry, self.baseline)
+        word = "better" if (gap.value > 0) == (self.panel.metric.better == "higher") else "worse"
+        return f"{word}, on one seed" if on_one_seed(entry, self.baseline) else word
 
 
 def on_one_seed(a: Entry, b: Entry) -> bool:
@@ -99,18 +106,18 @@ def choose_baseline(panel: Panel, name: str | None) -> Curve | None:
         return min(curves, key=lambda c: (-len(c.seeds), _changes(c), c.method != DEFAULT_BASELINE))
     nearest = min(map(_changes, curves))
     plain = [curve for curve in curves if _changes(curve) == nearest]
-    found = (
+    matches = (
         [curve for curve in curves if name in (curve.title, curve.full_title)]
         or [c for c in plain if name == c.key.name == c.method]
         or [c for c in plain if any(name in (r["run"], r["label"], c.method) for r in c.rows)]
         or [curve for curve in curves if name == curve.method]
     )
     require(
-        len(found) <= 1,
-        f"The baseline {name!r} could be any of: {'; '.join(c.title for c in found)}. "
+        len(matches) <= 1,
+        f"The baseline {name!r} could be any of: {'; '.join(c.title for c in matches)}. "
         "Give one of these names, or a run's folder name.",
     )
-    return found[0] if found else None
+    return matches[0] if matches else None
 
 
 def _changes(curve: Curve) -> tuple[bool, bool, bool]:
@@ -120,52 +127,45 @@ def _changes(curve: Curve) -> tuple[bool, bool, bool]:
 
 
 def compare(
-    panel: Panel, samples: Samples, metadata: MetadataOfRuns, baseline: str | None, tolerance: float
+    panel: Panel, metadata: MetadataOfRuns, baseline: str | None, tolerance: float
 ) -> Comparison:
     """If the named baseline is not in this panel, the default baseline is used."""
     base = choose_baseline(panel, baseline) or choose_baseline(panel, None)
     assert base is not None
 
-    def runs(curve: Curve) -> list[RunMetadata]:
-        found, step = [metadata[curve.key.label][seed] for seed in curve.seeds], curve.key.step
-        return found if step is None else [run.at_step(step) for run in found]
+    def runs_of(curve: Curve) -> list[RunMetadata]:
+        runs, step = [metadata[curve.key.label][seed] for seed in curve.seeds], curve.key.step
+        return runs if step is None else [run.at_step(step) for run in runs]
 
-    base_runs, judged = runs(base), panel.protocol in SAME_TARGETS and panel.metric == LOSS
+    base_runs = runs_of(base)
     controls = {curve.key: curve for curve in panel.curves if curve.control}
 
-    def minus(
-        a: Curve | None, b: Curve, of: Callable[[Curve, int], Sample | None]
-    ) -> dict[int, Estimate]:
-        if a is None or a is b:
-            return {}
-        pairs = {n: (of(a, n), of(b, n)) for n in a.points}
-        return {n: difference(x, y) for n, (x, y) in pairs.items() if x and y}
-
     def entry(curve: Curve) -> Entry:
-        own = {n: samples.score(curve, n) for n in curve.points}
+        runs, is_rival = runs_of(curve), curve is not base
         shuffled = controls.get(curve.key) if panel.metric in (LOSS, BITS, EXACT_MATCH) else None
-        terms = {} if curve is base else _inequalities(curve, runs(curve), base, base_runs)
-        extrapolates = judged and max(curve.points) > curve.train_length
+        terms = _inequalities(curve, runs, base, base_runs) if is_rival else {}
+        differences = {n: saved(curve.sample(n), base.sample(n)) for n in curve.points if is_rival}
+        source_gains = {
+            n: saved(shuffled.sample(n, LOSS), curve.sample(n, LOSS))
+            for n in curve.points
+            if shuffled
+        }
+        unlearned = unlearned_seeds(curve, shuffled) if panel.metric == LOSS else 0
         return Entry(
             curve,
-            runs(curve),
+            runs,
             absent=len(metadata[curve.key.label]) - len(curve.seeds),
-            scores={n: estimate(sample) for n, sample in own.items() if sample},
-            differences=minus(curve, base, samples.score),
+            unlearned=unlearned or sum(run.unlearned for run in runs),
+            differences={n: gap for n, gap in differences.items() if gap},
             unequal=[term for term, differs in terms.items() if differs],
             unknown=[term for term, differs in terms.items() if differs is None],
-            source_gains=minus(shuffled, curve, lambda c, n: samples.of(c, n, "loss")),
-            verdict=verdict(curve, samples, tolerance) if extrapolates else None,
+            source_gains={n: gain for n, gain in source_gains.items() if gain},
+            verdict=verdict(curve, shuffled, tolerance),
         )
 
     entries = [entry(curve) for curve in panel.in_order() if not curve.control]
     entries.sort(key=lambda one: bool(one.unlearned))
-    chosen = next(one for one in entries if one.curve is base)
-    found = Comparison(panel, chosen, entries, *_units(panel, samples))
-    if len(found.ranked) < 2:
-        return found
-    first, second = (samples.score(one.curve, panel.axis[-1]) for one in found.ranked[:2])
-    return dataclasses.replace(found, lead=difference(first, second) if first and second else None)
+    return Comparison(panel, next(one for one in entries if one.curve is base), entries)
 
 
 def _inequalities(
@@ -173,7 +173,7 @@ def _inequalities(
 ) -> dict[str, bool | None]:
     """For each thing that a fair comparison holds equal: whether it differs, or None if unknown."""
     ours, theirs = runs[0], base_runs[0]
-    budgets = [{run.tokens for run in some if run.tokens} for some in (runs, base_runs)]
+    budgets = [next((r.tokens for r in some if r.tokens), None) for some in (runs, base_runs)]
     ratio = ours.parameters / theirs.parameters if ours.parameters and theirs.parameters else 1
     terms: dict[str, bool | None] = {
         "mask": curve.rows[0]["mask"] != base.rows[0]["mask"],
@@ -184,15 +184,6 @@ def _inequalities(
     }
     if ours.outside or theirs.outside:
         return dict.fromkeys(terms) | {"training length": terms["training length"]}
+    if curve.method != base.method:  # or else the setting is what is being compared
+        terms |= {key: value != theirs.design.get(key) for key, value in ours.design.items()}
     return terms
-
-
-def _units(panel: Panel, samples: Samples) -> tuple[str, bool]:
-    found = (samples.units(curve, length) for curve in panel.curves for length in curve.points)
-    units = next((some[0] for some in found if some), [])
-    if any(unit["passage"] for unit in units):
-        documents = sum(unit["passage"] <= 1 for unit in units)
-        return f"{len(units)} passages of {documents} document{'s' * (documents > 1)}", True
-    if not units or (panel.metric.is_rate and not (panel.metric.is_own and units[0]["document"])):
-        return "examples" if units else "documents", False
-    return f"{len(units):,} document{'s' * (len(units) > 1)}", False

@@ -20,9 +20,9 @@ class Logged(NamedTuple):
     loss: float
 
 
-def losses(records: Sequence[Mapping[str, Any]], name: str) -> list[Logged]:
-    """Reads the loss called `name` from the lines of metrics.jsonl."""
-    return [Logged(r["tokens"], r[name]) for r in records if r.get(name) is not None]
+def losses(records: Sequence[Mapping[str, Any]], name: str, before: int) -> list[Logged]:
+    """Reads a loss from the lines of metrics.jsonl. `before` counts its parents' tokens."""
+    return [Logged(before + r["tokens"], r[name]) for r in records if r.get(name) is not None]
 
 
 def unlearned(results: Sequence[Mapping[str, Any]]) -> bool:

@@ -8,15 +8,14 @@ from etils.epath import Path
 
 from posemb.errors import UsageError, require, suggest
 from posemb.report.about import fingerprints_table, models_table, setup_table
-from posemb.report.answer import answer
+from posemb.report.answer import answer, headlines
 from posemb.report.cautions import cautions
 from posemb.report.comparison import Comparison, choose_baseline, compare
 from posemb.report.curves import panels
 from posemb.report.load import load
-from posemb.report.samples import Samples
-from posemb.report.tables import Table, tables_of
+from posemb.report.tables import Table, main_table, tables_of
 from posemb.report.verdicts import TOLERANCE
-from posemb.runs.results import DOCUMENTS, RESULTS, Row
+from posemb.runs.results import RESULTS, Row
 from posemb.system.text import printable
 
 
@@ -34,13 +33,17 @@ class Findings:
     @property  # not cached, since findings are pickled and a table's formatters cannot be
     def sections(self) -> list[tuple[str, list[Table]]]:
         """Returns a section for each comparison, then "What was run", then the fingerprints."""
-        found = [
+        sections = [
             (f"{one.panel.title}, {one.panel.caption}", tables_of(one, self.tolerance))
             for one in self.comparisons
         ]
         setup = [table(self.comparisons) for table in (setup_table, models_table)]
-        found.append(("What was run", [table for table in setup if table.rows]))
-        return [*found, ("Fingerprints", [fingerprints_table(self.comparisons)])]
+        sections.append(("What was run", [table for table in setup if table.rows]))
+        return [*sections, ("Fingerprints", [fingerprints_table(self.comparisons)])]
+
+    @property
+    def main_table(self) -> Table:
+        return main_table(headlines(self.comparisons)[0], self.tolerance)
 
     @property
     def answer(self) -> list[str]:
@@ -59,13 +62,11 @@ def findings_of(
         f"The tolerance is a share of the loss, such as {TOLERANCE}; {tolerance} is not.",
     )
     (tables, metadata, absent), baseline = load(runs), baseline and printable(baseline)
-    samples = Samples(tables[DOCUMENTS.name])
     comparisons = [
-        compare(panel, samples, metadata, baseline, tolerance)
-        for panel in panels(tables[RESULTS.name])
+        compare(panel, metadata, baseline, tolerance) for panel in panels(tables[RESULTS.name])
     ]
     if not any(choose_baseline(one.panel, baseline) for one in comparisons):
         names = sorted({entry.curve.title for one in comparisons for entry in one.entries})
         raise UsageError(f"No model here is called {baseline!r}. {suggest(baseline or '', names)}")
     absent = [*map(printable, missing), *absent]
-    return Findings(tables, comparisons, cautions(comparisons, absent, tolerance), tolerance)
+    return Findings(tables, comparisons, cautions(comparisons, absent), tolerance)

@@ -17,6 +17,7 @@ VARIANT = re.compile(
     r"(?P<split>(?: split=\w+)?(?: start_token)?(?: task\.\w+=.*)?))(?P<text> eval_source=.*)?",
     re.DOTALL,
 )
+CODE_HASH = re.compile(r"#[0-9a-f]{8}")  # in a variant, after the name of a user's method
 # Titles shorten a list of five numbers or more, such as LongRoPE's factors.
 LONG_LIST = re.compile(r"\(([-+.\de]+)(?:, [-+.\de]+){3,}, ([-+.\de]+)\)")
 
@@ -77,7 +78,7 @@ def keyed(rows: Iterable[Row], ancestry: Lineage = ()) -> list[Row]:
 
 def stored(rows: Iterable[Row]) -> list[Row]:
     """Removes the columns that a report adds, so that the rows can be written to a file."""
-    added = ("run_key", "lineage", "own_metrics")
+    added = ("run_key", "lineage", "name", "sums", "units")
     return [{c: v for c, v in row.items() if c not in added} for row in rows]
 
 
@@ -87,30 +88,45 @@ class Title(NamedTuple):
 
 
 def titles_of(rows: Iterable[Row]) -> dict[RunKey, Title]:
-    first_rows = {row["run_key"]: row for row in reversed(list(rows))}
-    settings = {key: row.get("unequal") for key, row in first_rows.items()}
-    models = {key.label: (key.name, unequal) for key, unequal in settings.items()}
-    namesakes = collections.Counter(name for name, _ in models.values())
-    lookalikes = collections.Counter(models.values())
-    one_text = len({key.text for key in settings}) == 1
-    all_on_validation = all(key.on_validation for key in settings)
+    first_rows: dict[RunKey, Row] = {}
+    for row in rows:
+        first_rows.setdefault(row["run_key"], row)
+    names = _model_names({key.label: row for key, row in reversed(first_rows.items())})
+    one_text = len({key.text for key in first_rows}) == 1
+    all_on_validation = all(key.on_validation for key in first_rows)
 
-    def title(key: RunKey, name: str, variant: str) -> str:
-        name += f" [{settings[key]}]" if settings[key] else ""
-        return printable(" → ".join(filter(None, [name, variant])))
+    def title(*parts: str) -> str:
+        return printable(" → ".join(filter(None, parts)))
 
     titles = {}
-    for key in settings:
+    for key, row in first_rows.items():
         variant = key.without_text if one_text else key.variant
-        full = title(key, key.name if namesakes[key.name] == 1 else key.label, variant)
         rest = variant.removeprefix(key.changes)
-        rest = rest.replace("split=validation", "", all_on_validation)
+        rest = rest.replace("split=validation", "") if all_on_validation else rest
         # An extension's original length is the training length by default, so that goes unsaid.
-        usual = f"original_length={first_rows[key].get('train_length')}"
+        usual = f"original_length={row.get('train_length')}"
         changes = " ".join(word for word in key.changes.split(" ") if word != usual) or key.changes
-        variant = " ".join(filter(None, [key.variant_name or changes, rest.strip()]))
-        name = key.name if lookalikes[models[key.label]] == 1 else key.label
-        short = title(key, "" if key.variant_name and len(models) == 1 else name, variant)
-        titles[key] = Title(LONG_LIST.sub(r"(\1, ..., \2)", short), full)
+        changes = key.variant_name or CODE_HASH.sub("", changes)
+        model = "" if key.variant_name and len(names) == 1 else names[key.label]
+        short = title(model, f"{changes} {rest.strip()}".strip())
+        titles[key] = Title(
+            LONG_LIST.sub(r"(\1, ..., \2)", short), title(names[key.label], variant)
+        )
     uses = collections.Counter(one.short for one in titles.values())
     return {k: t if uses[t.short] == 1 else Title(t.full, t.full) for k, t in titles.items()}
+
+
+def _model_names(first_rows: dict[str, Row]) -> dict[str, str]:
+    """By label, the first of a model's possible names that no other model has."""
+    candidates = {}
+    for number, label in enumerate(sorted(first_rows), 1):
+        row, given = first_rows[label], first_rows[label].get("name")
+        described = row["run_key"].name + (f" [{row['unequal']}]" if row.get("unequal") else "")
+        described = f"{given}: {described}" if given else described
+        others = [described, f"{described} (in {row.get('run')})", f"{described} ({number})"]
+        candidates[label] = [given, *others] if given else others
+    uses = collections.Counter(name for names in candidates.values() for name in names)
+    return {
+        label: next((name for name in names if uses[name] == 1), names[-1])
+        for label, names in candidates.items()
+    }

@@ -17,10 +17,9 @@ from posemb.report.metadata import (
     RunMetadata,
     describe,
     metadata_of,
-    unequal_settings,
 )
-from posemb.report.metrics import with_own_metrics
-from posemb.report.samples import COLUMNS
+from posemb.report.scores import BUILT_IN, with_sums
+from posemb.report.settings import differing_settings
 from posemb.report.training import TRAINING, pooled, validations
 from posemb.runs.metrics import Metrics
 from posemb.runs.provenance import Provenance
@@ -51,18 +50,20 @@ def load(runs: Sequence[Path]) -> tuple[dict[str, list[Row]], MetadataOfRuns, li
     logged: list[Row] = []
     owners: dict[tuple[object, ...], Path] = {}
     respelled = _respelled(provenances)
-    settings = unequal_settings(provenances)
-    for run, provenance, unequal in zip(runs, provenances, settings, strict=True):
+    configs = [read_json(run / "config.json") for run in runs]
+    settings = differing_settings(provenances, configs)
+    for run, provenance, config, differing in zip(
+        runs, provenances, configs, settings, strict=True
+    ):
         before = provenance.ancestry
-        names = {"run": run.name, "unequal": unequal}
+        names = {"run": run.name, "name": config.get("name") or "", "unequal": differing.words}
         names |= {"parent": provenance.parent.name} if provenance.parent and before else {}
         names = {column: printable(name) for column, name in names.items()}
         # Results first: an evaluation that is under way writes them last.
         names |= respelled.get(provenance.label, {})
         own = {t.name: keyed((row | names for row in t.read(run)), before) for t in TABLES}
-        results = with_own_metrics(own[RESULTS.name], own[EVALUATOR_METRICS.name])
-        own[RESULTS.name] = results
-        own[DOCUMENTS.name] = _documents_behind(results, own[DOCUMENTS.name], run)
+        own[DOCUMENTS.name] = _documents_behind(own[RESULTS.name], own[DOCUMENTS.name], run)
+        own[RESULTS.name] = results = _with_sums(own)
         for name, rows in own.items():
             tables[name] += rows
         for row in results:
@@ -76,12 +77,11 @@ def load(runs: Sequence[Path]) -> tuple[dict[str, list[Row]], MetadataOfRuns, li
             owners[place] = run
         if results:
             first, records = results[0], Metrics(run).read()
-            found = metadata_of(provenance, records)
-            found.setup = describe(read_json(run / "config.json"), provenance)
-            found.unlearned = unlearned(results)
-            metadata[first["label"]][first["lineage"]] = found
+            metadata[first["label"]][first["lineage"]] = about = metadata_of(provenance, records)
+            about.setup, about.swept = describe(config, provenance), differing.values
+            about.unlearned = unlearned(results)
             logged += validations(first, records)
-            diverged += results[:1] * found.diverged
+            diverged += [first] if about.diverged else []
         else:
             absent.append(names["run"])
     require(metadata, "None of these runs has results. Finish one with `posemb train`.")
@@ -106,14 +106,20 @@ def _respelled(provenances: Sequence[Provenance]) -> dict[str, Row]:
 
 
 def tables_of_run(run: Path) -> dict[str, list[Row]]:
-    """Reads the tables that one run's figures need, without checking that they agree."""
-    tables = {table.name: keyed(table.read(run)) for table in TABLES if table is not DOCUMENTS}
-    results = with_own_metrics(tables[RESULTS.name], tables[EVALUATOR_METRICS.name])
+    """Reads one run's tables for its own figures, without checking that they agree."""
+    config = run / "config.json"
+    name = {"name": read_json(config).get("name") if config.exists() else None}
+    tables = {table.name: keyed(row | name for row in table.read(run)) for table in TABLES}
+    results = _with_sums(tables)
     if results and (records := Metrics(run).read()):
         first = results[0]
         metadata = {first["label"]: {first["lineage"]: metadata_of(Provenance.read(run), records)}}
         tables[TRAINING.name] = pooled(results, list(validations(first, records)), metadata)
     return tables | {RESULTS.name: results}
+
+
+def _with_sums(tables: dict[str, list[Row]]) -> list[Row]:
+    return with_sums(*(tables[table.name] for table in (RESULTS, DOCUMENTS, EVALUATOR_METRICS)))
 
 
 def _documents_behind(results: list[Row], documents: list[Row], run: Path) -> list[Row]:
@@ -137,8 +143,8 @@ def _disagreement(row: Row, units: list[Row]) -> str | None:
     """Names the first column that the documents do not add up to. Controls match only in tokens."""
     if sum(unit["tokens"] for unit in units) != row["tokens"]:
         return "tokens"
-    for figure, (total, weight, scale) in COLUMNS.items():
-        if units[0]["condition"] == PLAIN and row.get(figure) is not None:
+    for metric, (total, weight, scale) in BUILT_IN.items():
+        if units[0]["condition"] == PLAIN and row.get(figure := metric.name) is not None:
             totals, weights = (math.fsum(unit[c] for unit in units) for c in (total, weight))
             if abs(totals / scale - row[figure] * weights) > ROUNDING * weights:
                 return figure

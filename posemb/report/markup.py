@@ -1,11 +1,12 @@
 """Writes tables as Markdown and as LaTeX, escaping every name."""
 
 import re
+import textwrap
 from collections.abc import Sequence
 
 import jinja2
 
-from posemb.report.tables import Table
+from posemb.report.tables import Cell, Table
 
 LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -20,8 +21,8 @@ LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "[": "{[}",
     "*": "{*}",
 }
-PAGE_CHARACTERS = 80  # a wider table is scaled to the page
-PAGE_ROWS = 40  # a longer one is split
+# So that a table fits the page, a wide one has its intervals under their values, and wraps names.
+WIDE_TABLE, LONG_NAME = 86, 28  # characters
 
 
 def _one_line(text: str) -> str:
@@ -45,7 +46,7 @@ def markdown(cautions: Sequence[str], sections: Sequence[tuple[str, Sequence[Tab
     for title, tables in sections:
         parts.append(f"## {markdown_text(title)}\n")
         for table in tables:
-            parts += [f"### {markdown_text(table.title)}\n"] * (table.title != title)
+            parts += [f"### {markdown_text(table.title)}\n"] if table.title != title else []
             parts += [table.note and f"{markdown_text(table.note)}\n", markdown_table(table)]
     return "\n".join(filter(None, parts))
 
@@ -55,15 +56,28 @@ def latex_text(text: str) -> str:
     return re.sub(r"(?:^|(?<=[ }]))-(?=\d)", "$-$", escaped)
 
 
-def _is_wide(rows: Sequence[Sequence[str]]) -> bool:
-    return sum(max(map(len, column)) + 2 for column in zip(*rows, strict=True)) > PAGE_CHARACTERS
+def _latex_cell(cell: Cell, stacked: bool) -> str:
+    if isinstance(cell, str):
+        return latex_text(cell)
+    value, interval = map(latex_text, cell.parts())
+    value = rf"\textbf{{{value}}}" if cell.is_best else value
+    if interval and stacked:
+        return rf"\raisebox{{-2.4ex}}{{\shortstack[r]{{{value}\\\scriptsize {interval}}}}}"
+    return rf"{value} {{\scriptsize {interval}}}" if interval else value
 
 
-def latex(cautions: Sequence[str], sections: Sequence[tuple[str, Sequence[Table]]]) -> str:
+def _latex_heading(name: str) -> str:
+    lines = r"\\".join(map(latex_text, textwrap.wrap(name, 10, break_long_words=False)))
+    return rf"\shortstack[r]{{{lines}}}"
+
+
+def latex(cautions: Sequence[str], table: Table) -> str:
     # Jinja's own delimiters are full of braces, as LaTeX is.
     loader = jinja2.PackageLoader("posemb.report", ".")
     templates = jinja2.Environment("<%", "%>", "<<", ">>", loader=loader, trim_blocks=True)
     templates.filters |= {"tex": latex_text, "one_line": _one_line}
-    return templates.get_template("tables.tex.jinja").render(
-        cautions=cautions, sections=sections, is_wide=_is_wide, page_rows=PAGE_ROWS
-    )
+    templates.filters |= {"cell": _latex_cell, "heading": _latex_heading}
+    widths = [max(map(len, column)) for column in zip(*table.texts(), strict=True)]
+    layout = {"is_wide": sum(widths) > WIDE_TABLE, "has_long_names": widths[0] > LONG_NAME}
+    template = templates.get_template("tables.tex.jinja")
+    return template.render(cautions=cautions, table=table, **layout) + "\n"

@@ -1,4 +1,4 @@
-"""Describes each run's model, data and budget, and finds the settings in which runs differ."""
+"""Describes each run's model, data and budget."""
 
 import collections
 import dataclasses
@@ -8,14 +8,10 @@ from typing import Any
 
 from posemb.intervals import Lineage
 from posemb.report.convergence import Logged, losses, symptom
-from posemb.report.keys import parse
+from posemb.runs.metrics import tokens_per_step
 from posemb.runs.provenance import Provenance
 from posemb.system.text import printable
 
-METHOD = "position_embedding_type"
-
-# The runs among which a setting is compared: () for all, or (stack, method) for a method's option.
-Peers = tuple[str, ...]
 ARCHITECTURES = {"encoder_decoder": "encoder-decoder"}
 OBJECTIVES = {
     "causal_lm": "predict the next token",
@@ -33,19 +29,58 @@ OF_THE_MODEL = ("qk_norm", "kv_shift", "experts", "window", "dropout")
 
 @dataclasses.dataclass
 class RunMetadata:
-    outside: bool  # trained outside posemb, so its size, budget, data and settings are unknown
-    parameters: int | None
-    tokens: int | None  # the training budget, which a published model does not state
     steps: int
+    tokens_per_step: int  # 0 if no step was logged
+    provenance: Provenance
     tokens_per_second: float | None
     hardware: str
-    corpus: str
     diverged: bool
-    parent: str | None  # a revision of the weights that it began from
     training: list[Logged]
     validation: list[Logged]
     setup: dict[str, str] = dataclasses.field(default_factory=dict)  # in words, by topic
     unlearned: bool = False  # whether it failed to learn its task
+    swept: dict[str, Any] = dataclasses.field(default_factory=dict)  # keys in which runs differ
+
+    @property
+    def outside(self) -> bool:
+        """Whether it was trained outside posemb, so that its size, budget and data are unknown."""
+        return self.provenance.outside
+
+    @property
+    def parameters(self) -> int | None:
+        return self.provenance.parameters
+
+    @property
+    def corpus(self) -> str:
+        return self.provenance.corpus_fingerprint
+
+    @property
+    def parent(self) -> str | None:
+        """A revision of the weights that it began from."""
+        return self.provenance.parent.revision if self.provenance.parent else None
+
+    @property
+    def tokens(self) -> int | None:
+        """Its training budget, with its parents'. A published model does not state one."""
+        is_known = self.tokens_per_step or not self.steps
+        return (
+            self.provenance.budget(self.steps, self.tokens_per_step)[0] or None
+            if is_known
+            else None
+        )
+
+    @property
+    def flops(self) -> float | None:
+        return self.provenance.budget(self.steps, self.tokens_per_step)[1]
+
+    @property
+    def design(self) -> dict[str, Any]:
+        """The swept keys that could explain a gap between two methods."""
+        return {
+            key: value
+            for key, value in self.swept.items()
+            if key.startswith(("model.", "train.optimizer")) and ".position_" not in key
+        }
 
     @property
     def published(self) -> bool:
@@ -57,8 +92,7 @@ class RunMetadata:
         return None if self.diverged else symptom(self.training, self.validation)
 
     def at_step(self, step: int) -> "RunMetadata":
-        tokens = self.tokens and self.tokens // self.steps * step
-        return dataclasses.replace(self, tokens=tokens, steps=step)
+        return dataclasses.replace(self, steps=step)
 
 
 MetadataOfRuns = Mapping[str, Mapping[Lineage, RunMetadata]]  # by label
@@ -72,63 +106,18 @@ def _hardware(launch: Mapping[str, Any]) -> str:
 
 def metadata_of(provenance: Provenance, records: Sequence[Mapping[str, Any]]) -> RunMetadata:
     """`records` are the lines of metrics.jsonl."""
-    logged = [record for record in records if "tokens" in record]
-    steps, speeds = provenance.steps, [r["tokens_per_second"] for r in logged]
+    speeds = [record["tokens_per_second"] for record in records if "tokens" in record]
+    before = provenance.budget(0, 0)[0]
     return RunMetadata(
-        outside=bool(provenance.outside),
-        parameters=provenance.parameters,
-        tokens=logged[0]["tokens"] // logged[0]["step"] * steps if logged else None,
-        steps=steps,
+        provenance.steps,
+        tokens_per_step(records),
+        provenance,
         tokens_per_second=statistics.median(speeds) if speeds else None,
         hardware=_hardware(provenance.launches[-1]) if provenance.launches else "",
-        corpus=provenance.corpus_fingerprint[:8],
         diverged=any("status" in record for record in records),
-        parent=provenance.parent.revision if provenance.parent else None,
-        training=losses(records, "loss"),
-        validation=losses(records, "validation_loss"),
+        training=losses(records, "loss", before),
+        validation=losses(records, "validation_loss", before),
     )
-
-
-def unequal_settings(provenances: Sequence[Provenance]) -> list[str]:
-    """For each run, lists its settings that differ between the runs and that no label shows."""
-    settings = [_settings(provenance) for provenance in provenances]
-    values, labelled = collections.defaultdict(list), set()
-    peers: collections.Counter[Peers] = collections.Counter()
-    for provenance, own in zip(provenances, settings, strict=True):
-        peers.update({among for among, _ in own})
-        shown = parse(provenance.label).options
-        for (among, key), value in own.items():
-            values[among, key].append(value)
-            if among and key in shown:
-                labelled.add((among, key))
-    unequal = {
-        (among, key)
-        for (among, key), some in values.items()
-        if some.count(some[0]) < peers[among] and (among, key) not in labelled
-    }
-    return [
-        " ".join(
-            f"{key.rpartition('.')[2]}={value}"
-            for (among, key), value in own.items()
-            if (among, key) in unequal
-        )
-        for own in settings
-    ]
-
-
-def _settings(provenance: Provenance) -> dict[tuple[Peers, str], Any]:
-    if provenance.outside:
-        return {}
-    recipe = provenance.recipe | {"corpus": provenance.corpus_fingerprint[:8]}
-    recipe |= {"parent": provenance.parent.label} if provenance.parent else {}
-    found: dict[tuple[Peers, str], Any] = {}
-    for key, value in recipe.items():
-        stack, is_option, option = key.partition(".position_options.")
-        if is_option:
-            found[(stack, recipe[f"{stack}.{METHOD}"]), option] = value
-        elif key != "seed" and not key.endswith(METHOD):
-            found[(), key] = value
-    return found
 
 
 def describe(config: Mapping[str, Any], provenance: Provenance) -> dict[str, str]:
@@ -138,35 +127,35 @@ def describe(config: Mapping[str, Any], provenance: Provenance) -> dict[str, str
         for name in ("data", "model", "train")
     )
     parent, launches = provenance.parent, provenance.launches
-    found = {"Starting weights": parent.name} if parent else {}
+    topics = {"Starting weights": parent.name} if parent else {}
     if train["steps"]:
         source = data["source"]
         options = {"symbols": data["symbols"]} | (data["task_options"] or {})
-        found["Training data"] = _listed(
+        topics["Training data"] = _listed(
             "Python's standard library" if source == "builtin" else source, options
         )
-        found["Objective"] = f"{data['objective']}: {OBJECTIVES[data['objective']]}"
+        topics["Objective"] = f"{data['objective']}: {OBJECTIVES[data['objective']]}"
     if model["width"]:
         size = f" with {data['vocabulary_size']:,} tokens" if data["vocabulary_size"] else ""
-        start = ", and a start token before each input" * bool(data["start_token"])
-        found["Tokenizer"] = f"{data['tokenizer']}{size}{start}"
+        start = ", and a start token before each input" if data["start_token"] else ""
+        topics["Tokenizer"] = f"{data['tokenizer']}{size}{start}"
         kind = ARCHITECTURES.get(model["architecture"], model["architecture"])
-        layers = f"{model['layers']} layer{'s' * (model['layers'] > 1)}"
-        found["Model"] = _listed(
+        layers = f"{model['layers']} layer{'s' if model['layers'] > 1 else ''}"
+        topics["Model"] = _listed(
             f"{kind}, {layers} of width {model['width']:,} with {model['heads']} heads",
             {name: model[name] for name in OF_THE_MODEL},
         )
     if train["steps"]:
-        found["Budget"] = (
+        topics["Budget"] = (
             f"{train['steps']:,} steps of {train['batch_size']:,} rows, at a length of "
             f"{train['length']:,}"
         )
-        found["Optimiser"] = (
+        topics["Optimiser"] = (
             f"{train['optimizer'] or 'adamw'}, with a peak learning rate of "
             f"{train['learning_rate']:g} on a {train['schedule']} schedule"
         )
-        found["Command"] = launches[-1].get("command") or FROM_CONFIG
-    return {topic: printable(words) for topic, words in found.items()}
+        topics["Command"] = launches[-1].get("command") or FROM_CONFIG
+    return {topic: printable(words) for topic, words in topics.items()}
 
 
 def _listed(words: str, options: Mapping[str, Any]) -> str:

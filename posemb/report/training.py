@@ -42,7 +42,7 @@ def _checkpoints(results: list[Row], metadata: MetadataOfRuns) -> Iterator[Row]:
 def pooled(results: list[Row], logged: list[Row], metadata: MetadataOfRuns) -> list[Row]:
     """Builds training.csv. A point that some seed lacks gets no mean, which would be biased."""
     rows = [*logged, *_checkpoints(results, metadata)]
-    titles, found = titles_of([*results, *rows]), []
+    titles, points = titles_of([*results, *rows]), []
     for series in grouped(rows, "run_key", "protocol", "targets", "start_token"):
         first, key = series[0], series[0]["run_key"]
         runs = metadata[key.label]
@@ -52,14 +52,15 @@ def pooled(results: list[Row], logged: list[Row], metadata: MetadataOfRuns) -> l
         who = {"model": titles[key].full, "label": key.label, "method": first["method"]}
         who |= {"variant": key.variant, "train_length": first["train_length"], "seeds": len(seeds)}
         who |= {"protocol": first["protocol"], "targets": targets_of(first)}
+        who |= {"parent_tokens": timed and timed.at_step(0).tokens}
         series.sort(key=lambda row: (row["length"], row["step"]))
         for point in grouped(series, "length", "step"):
             by_seed, step = {row["lineage"]: row for row in point}, point[0]["step"]
             failures = [row["status"] for row in point if row["status"] != "ok"]
-            failures += ["non_finite"] * bool(diverged - set(by_seed))
-            failures += ["seeds_missing"] * (len(by_seed) < len(seeds))
+            failures += ["non_finite"] if diverged - set(by_seed) else []
+            failures += ["seeds_missing"] if len(by_seed) < len(seeds) else []
             losses = [row["loss"] for row in by_seed.values()]
             row = who | {"length": point[0]["length"], "step": step}
             row |= {"tokens": timed and timed.at_step(step).tokens, "status": [*failures, "ok"][0]}
-            found.append(row | {n: None if failures else f(losses) for n, f in OVER_SEEDS.items()})
-    return found
+            points.append(row | {n: None if failures else f(losses) for n, f in OVER_SEEDS.items()})
+    return points

@@ -41,9 +41,9 @@ def _runs_under(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[
 def find_runs(folders: Sequence[Path]) -> list[Path]:
     runs: dict[Path, None] = {}
     for folder in folders:
-        found = list(_runs_under(storage.locate(folder)))
-        require(found, f"There is no run in {folder}. Name runs' folders, or folders of them.")
-        runs |= dict.fromkeys(found)
+        inside = list(_runs_under(storage.locate(folder)))
+        require(inside, f"There is no run in {folder}. Name runs' folders, or folders of them.")
+        runs |= dict.fromkeys(inside)
     return list(runs)
 
 
@@ -73,15 +73,17 @@ def report(
 ) -> Findings:
     """Write the tables, the figures and the page to `out`."""
     check_destination(out)
-    found = findings_of(runs, baseline, tolerance, missing)
-    drawn = pictures.pictures(found.tables, found.comparisons, ("png", "pdf"))
-    tables = [(table, stored(found.tables[table.name])) for table in (*TABLES, TRAINING)]
-    tables.append((SCORES, list(records.scores(found.comparisons))))
-    tables.append((VERDICTS, list(records.verdicts(found.comparisons, tolerance))))
+    findings = findings_of(runs, baseline, tolerance, missing)
+    drawn = pictures.pictures(findings.tables, findings.comparisons, ("png", "pdf", "svg"))
+    tables = [(table, stored(findings.tables[table.name])) for table in (*TABLES, TRAINING)]
+    tables.append((SCORES, list(records.scores(findings.comparisons))))
+    tables.append((VERDICTS, list(records.verdicts(findings.comparisons, tolerance))))
     texts = {
-        PAGE: page(printable(out.name), found, drawn),
-        "tables.md": markup.markdown(found.cautions, found.sections),
-        "tables.tex": markup.latex(found.cautions, found.sections),
+        PAGE: page(printable(out.name), findings, drawn),
+        "tables.md": markup.markdown(
+            findings.cautions, [("Result", [findings.main_table]), *findings.sections]
+        ),
+        "tables.tex": markup.latex(findings.cautions, findings.main_table),
     }
     for earlier in report_files(out):  # a stale file would look like part of this report
         if earlier.name != RESULTS.name:
@@ -92,4 +94,4 @@ def report(
     for name, text in texts.items():
         storage.write_bytes(out / name, text.encode())
     pictures.write_pictures(out, drawn)
-    return found
+    return findings

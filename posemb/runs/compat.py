@@ -58,7 +58,7 @@ def config(flat: Mapping[str, Any], where: object) -> dict[str, Any]:
 def provenance(record: dict[str, Any], where: object) -> dict[str, Any]:
     if _version(record, where) == 1 and (parent := record["parent"]) and "config" in parent:
         config = _from_format_1(parent["config"])
-        # A parent's tokens were not recorded. Where a step's are known, they follow from its config.
+        # A parent's tokens were not recorded. For most objectives, its config gives them.
         tokens = config["train.steps"] * config["train.batch_size"] * config["train.length"]
         is_known = (
             config["data.objective"] in ("causal_lm", "masked_lm")

@@ -23,8 +23,8 @@ from posemb.runs import compat, trust
 from posemb.runs.checkpoints import Checkpoints, checksums, read
 from posemb.runs.corpus import read_trained, stored_tokenizer
 from posemb.runs.folder import RunFolder
-from posemb.runs.provenance import Origin
 from posemb.runs.metrics import Metrics, tokens_per_step
+from posemb.runs.provenance import Origin
 from posemb.runs.published import Published
 from posemb.runs.weights import WeightSource
 from posemb.system import mesh

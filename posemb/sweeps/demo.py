@@ -20,10 +20,11 @@ from posemb.tracking import upload
 RUNS: dict[str, Flat] = {
     "rope": {METHOD: "rope"},  # fails
     "alibi": {METHOD: "alibi"},  # is stable, and no more
-    "fox": {METHOD: "fox", "model.kv_shift": "keys"},  # gains from context
+    "fox": {METHOD: "fox"},  # gains from context
 }
 RECIPE: Flat = {
     "model.qk_norm": True,
+    "model.kv_shift": "keys",  # without it, models this small do not learn to copy
     "model.width": 96,
     "model.feed_forward_width": 96,  # a quarter of the usual, which saves time and keeps the gain
     "train.length": 64,
@@ -31,8 +32,6 @@ RECIPE: Flat = {
     "train.optimizer": "muon",
     "train.learning_rate": 6e-3,
     "train.validate_every": 300,
-    "eval.targets": 4096,
-    "eval.position_windows": 16,
     "wandb.group": "demo",
 }
 TOKENIZER: Flat = {"data.tokenizer": "bpe", "data.vocabulary_size": 1024}
@@ -46,9 +45,7 @@ def demo(root: epath.Path, overrides: Mapping[str, Any]) -> Findings:
     )
     hosts.check()
     check_destination(root)
-    length = (RECIPE | changes)["train.length"]
-    recipe = RECIPE | {"eval.lengths": (length, 4 * length, 8 * length)}
-    recipe |= {} if "data.tokenizer" in changes else TOKENIZER
+    recipe = RECIPE if "data.tokenizer" in changes else RECIPE | TOKENIZER
     requests = [
         Request.of(recipe | own, changes, RunFolder(root / name)) for name, own in RUNS.items()
     ]

@@ -10,8 +10,8 @@ from etils import epath
 from posemb.report import records
 from posemb.report.curves import grouped
 from posemb.report.findings import findings_of
-from posemb.report.metrics import measured
 from posemb.report.plots.pictures import IN_A_RUN, drawn_in
+from posemb.report.scores import measured, own_metrics
 from posemb.report.verdicts import TOLERANCE
 from posemb.runs.results import POSITIONS, RESULTS, Row, storable
 from posemb.tracking import client
@@ -22,7 +22,8 @@ VERDICTS = [
     f"{question}_{part}"
     for question in ("stable", "uses_context")
     for part in ("to", "at_most", "status")
-]
+] + ["evidence"]
+SIZES = [f"{size}{end}" for size in ("gain", "headroom", "share") for end in ("", "_low", "_high")]
 
 
 def log_results(tracker: Tracker, rows: Sequence[Row], positions: bool) -> None:
@@ -56,6 +57,14 @@ def results_of(
     for curve in grouped(rows, "variant", "protocol"):
         for row, metric, value in _scores(curve):
             scores[row["length"]][name(row["protocol"], row, metric)] = value
+    curves = {(row["variant"], row["protocol"], row["targets"]) for row in rows}
+
+    def is_wanted(row: Row) -> bool:
+        return (row["variant"], row["protocol"], row["targets"].partition(", ")[0]) in curves
+
+    for row in filter(is_wanted, records.scores([c for c in findings.comparisons if c.verdicts])):
+        if row["length"] in scores and row["length"] > row["train_length"]:
+            scores[row["length"]] |= {name(row["protocol"], row, size): row[size] for size in SIZES}
     lines = [
         Line("length", length, numbers)
         for length, some in scores.items()
@@ -71,21 +80,18 @@ def results_of(
     summary: dict[str, Any] = {
         f"{key}/{length}": value for length, some in scores.items() for key, value in some.items()
     }
-    curves = {(row["variant"], row["protocol"], row["targets"]) for row in rows}
-    for row in records.verdicts(findings.comparisons, tolerance):
-        if (row["variant"], row["protocol"], row["targets"].partition(", ")[0]) in curves:
-            summary |= {name(row["protocol"], row, column): row[column] for column in VERDICTS}
+    for row in filter(is_wanted, records.verdicts(findings.comparisons, tolerance)):
+        summary |= {name(row["protocol"], row, column): row[column] for column in VERDICTS}
     return lines, summary
 
 
 def _scores(curve: list[Row]) -> Iterator[tuple[Row, str, float | None]]:
     """Yields each of the curve's metrics at each length, with None where it has no number."""
     names = [name for name in CURVE_METRICS if any(row[name] is not None for row in curve)]
-    own = dict.fromkeys(metric for row in curve for metric in row["own_metrics"])
     for row in curve:
         for name in names:
             yield row, name, row[name] if row["status"] == "ok" else None
-        for metric in own:
+        for metric in own_metrics(curve):
             value = measured(row, metric)
             yield row, metric.name, None if isinstance(value, str) else value
 

@@ -21,15 +21,15 @@ from posemb.report.comparison import Comparison
 from posemb.report.curves import Curve, Panel, panels
 from posemb.report.findings import Findings
 from posemb.report.keys import stored
-from posemb.report.metrics import LOSS
 from posemb.report.plots.style import STYLES
+from posemb.report.scores import LOSS
 from posemb.report.tables import Number, Table
 from posemb.report.training import TRAINING
 from posemb.report.write import PAGE, report_files
 from posemb.runs.results import POSITIONS, Row
 from posemb.system import console
 from posemb.tracking import client
-from posemb.tracking.results import VERDICTS, log_media
+from posemb.tracking.results import SIZES, VERDICTS, log_media
 
 MOST_ROWS = 10_000  # wandb cuts a run's tables and charts here
 EXISTS = 409
@@ -55,7 +55,7 @@ def log_report(run: Any, report: epath.Path, findings: Findings) -> None:
     media = {"report": wandb.Html((report / PAGE).read_bytes().decode(), inject=False)}
     for key, rows in tables_of(findings).items():
         media.update(_in_parts(key, rows))
-    intervals = {e.curve: e.scores for one in findings.comparisons for e in one.entries}
+    intervals = {e.curve: e.curve.scores for one in findings.comparisons for e in one.entries}
     positions = panels(findings.tables[POSITIONS.name], "by_position")
     for panel in [*(one.panel for one in findings.comparisons), *positions]:
         key = _key(f"{panel.protocol}_{panel.metric.name}_{panel.targets}")
@@ -79,7 +79,8 @@ def _ranking(comparison: Comparison, tolerance: float) -> Iterator[Row]:
     """One row for each model, best first, with its verdicts and its score at each length."""
     metric, ranked = comparison.panel.metric, comparison.ranked
     verdicts = {row["model"]: row for row in records.verdicts([comparison], tolerance)}
-    longest = comparison.panel.axis[-1]
+    longest = comparison.panel.deciding_length
+    scores = {row["model"]: row for row in records.scores([comparison]) if row["length"] == longest}
     last = [entry.curve.points[longest] for entry in ranked]  # equal scores share a rank
     for entry in comparison.entries:
         curve = entry.curve
@@ -89,6 +90,7 @@ def _ranking(comparison: Comparison, tolerance: float) -> Iterator[Row]:
             value, name = curve.points.get(length, ""), f"{metric.title} at {length}"
             row[name] = None if isinstance(value, str) else metric.shown(value)
         if verdict := verdicts.get(curve.full_title):
+            row |= {size: scores.get(curve.full_title, {}).get(size) for size in SIZES}
             row |= {column: verdict[column] for column in VERDICTS}
         yield row | {"unequal": ", ".join(entry.unequal)}
 
@@ -127,14 +129,14 @@ def points(panel: Panel, intervals: Mapping[Curve, Mapping[int, Estimate]]) -> l
     """A point with no number is kept, so that no line is drawn through it."""
 
     def shown(value: float | str) -> float | None:
-        found = math.nan if isinstance(value, str) else panel.metric.shown(value)
-        return found if math.isfinite(found) else None
+        number = math.nan if isinstance(value, str) else panel.metric.shown(value)
+        return number if math.isfinite(number) else None
 
     (x, y), rows = columns_of(panel), []
     for curve in panel.curves:
         for place, value in curve.points.items():
-            seeds, found = curve.by_seed.get(place, [value]), intervals.get(curve, {}).get(place)
-            low, high = (found.low, found.high) if found and found.bounded else ("", "")
+            seeds, score = curve.by_seed.get(place, [value]), intervals.get(curve, {}).get(place)
+            low, high = (score.low, score.high) if score and score.bounded else ("", "")
             spread = {"seeds_min": min(seeds), "seeds_max": max(seeds), "low": low, "high": high}
             row = {x: place, y: shown(value), "curve": curve.name}
             row |= {name: shown(end) for name, end in spread.items()}

@@ -9,13 +9,19 @@ import posemb
 from posemb.data.documents import INDEX, Documents
 from posemb.evaluation.controls import Swapped, far_repeats
 from posemb.evaluation.windows import FixedTargets, Text
-from posemb.report.findings import findings_of
-from posemb.report.verdicts import Reach
 from posemb.runs.results import ATTENTION, DOCUMENTS, RECEPTIVE_FIELD, RESULTS
 from tests.evaluation.constructed import PERIOD, evaluated, write_text
-from tests.helpers import OPTION
+from tests.helpers import METHOD, OPTION
+from tests.report.simulated import Report
 
-DISTANCE, DIAGNOSED = OPTION + "distance", {"eval.diagnostic_windows": 3}
+DISTANCE, DIAGNOSED = OPTION + "distance", {"eval.diagnostic_windows": 3, "eval.controls": True}
+SUMMED = """
+import posemb
+
+class Summed(posemb.Position):
+    def mix_tokens(self, q, k, v, x, at, state):
+        return q, k, v.cumsum(1), state
+"""
 
 
 @pytest.fixture(scope="module")
@@ -23,31 +29,23 @@ def text(tmp_path_factory):
     return write_text(tmp_path_factory.mktemp("periodic") / "text")
 
 
-def verdict_of(run):
-    (verdict,) = findings_of([run]).comparisons[0].verdicts
-    return verdict
-
-
 def at_longest(table, run):
     return [row for row in table.read(run) if row["length"] == 128]
 
 
 @pytest.mark.slow
-def test_a_model_that_sees_one_token_is_stable_and_uses_nothing(text, tmp_path):
-    verdict = verdict_of(evaluated(tmp_path, text, 1, {}))
-    assert (verdict.stable, verdict.uses_context) == (Reach(128, 128), Reach(16, 16))
-    for gains in verdict.gains.values():
-        assert np.abs([*gains.tests, gains.repeat_over_window]).max() < 1e-5
+def test_a_model_that_sees_one_token_gains_nothing(text, tmp_path):
+    report = Report([evaluated(tmp_path, text, 1, {"eval.controls": True})])
+    for row in report.scores[1:]:
+        names = ("gain", "over_window", "over_swapped", "repeat_over_window")
+        assert max(abs(row[name]) for name in names) < 1e-5
 
 
 @pytest.mark.slow
-def test_a_hard_window_gains_only_what_the_shortest_windows_lacked(text, tmp_path):
+def test_a_hard_window_of_the_training_length_gains_nothing(text, tmp_path):
     run = evaluated(tmp_path, text, 0, {DISTANCE: -1, "model.window": 16} | DIAGNOSED)
-    verdict = verdict_of(run)
-    assert (verdict.stable, verdict.uses_context) == (Reach(128, 128), Reach(16, 16))
-    for gains in verdict.gains.values():
-        assert abs(gains.over_training.value) > 1e-4
-        assert np.abs([gains.over_window, gains.over_swapped]).max() < 1e-5
+    for row in Report([run]).scores[1:]:  # at this size, even the shortest windows are full
+        assert max(abs(row[name]) for name in ("gain", "over_window", "over_swapped")) < 1e-5
     heads = at_longest(ATTENTION, run)
     assert heads[0]["entropy"] == pytest.approx(math.log(16), abs=1e-5)
     np.testing.assert_allclose(
@@ -58,15 +56,17 @@ def test_a_hard_window_gains_only_what_the_shortest_windows_lacked(text, tmp_pat
 
 def test_a_model_that_copies_from_far_back_uses_context_that_far_and_no_further(text, tmp_path):
     run = evaluated(tmp_path, text, 0, {DISTANCE: PERIOD - 1} | DIAGNOSED)
-    verdict = verdict_of(run)
-    assert (verdict.stable, verdict.uses_context) == (Reach(128, 128), Reach(64, 64))
+    at = {row["length"]: row for row in Report([run]).scores}
+    assert min(at[64]["gain_low"], at[64]["over_swapped_low"]) > 0.5
+    assert (at[128]["gain"], at[128]["over_swapped"]) == pytest.approx(
+        (at[64]["gain"], 0), abs=1e-5
+    )
     # At 128 it still beats its windowed self, which alone would flatter it.
-    assert verdict.gains[128].over_window.low > 0.5
+    assert at[128]["over_window_low"] > 0.5
     # On a repeat the bet is right: e^1.5 against 15 other letters. Within 32 it cannot be made.
     right = math.log(1 + 15 * math.exp(-1.5))
-    assert verdict.gains[64].repeat_targets > 100
-    assert verdict.gains[64].repeat_loss.value == pytest.approx(right, abs=0.02)
-    assert verdict.gains[32].repeat_loss.value > right + 1
+    assert at[64]["repeat_loss"] == pytest.approx(right, abs=0.02)
+    assert at[32]["repeat_loss"] > right + 1
     (row,) = [row for row in at_longest(ATTENTION, run) if row["mass"] > 1e-6]
     assert row["first"] <= PERIOD - 1 <= row["last"]
     assert (row["mass"], row["entropy"]) == pytest.approx((1, 0), abs=1e-5)
@@ -75,17 +75,22 @@ def test_a_model_that_copies_from_far_back_uses_context_that_far_and_no_further(
 
 
 @pytest.mark.slow
-def test_a_model_that_is_misled_from_far_back_is_stable_only_until_then(text, tmp_path):
-    verdict = verdict_of(evaluated(tmp_path, text, 1, {DISTANCE: 37}))
-    assert (verdict.stable.shown, verdict.uses_context) == (32, Reach(16, 16))
-    assert verdict.gains[64].over_training.high < 0
+def test_a_model_that_is_misled_from_far_back_loses_only_from_there(text, tmp_path):
+    at = {
+        row["length"]: row for row in Report([evaluated(tmp_path, text, 1, {DISTANCE: 37})]).scores
+    }
+    assert abs(at[32]["gain"]) < 1e-5
+    assert at[64]["gain_high"] < 0
 
 
 def test_documents_add_up_to_the_results_and_controls_can_be_added_later(run, tiny):
-    posemb.train(tiny | {"eval.controls": None}, run)
+    posemb.train(tiny | {"eval.controls": True}, run)
     units = DOCUMENTS.read(run)
     assert {(u["length"], u["condition"]) for u in units} == {
         (8, "plain"),
+        (8, "unigram"),
+        (8, "cache"),
+        (32, "cache"),
         (32, "plain"),
         (32, "windowed"),
         (32, "swapped"),
@@ -101,6 +106,14 @@ def test_documents_add_up_to_the_results_and_controls_can_be_added_later(run, ti
     assert masked["mask"] == "window=8"
 
 
+def test_a_window_cannot_hold_back_a_methods_state(tiny, tmp_path):
+    (tmp_path / "summed.py").write_text(SUMMED)
+    changes = {METHOD: f"{tmp_path}/summed.py:Summed", "eval.controls": True, "train.steps": 1}
+    posemb.train(tiny | changes, tmp_path / "run")
+    statuses = {row["condition"]: row["status"] for row in DOCUMENTS.read(tmp_path / "run")}
+    assert (statuses["windowed"], statuses["swapped"]) == ("unsupported", "ok")
+
+
 def test_controls_without_fixed_targets_are_refused(tiny, tmp_path):
     with pytest.raises(posemb.UsageError, match="needs the fixed_targets protocol"):
         posemb.train(tiny | {"eval.controls": True, "eval.protocols": "sliding"}, tmp_path)
@@ -111,7 +124,7 @@ def windows_of(stream, sizes, length, last, count):
     index["size"], index["start"] = sizes, np.cumsum(sizes) - sizes
     index["line"] = np.arange(len(sizes))
     text = Text(Documents(np.array(stream), index, ["text"]), length, "test", "eval.lengths")
-    return FixedTargets(text, count * last, last).windows(length)
+    return FixedTargets(text, count * last, 8, last).windows(length)
 
 
 @pytest.mark.parametrize("sizes", [(100, 400, 70), (600,)], ids=["several", "one"])

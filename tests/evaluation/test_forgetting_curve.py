@@ -45,7 +45,7 @@ def remembering(reach, seen=None):
 
 def curves(workdir):
     found = findings_of([workdir]).comparisons
-    return {one.panel.metric.name: one.baseline.scores for one in found}
+    return {one.panel.metric.name: one.baseline.curve.scores for one in found}
 
 
 @pytest.mark.parametrize("tokenizer", [ByteTokenizer(), Started()])

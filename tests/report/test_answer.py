@@ -7,74 +7,85 @@ import pytest
 
 from posemb.cli.main import main
 from posemb.cli.shared import show
-from posemb.report import convergence, records
+from posemb.report import convergence
 from posemb.report.findings import findings_of
-from posemb.report.plots import canvas, figures
 from posemb.report.plots.training import learning
-from posemb.report.tables import score
 from posemb.report.terminal import print_findings, print_results
 from posemb.runs.results import EVALUATOR_METRICS, RESULTS
-from tests.helpers import flags
+from tests.helpers import FIXTURES, flags
 from tests.report import simulated
-from tests.report.simulated import entries, said, write_run, write_seeds, write_task_run
+from tests.report.simulated import Report, add_condition, write_run, write_seeds, write_task_run
 
 
 def gains(length, condition):
-    return -0.1 * (length > 8 and condition == "plain")
+    return -0.05 * np.log2(length / 8) * (condition == "plain")
 
 
-def test_the_answer_names_the_best_and_each_outcome(tmp_path):
+def test_the_terminal_reads_as_its_golden_file(tmp_path, capsys):
     runs = write_seeds(tmp_path, "rope", lambda length, _: length > 8)
     runs += write_seeds(tmp_path, "alibi") + write_seeds(tmp_path, "fox", gains)
-    best = np.exp(np.mean([RESULTS.read(run)[-1]["loss"] for run in runs[-3:]]))
-    (text,) = findings_of(runs).answer
-    assert text.startswith(
-        f"At 32 tokens, 4x the training length, fox has the lowest perplexity, {best:.2f} ("
-    )
-    assert text.endswith(
-        "The 95% interval of that gap excludes zero. "
-        "fox gains from more context up to 32 tokens (4x). "
-        "alibi stays stable up to 32 tokens (4x), with no gain shown from the added context. "
-        "rope gets worse, or gives no score, past the training length."
-    )
+    runs += write_seeds(tmp_path, "kerple", lambda *_: 0.1)
+    runs.append(write_run(tmp_path, "dunce", 0))
+    for run in runs:
+        add_condition(run, "cache", {8: -0.1, 16: -0.3, 32: -0.5})
+        add_condition(run, "unigram", {8: 0 if run is runs[-1] else 1})
+    print_findings(findings_of(runs))
+    printed = [line.rstrip() for line in capsys.readouterr().out.splitlines()]
+    assert printed == (FIXTURES / "report.txt").read_text(encoding="utf-8").splitlines()
 
 
 @pytest.mark.parametrize(
     ("seeds", "gap", "changes", "words"),
     [
-        (3, 0, {}, "That gap may be noise."),
-        (1, -0.1, {}, "but one seed's luck could explain it."),
-        (1, -0.1, {"units": 1}, "There is no interval"),
-        (1, -0.1, {"units": 1}, "b and rope get no verdict (no interval)."),
-        (3, -0.1, {"train_length": 4}, "b gets no verdict (needs length 4)."),
-        (3, -0.1, {"steps": 20}, "not trained or masked alike"),
-        (3, -0.1, {"status": "non_finite"}, "No score at that length: b."),
+        (3, 0, {}, "may be noise"),
+        (1, -0.1, {}, "one seed's luck"),
+        (1, -0.1, {"units": 1}, "no verdict (no interval)"),
+        (3, -0.1, {"train_length": 4}, "no verdict (needs length 4)"),
+        (3, -0.1, {"steps": 20}, "differ in token budget"),
+        (3, -0.1, {"status": "non_finite"}, "no score at that length for b"),
     ],
 )
 def test_the_answer_claims_no_more_than_the_evidence(tmp_path, seeds, gap, changes, words):
     units = {"units": changes.get("units", 6)}
     runs = [write_run(tmp_path, "rope", seed, **units) for seed in range(seeds)]
     runs += [write_run(tmp_path, "b", seed, lambda *_: gap, **changes) for seed in range(seeds)]
-    assert words in findings_of(runs).answer[0]
+    assert words in Report(runs).answer
+
+
+def test_a_model_that_gains_and_then_collapses_is_described_with_both(tmp_path):
+    def effect(length, condition):
+        return {8: 0, 16: -0.1 * (condition == "plain"), 32: 2}[length]
+
+    report = Report(write_seeds(tmp_path, "rope", effect))
+    before, after = (f"{np.exp(report.score('rope', n)['score']):.2f}" for n in (8, 32))
+    assert all(words in report.answer for words in ("stable to 2x", "context to 2x", before, after))
 
 
 def test_a_model_with_a_seed_that_did_not_learn_its_task_is_not_ranked(tmp_path):
-    runs = [write_task_run(tmp_path, "rope", seed, {8: 100, 16: 10}) for seed in range(3)]
+    runs = [write_task_run(tmp_path, "rope", seed, {8: 100, 16: 20}) for seed in range(3)]
     runs += [write_task_run(tmp_path, "b", n, {8: 100 - 21 * n, 16: 60}) for n in range(2)]
-    findings = findings_of(runs)
-    assert list(entries(findings)) == ["rope", "b"]
-    assert "rope has exact match 10.0%" in findings.answer[0]
-    assert "not learned at the training length: b." in findings.answer[0]
-    assert said(findings, "b did not learn its task: 1 of 2 seeds")
-    flagged = {r["model"]: r["unlearned_seeds"] for r in records.scores(findings.comparisons)}
-    assert flagged == {"rope": 0, "b": 1}
+    report = Report(runs)
+    assert report.models == ["rope", "b"]
+    assert "rope has exact match 20.0%" in report.answer
+    assert report.warns("b did not learn")
+    assert [report.score(name, 16)["unlearned_seeds"] for name in report.models] == [0, 1]
+    assert report.score("b", 16)["reading"] == "not learned"
+
+
+def test_tasks_are_compared_at_the_longest_length_where_some_model_scores(tmp_path):
+    runs = [write_task_run(tmp_path, "rope", n, {8: 100, 16: 4, 32: 1}) for n in range(3)]
+    runs += [write_task_run(tmp_path, "b", n, {8: 100, 16: 97, 32: 0}) for n in range(3)]
+    report = Report(runs)
+    assert report.models == ["b", "rope"]
+    assert report.answer.startswith("At 16 tokens")
+    assert "reading at 16" in report.text
 
 
 def test_a_harder_test_does_not_count_as_failing_to_learn(tmp_path):
     run = write_task_run(tmp_path, "rope", 0, {8: 100})
     (row,) = RESULTS.read(run)
     RESULTS.write(run, [row, row | {"variant": "task.ignore=0.98", "exact_match": 0.1}])
-    assert not said(findings_of([run]), "did not learn")
+    assert not any(row["unlearned_seeds"] for row in Report([run]).scores)
 
 
 SETTLED = [3 + 2 / step for step in range(1, 21)]
@@ -99,30 +110,25 @@ def test_training_that_has_not_settled_is_told_and_drawn(tmp_path, training, val
     for line, loss in zip(lines[::7], validation, strict=False):
         line["validation_loss"] = loss
     (run / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
-    findings = findings_of([run])
-    told = [f"Did not converge, since for some seed {symptom}: rope."] * bool(symptom)
-    assert said(findings, "converge") == told
-    left, right = learning(findings.comparisons).axes
+    assert [symptom in line for line in Report([run]).warns("converge")] == [True] * bool(symptom)
+    left, right = learning(findings_of([run]).comparisons).axes
     assert list(left.lines[0].get_ydata()) == training
     assert [y for line in right.lines for y in line.get_ydata()] == validation
 
 
 def test_a_variant_goes_by_its_users_name_and_its_full_one_still_works(tmp_path):
     runs = [write_run(tmp_path, "rope", 0, variant=v) for v in ("", "short: window=4")]
-    findings = findings_of(runs, "rope → short: window=4")
-    assert findings.comparisons[0].baseline.curve.title == "short"
-    assert {r["model"] for r in records.scores(findings.comparisons)} == {
-        "rope",
-        "rope → short: window=4",
-    }
-    assert "rope → short" in entries(findings_of([*runs, write_run(tmp_path, "b", 0)]))
-    twins = findings_of([*runs, write_run(tmp_path, "rope", 0, variant="short: window=2")])
-    assert set(entries(twins)) == {"rope", "rope → short: window=4", "rope → short: window=2"}
+    report = Report(runs, "rope → short: window=4")
+    assert "Differences from short " in report.text
+    assert set(report.models) == {"rope", "rope → short: window=4"}
+    assert "| rope → short |" in Report([*runs, write_run(tmp_path, "b", 0)]).markdown
+    twins = Report([*runs, write_run(tmp_path, "rope", 0, variant="short: window=2")])
+    assert all(f"| rope → short: window={n} |" in twins.markdown for n in (2, 4))
 
 
 def test_a_long_list_of_factors_is_cut_short(tmp_path):
     run = write_run(tmp_path, "rope", 0, variant="longrope long_factor=(1.0, 1.5, 2.0, 3.0, 4.0)")
-    assert list(entries(findings_of([run]))) == ["rope → longrope long_factor=(1.0, ..., 4.0)"]
+    assert "rope → longrope long_factor=(1.0, ..., 4.0)" in Report([run]).answer
 
 
 def test_fingerprints_stand_last_and_no_column_is_empty_or_named_twice(tmp_path):
@@ -138,19 +144,12 @@ def test_fingerprints_stand_last_and_no_column_is_empty_or_named_twice(tmp_path)
     assert ["fixed_targets, 600 targets (set 2)", "xyz"] in footnote.texts()
 
 
-def test_axes_name_their_scale_once(tmp_path):
-    figure = figures.figure([findings_of([write_run(tmp_path, "rope", 0)]).comparisons[0].panel])
-    for _ in range(2):
-        canvas.content(figure, "png")
-    assert figure.axes[0].get_ylabel() == "perplexity (log scale)"
-
-
 def test_the_terminal_stays_within_100_columns(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(simulated, "LENGTHS", tuple(8 << n for n in range(14)))
     run = write_run(tmp_path, "a name that goes on " * 6, 0, lambda n, _: np.log(n))
     print_findings(findings_of([run]))
     report = capsys.readouterr().out
-    assert all(word in report for word in ("8*", "65,536", "stable"))
+    assert all(word in report for word in ("(trained)", "65,536", "stable"))
     print_results(RESULTS.read(run))
     alone = capsys.readouterr().out
     assert all(str(length) in alone for length in simulated.LENGTHS)
@@ -166,6 +165,7 @@ def test_a_new_variant_is_printed_beside_the_unchanged_model(tmp_path, capsys, s
     new = rows(f"yarn{suffix}", np.log(30))
     others = rows("ntk", 1.0) + rows("step=9", 1.0) + rows(suffix.strip(), 1.0, "other")
     RESULTS.write(run, rows(suffix.strip(), np.log(20)) + others + new)
+    (run / "documents.csv").unlink()
     show(new, run)
     printed = capsys.readouterr().out
     assert [printed.count(number) for number in ("20.00", "30.00", "2.72")] == [3, 3, 0]
@@ -179,20 +179,22 @@ def test_a_rare_error_shows_and_none_at_all_is_still_uncertain(tmp_path, errors,
 
     run = simulated.add_metric(write_task_run(tmp_path, "rope", 0, {8: 99}), "wrong", "lower", sums)
     EVALUATOR_METRICS.write(run, [row | {"kind": "rate"} for row in EVALUATOR_METRICS.read(run)])
-    (own,) = (c for c in findings_of([run]).comparisons if c.panel.metric.is_own)
-    assert str(score(own.panel.metric, own.entries[0].scores[8])) == text  # -ln(0.025) / 100
+    assert f"| {text} |" in Report([run]).markdown  # -ln(0.025) / 100
 
 
 def test_the_report_says_what_was_run(tiny, tmp_path):
     words = ["train", "--workdir", str(tmp_path / "my run"), *flags(tiny)]
     assert main(words) == 0
-    (_, (setup, _)), _ = findings_of([tmp_path / "my run"]).sections[-2:]
-    found = dict(setup.texts())
-    assert found["Training data"] == str(tiny["data.source"])
-    assert found["Budget"].startswith(f"{tiny['train.steps']} steps of {tiny['train.batch_size']}")
-    assert found["Optimiser"].startswith("adamw, with a peak learning rate of")
-    assert found["Command"].startswith(f"posemb train --workdir '{tmp_path}/my run' --config.")
-    assert {"Tokenizer", "Model", "Devices", "Scored on", "Objective"} < found.keys()
+    cells = [
+        line.strip("| ").split(" | ")
+        for line in Report([tmp_path / "my run"]).markdown.splitlines()
+    ]
+    setup = {row[0]: row[1].replace("\\", "") for row in cells if len(row) == 2}
+    assert setup["Training data"] == str(tiny["data.source"])
+    assert setup["Budget"].startswith(f"{tiny['train.steps']} steps of {tiny['train.batch_size']}")
+    assert setup["Optimiser"].startswith("adamw, with a peak learning rate of")
+    assert setup["Command"].startswith(f"posemb train --workdir '{tmp_path}/my run' --config.")
+    assert {"Tokenizer", "Model", "Devices", "Scored on", "Objective"} < setup.keys()
 
 
 def test_an_evaluators_rate_heads_the_answer_and_zero_claims_no_certainty(tmp_path):
@@ -200,26 +202,24 @@ def test_an_evaluators_rate_heads_the_answer_and_zero_claims_no_certainty(tmp_pa
         write_run(tmp_path, "rope", 0), "found", "higher", lambda _: ([0] * 6, 1)
     )
     EVALUATOR_METRICS.write(run, [row | {"kind": "rate"} for row in EVALUATOR_METRICS.read(run)])
-    findings = findings_of([run])
-    assert "rope has found 0.0%" in findings.answer[0]
-    assert entries(findings, 1)["rope"].scores[32] == pytest.approx((0, 0, -np.log(0.025) / 6))
+    report = Report([run])
+    assert "rope has found 0.0%" in report.answer
+    assert report.interval("rope", 32, metric="found") == pytest.approx((0, 0, -np.log(0.025) / 6))
 
 
 def test_the_answer_covers_every_model_or_names_those_that_it_leaves_out(tmp_path):
     whole = {"protocol": "nonoverlapping", "text": "same"}
     runs = [write_run(tmp_path, name, 0, **whole) for name in "bc"]
     runs += [write_run(tmp_path, "best", 0, lambda *_: -1, targets="bpe", **whole)]
-    assert "best has the lowest bits per byte" in findings_of(runs).answer[0]
+    assert "best has the lowest bits per byte" in Report(runs).answer
     runs += [write_run(tmp_path, "apart", 0, start_token="every_window", **whole)]
-    assert "not in this ranking: apart." in findings_of(runs).answer[1]
+    assert "not in this ranking: apart." in Report(runs).answer
 
 
 def test_a_tie_has_no_winner_and_longppl_goes_by_its_name(tmp_path):
-    runs = [write_task_run(tmp_path, name, 0, {8: 100, 16: 0}) for name in ("rope", "alibi")]
-    assert findings_of(runs).answer[0].endswith("alibi and rope tie, with exact match 0.0%.")
-    (text, _) = findings_of([write_run(tmp_path, "rope", 0, protocol="longppl")]).answer
-    assert "rope has LongPPL" in text
-    assert "at its training length" not in text
+    runs = [write_task_run(tmp_path, name, 0, {8: 100, 16: 50}) for name in ("rope", "alibi")]
+    assert "rope and alibi tie" in Report(runs).answer
+    assert "rope has LongPPL" in Report([write_run(tmp_path, "rope", 0, protocol="longppl")]).answer
 
 
 @pytest.mark.parametrize(("solved", "warns"), [(79, True), (80, False)])

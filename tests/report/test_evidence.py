@@ -11,13 +11,10 @@ from scipy import stats
 from posemb import UsageError
 from posemb.evaluation.totals import Totals, source_gain
 from posemb.report import write
-from posemb.report.findings import findings_of
-from posemb.report.plots import charts, pictures
-from posemb.report.terminal import print_results
-from posemb.report.verdicts import Reach
+from posemb.report.plots import pictures
 from posemb.runs.results import DOCUMENTS, POSITIONS, RESULTS
 from tests.helpers import FIXTURES
-from tests.report.simulated import entries, said, write_run, write_task_run
+from tests.report.simulated import Report, write_run, write_task_run
 
 
 def edit(run, table, change):
@@ -39,24 +36,24 @@ def test_tables_that_disagree_are_refused(tmp_path, table, change, figure):
     run = write_run(tmp_path, "rope", 0)
     edit(run, table, change)
     with pytest.raises(UsageError, match=f"documents.csv does not add up to the {figure} in"):
-        findings_of([run])
+        Report([run])
 
 
 def test_answers_must_add_up_too(tmp_path):
     run = write_task_run(tmp_path, "rope", 0, {8: 50})
     edit(run, DOCUMENTS, lambda rows: [row | {"exact": 1} for row in rows])
     with pytest.raises(UsageError, match="add up to the exact_match"):
-        findings_of([run])
+        Report([run])
 
 
 def test_rounding_and_an_interrupted_evaluation_are_no_damage(tmp_path):
     run = write_run(tmp_path, "rope", 0)
-    expected = entries(findings_of([run]))["rope"].scores
+    expected = Report([run]).scores
     # The copy got as far as the documents of the lengths that the first has finished.
     copy = shutil.copytree(run, tmp_path / "copy")
     edit(run, RESULTS, lambda rows: [r | {"loss": round(r["loss"], 6)} for r in rows[:2]])
     edit(copy, RESULTS, lambda rows: rows[2:])
-    assert entries(findings_of([run, copy]))["rope"].scores == expected
+    assert Report([run, copy]).scores == expected
 
 
 def test_the_sources_gain_has_the_reports_interval(tmp_path):
@@ -73,31 +70,27 @@ def test_the_sources_gain_has_the_reports_interval(tmp_path):
         DOCUMENTS,
         lambda rows: [r | {"nats": r["nats"] + spread[r["unit"]]} for r in rows],
     )
-    found = tuple(source_gain(true, shuffled).values())
-    assert found == pytest.approx(entries(findings_of([run, control]))["rope"].source_gains[8])
+    gain = tuple(source_gain(true, shuffled).values())
+    assert gain == pytest.approx(Report([run, control]).interval("rope", 8, "source_gain"))
     expected = stats.ttest_rel(shuffled.loss_sum / 100, true.loss_sum / 100).confidence_interval()
-    assert found[1:] == pytest.approx(expected, abs=0.002)
+    # One document gains far more than the others, so the interval reaches further up.
+    assert gain[1] == pytest.approx(expected.low)
+    assert gain[2] > expected.high
 
 
-def test_a_gain_on_one_document_has_no_interval(tmp_path, capsys):
+def test_a_gain_on_one_document_has_no_interval():
     one = np.ones(1)
     gain = source_gain(Totals(one, one, one), Totals(2 * one, one, one))
     assert gain == {"gain": 1, "gain_low": None, "gain_high": None}
-    print_results([row | gain for row in RESULTS.read(write_run(tmp_path, "rope", 0))])
-    assert "+1.000 [no interval]" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("rise", [0, 5])
-def test_one_window_gives_no_verdict(tmp_path, rise):
-    findings = findings_of([write_run(tmp_path, "rope", 0, lambda n, _: rise * (n > 8), units=1)])
-    (verdict,) = findings.comparisons[0].verdicts
-    assert (verdict.stable, verdict.uses_context) == ("no interval", "no interval")
-    assert said(findings, "no intervals and no verdicts: rope")
-
-
-def test_a_gap_with_no_interval_is_not_drawn_as_no_detectable_difference(tmp_path):
-    runs = [write_run(tmp_path, name, 0, units=1) for name in ("rope", "b")]
-    assert charts.differences(findings_of(runs).comparisons[0]) is None
+def test_one_window_gives_no_verdict_and_no_reading(tmp_path, rise):
+    runs = [write_run(tmp_path, m, 0, lambda n, _: rise * (n > 8), units=1) for m in ("rope", "b")]
+    report = Report(runs)
+    assert report.verdict("rope") == ("no interval", "no interval")
+    assert report.score("b", 32)["reading"] == "no interval"
+    assert report.warns("no intervals")
 
 
 @pytest.mark.parametrize(
@@ -105,14 +98,14 @@ def test_a_gap_with_no_interval_is_not_drawn_as_no_detectable_difference(tmp_pat
     [
         ("out_of_memory", (16, 32), "out of memory"),
         ("no_examples", (16,), "no examples"),
-        ("out_of_memory", (32,), Reach(16, 32)),
-        ("unsupported", (16, 32), Reach(8, 8)),
+        ("out_of_memory", (32,), (16, 32)),
+        ("unsupported", (16, 32), (8, 8)),
     ],
 )
 def test_a_verdict_needs_evidence_past_the_training_length(tmp_path, status, lengths, stable):
     run, lost = write_run(tmp_path, "rope", 0), {"status": status, "loss": None, "tokens": 0}
     edit(run, RESULTS, lambda rows: [r | lost if r["length"] in lengths else r for r in rows])
-    assert findings_of([run]).comparisons[0].verdicts[0].stable == stable
+    assert Report([run]).verdict()[0] == stable
 
 
 def own_figure(kind):
@@ -134,14 +127,15 @@ def test_a_runs_figure_goes_with_its_table_and_a_users_stays(tmp_path):
 
 
 def test_a_report_removes_its_earlier_figures_and_not_a_users(tmp_path, monkeypatch):
-    monkeypatch.setattr(pictures, "_of_tables", lambda _: [])
-    out, runs = tmp_path / "out", [write_run(tmp_path, name, 0) for name in ("rope", "b")]
-    monkeypatch.setattr(pictures, "OF_COMPARISON", {"differences": charts.differences})
-    write.report(runs, out)
-    assert len(list(out.glob("differences.*"))) == 2
-    own = {"attention.png": own_figure("png"), "differences_2.pdf": own_figure("pdf")}
-    own |= {"curves_2024.png": (out / "differences.png").read_bytes()}
+    monkeypatch.setattr(pictures, "_of_comparisons", lambda _: [])
+    out, run = tmp_path / "out", write_run(tmp_path, "rope", 0)
+    write.report([run], out)
+    assert {path.suffix for path in out.glob("curves.*")} == {".png", ".pdf", ".svg"}
+    own = {f"headline.{kind}": own_figure(kind) for kind in ("png", "pdf", "svg")}
+    own |= {"curves_2024.png": (out / "curves.png").read_bytes()}
     for name, content in own.items():
         (out / name).write_bytes(content)
-    write.report(runs[:1], out)
-    assert {p.name: p.read_bytes() for p in out.iterdir() if p.suffix in (".png", ".pdf")} == own
+    monkeypatch.setattr(pictures, "_of_tables", lambda _: [])
+    write.report([run], out)
+    left = [path for path in out.iterdir() if path.suffix in (".png", ".pdf", ".svg")]
+    assert {path.name: path.read_bytes() for path in left} == own

@@ -8,7 +8,6 @@ import pytest
 import posemb.report
 from posemb.report import markup, records
 from posemb.report.findings import findings_of
-from posemb.report.plots import figures
 from tests.report.simulated import write_run
 
 SOURCE = str(Path(posemb.report.__file__).parent)
@@ -31,10 +30,9 @@ def lines_run(runs):
     before = sys.gettrace()
     sys.settrace(trace)
     try:
-        found = findings_of(runs)
-        markup.markdown(found.cautions, found.sections)
-        list(records.scores(found.comparisons))
-        figures.looks_of([one.panel for one in found.comparisons])
+        findings = findings_of(runs)
+        markup.markdown(findings.cautions, findings.sections)
+        list(records.scores(findings.comparisons))
     finally:
         sys.settrace(before)
     return count

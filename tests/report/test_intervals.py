@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from posemb.intervals import Sample, difference, estimate
+from posemb.intervals import Sample, difference, estimate, ratio_of_differences
 
 TRIALS = 400
 EQUAL, BOOKS = np.full(6, 1000.0), np.array([3200.0, 1900, 1300, 1000, 700, 250])
@@ -69,6 +69,35 @@ def test_fine_tunings_that_share_a_parent_or_a_seed_keep_that_rate(design, noise
     assert stats.binomtest(count, TRIALS, 0.05, alternative="greater").pvalue > 0.005
 
 
+@pytest.mark.parametrize(("documents", "most"), [(6, 0.07), (12, 0.05), (40, 0.04)])
+@pytest.mark.parametrize("side", [1, -1], ids=["a few gain a lot", "a few lose a lot"])
+def test_a_skewed_gain_is_seldom_overstated(documents, most, side):
+    """A one-sided test should wrongly pass 2.5% of the time. Student's t does far more often.
+
+    Six documents often lack the tail altogether, so no method keeps that rate with so few.
+    """
+    random, weights, trials = np.random.default_rng(0), np.ones(documents), 2000
+    gains = side * (random.exponential(1, (trials, documents)) - 1)
+    estimates = (estimate(Sample(apart(1), one[None], weights, signed=True)) for one in gains)
+    passes = sum(one.low > 0 for one in estimates)
+    students = np.sum(stats.ttest_1samp(gains, 0, axis=1).confidence_interval().low > 0)
+    print(documents, side, passes / 20, students / 20)
+    assert passes <= most * trials
+    assert side == 1 or students > 1.5 * passes
+
+
+def test_a_share_covers_its_true_value():
+    random = np.random.default_rng(0)
+
+    def share():
+        headroom = random.exponential(0.3, 40)
+        gain = 0.25 * headroom + random.normal(0, 0.03, (3, 40)) + random.normal(0, 0.01, (3, 1))
+        losses = 3 - np.array([0 * gain, gain, 0 * gain, 0 * gain + headroom])
+        return ratio_of_differences(*(Sample(apart(3), loss, np.ones(40)) for loss in losses))
+
+    assert 0 < sum(share().excludes(0.25) for _ in range(TRIALS)) <= 0.05 * TRIALS
+
+
 def test_intervals_are_not_merely_wide():
     assert misses(EQUAL, (3, 3), NOISES["documents"]) > 0.02 * TRIALS
     # A gap of 0.3 is no larger than the spread between documents, so only pairing can find it.
@@ -81,13 +110,24 @@ def test_a_score_covers_its_true_value():
     assert 0 < sum(estimate(sample).excludes(3) for sample in drawn) <= 0.05 * TRIALS
 
 
-def test_one_source_of_noise_gives_students_interval():
+def test_seeds_alone_give_students_interval():
     values = np.array([3.1, 2.7, 3.4, 2.9, 3.0, 3.3])
-    expected = stats.ttest_1samp(values, 0).confidence_interval()
-    over_documents = estimate(Sample(apart(1), values[None] * EQUAL, EQUAL))
     over_seeds = estimate(Sample(apart(6), values[:, None] * EQUAL, EQUAL))
-    assert over_documents[1:] == pytest.approx(expected, abs=0.01)
-    assert over_seeds[1:] == pytest.approx(expected)
+    assert over_seeds[1:] == pytest.approx(
+        tuple(stats.ttest_1samp(values, 0).confidence_interval())
+    )
+
+
+def test_documents_alone_give_the_wider_of_students_interval_and_a_bootstrap_of_t():
+    random = np.random.default_rng(0)
+    values = 3 + random.exponential(1, 20)
+    resampled = stats.ttest_1samp(random.choice(values, (50_000, 20)), values.mean(), axis=1)
+    above = -np.quantile(resampled.statistic, 0.025) * stats.sem(values)
+    student = stats.ttest_1samp(values, 0).confidence_interval()
+    value, low, high = estimate(Sample(apart(1), values[None], np.ones(20)))
+    assert low == pytest.approx(student.low)
+    assert high - value == pytest.approx(above, rel=0.05)
+    assert high > student.high
 
 
 def test_thousands_of_units_give_the_same_interval_in_groups():

@@ -8,16 +8,15 @@ import pytest
 from scipy import stats
 
 from posemb import UsageError
+from posemb.cli.shared import show
 from posemb.intervals import Sample, difference
-from posemb.report import markup, records, write
+from posemb.report import markup, write
 from posemb.report.curves import panels
-from posemb.report.findings import findings_of
 from posemb.report.load import tables_of_run
-from posemb.report.plots import figures, pictures
-from posemb.report.terminal import print_results
-from posemb.runs.results import EVALUATOR_METRICS, RESULTS
+from posemb.report.plots import figures
+from posemb.runs.results import RESULTS
 from posemb.tracking import upload
-from tests.report.simulated import add_metric, entries, said, write_outside, write_run
+from tests.report.simulated import Report, add_metric, write_outside, write_run
 from tests.report.test_findings import Page
 
 TOTALS = np.array([-3.0, -1, -2, -2.5, -1.5, -4])
@@ -29,12 +28,13 @@ def run_with(root, method, seed, sums, name="margin", better="higher", protocol=
 
 def test_each_seed_is_its_own_ratio_and_the_interval_may_be_negative(tmp_path):
     runs = [run_with(tmp_path, "rope", 0, lambda _: (TOTALS, 1))]
-    score = entries(findings_of(runs), 1)["rope"].scores[8]
-    assert score[1:] == pytest.approx(stats.ttest_1samp(TOTALS, 0).confidence_interval(), abs=0.05)
+    _, low, high = Report(runs).interval("rope", 8, metric="margin")
+    student = stats.ttest_1samp(TOTALS, 0).confidence_interval()
+    assert low < student.low  # these are skewed downwards
+    assert high == pytest.approx(student.high)
     runs += [run_with(tmp_path, "rope", 1, lambda _: (TOTALS, np.arange(6) * 10))]
-    rope = entries(findings_of(runs), 1)["rope"]
-    expected = (-14 / 6 - 14 / 150) / 2
-    assert (rope.scores[8].value, rope.curve.points[8]) == pytest.approx((expected, expected))
+    score = Report(runs).score("rope", 8, metric="margin")["score"]
+    assert score == pytest.approx((-14 / 6 - 14 / 150) / 2)
 
 
 @pytest.mark.parametrize(("better", "reading"), [("higher", "better"), ("lower", "worse")])
@@ -44,15 +44,13 @@ def test_differences_are_paired_and_read_in_the_declared_direction(tmp_path, bet
         for name, sums in (("rope", (TOTALS, 1)), ("b", (3 * TOTALS + 0.3, 3)))
         for seed in range(3)
     ]
-    findings = findings_of(runs)
-    loss, own = findings.comparisons
-    assert own.rivals[0].differences[32] == pytest.approx((0.1, 0.1, 0.1))
-    assert own.reading(own.rivals[0], 32) == reading
-    assert (own.entries[0].curve.title == "b") == (reading == "better")
-    assert loss.verdicts
-    assert not own.verdicts
-    found = {(row["metric"], row["better"]) for row in records.scores(findings.comparisons)}
-    assert found == {("loss", "lower"), ("loss (own)", better)}
+    report, own = Report(runs), {"metric": "loss (own)"}
+    assert report.interval("b", 32, "difference", **own) == pytest.approx((0.1, 0.1, 0.1))
+    assert report.score("b", 32, **own)["reading"] == reading
+    assert (report.scores[-1]["model"] == "rope") == (reading == "better")
+    assert len(report.verdicts) == 2  # of the loss alone
+    directions = {(row["metric"], row["better"]) for row in report.scores}
+    assert directions == {("loss", "lower"), ("loss (own)", better)}
 
 
 @pytest.mark.parametrize(("units", "mean_count"), [(6, 30), (20, 1)], ids=["few", "often none"])
@@ -79,14 +77,13 @@ def test_a_seed_with_no_number_is_not_averaged_away(tmp_path):
     runs += [run_with(tmp_path, "rope", 1, odd.get), write_run(tmp_path, "b", 0, protocol="Worst")]
     runs += [write_run(tmp_path, "c", 0, protocol="Worst", status="unsupported")]
     runs += [run_with(tmp_path, "d", 0, lambda _: (np.eye(6)[0], np.eye(6)[0]))]
-    findings = findings_of(runs)
-    found = entries(findings, 1)
-    assert list(found["rope"].scores) == [8]
-    assert found["rope"].curve.why_not(16) == "non finite in 1 of 2 seeds"
-    assert found["rope"].curve.why_not(32) == "nothing counted"
-    assert [found[name].curve.why_not(8) for name in "bc"] == ["not measured", "unsupported"]
-    assert not found["d"].scores[8].bounded
-    assert said(findings, "that margin counts is in one window or document")
+    report = Report(runs)
+    own = [row for row in report.scores if row["metric"] == "margin"]
+    status = {(row["model"], row["length"]): row["status"] for row in own}
+    assert [status["rope", n] for n in odd] == ["ok", "non_finite", "nothing_counted"]
+    assert [status[name, 8] for name in "bc"] == ["not_measured", "unsupported"]
+    assert report.interval("d", 8, metric="margin") == (1, None, None)
+    assert report.warns("margin")
 
 
 def test_opposite_directions_are_not_ranked_and_an_unknown_one_is_refused(tmp_path):
@@ -94,13 +91,10 @@ def test_opposite_directions_are_not_ranked_and_an_unknown_one_is_refused(tmp_pa
         run_with(tmp_path, better, 0, lambda _: (TOTALS, 1), better=better)
         for better in ("higher", "lower", "up")
     ]
-    _, *own = findings_of(runs[:2]).comparisons
-    assert [[e.curve.title for e in one.entries if e.scores] for one in own] == [
-        ["higher"],
-        ["lower"],
-    ]
+    own = [r for r in Report(runs[:2]).scores if r["metric"] == "margin" and r["status"] == "ok"]
+    assert {(r["model"], r["better"]) for r in own} == {("higher", "higher"), ("lower", "lower")}
     with pytest.raises(UsageError, match="lower or higher"):
-        findings_of(runs)
+        Report(runs)
 
 
 def test_a_run_draws_and_prints_it_as_it_is(tmp_path, capsys):
@@ -109,7 +103,7 @@ def test_a_run_draws_and_prints_it_as_it_is(tmp_path, capsys):
     assert (axes.get_yscale(), axes.get_ylabel()) == ("linear", "margin (higher is better)")
     assert axes.lines[0].get_ydata() == pytest.approx(TOTALS.mean() * np.array([8, 16, 32]))
     assert axes.get_ylim()[0] < 32 * TOTALS.mean()
-    print_results(RESULTS.read(run), EVALUATOR_METRICS.read(run))
+    show(RESULTS.read(run), run)
     assert "-74.667" in capsys.readouterr().out
 
 
@@ -118,17 +112,16 @@ def test_it_reaches_every_format_and_wandb_and_its_name_stays_text(tmp_path, mon
     from tests.tracking.test_offline import stored_runs
 
     monkeypatch.setenv("WANDB_MODE", "offline")
-    monkeypatch.setattr(pictures, "OF_COMPARISON", {})
     name, out = r"=<b>$\x [a, b] from ../../É", tmp_path / "out"
     runs = [run_with(tmp_path, "rope", 0, lambda _: (TOTALS, 1), name)]
     runs += [write_outside(tmp_path, "mine", protocol="Worst")]
     add_metric(runs[1], name, "higher", lambda n: (TOTALS + 1, 1) if n < 32 else None)
     findings = write.report(runs, out)
     page = Page((out / "report.html").read_text())
-    assert f"Worst, {name} (higher is better)" in page.texts
+    assert f"{name} (higher is better) by length" in page.texts
     assert "b" not in page.tags
     assert markup.markdown_text(name) in (out / "tables.md").read_text()
-    assert r"$-$2.3333 {[}$-$3." in (out / "tables.tex").read_text()
+    assert r"$-$2.3333" in (out / "tables.tex").read_text()
     with (out / "scores.csv").open() as file:
         scores = {r["score"] for r in csv.DictReader(file) if r["metric"] == f"'{name}"}
     assert sorted(map(float, scores - {""})) == pytest.approx([-14 / 6, -8 / 6])
@@ -147,5 +140,4 @@ def test_it_reaches_every_format_and_wandb_and_its_name_stays_text(tmp_path, mon
     table = json.loads(path.read_text())
     rope, mine = (dict(zip(table["columns"], row, strict=True)) for row in table["data"])
     assert rope["32_low"] < rope["32"] == pytest.approx(-14 / 6)
-    assert (rope["parameters"], mine["parameters"], mine["32"]) == (1000, None, None)
-    assert (mine["parameters_status"], mine["32_status"]) == ("unknown", "non finite")
+    assert (mine["32"], mine["32_status"]) == (None, "non finite")

@@ -43,7 +43,7 @@ def test_only_seeds_are_pooled_and_other_targets_get_their_own_panel():
     ]
     first, second = panels(keyed(rows))
     found = {curve.name: curve.points[8] for curve in first.curves}
-    assert found == {"rope #1 (2 seeds)": 2.0, "rope #2": 1.0, "rope #1 → window=4": 1.0}
+    assert found == {"rope (1) (2 seeds)": 2.0, "rope (2)": 1.0, "rope (1) → window=4": 1.0}
     assert second.targets == "other"
 
 
@@ -59,11 +59,11 @@ def test_a_failed_or_absent_seed_is_not_averaged_away():
 def test_the_figure_has_log_axes_the_training_length_and_marks_for_missing_numbers():
     (axes,) = figure(panels(keyed([row(8, 2.0), row(16, None, status="unsupported")]))).axes
     assert (axes.get_xscale(), axes.get_yscale()) == ("log", "log")
-    curve, training_length, gap = axes.lines
+    curve, training_length = axes.lines
     assert curve.get_ydata()[0] == pytest.approx(math.exp(2))
     assert math.isnan(curve.get_ydata()[1])
-    assert (training_length.get_xdata()[0], list(gap.get_xdata())) == (8, [16])
-    assert axes.texts[0].get_text() == "rope: unsupported"
+    assert training_length.get_xdata()[0] == 8
+    assert axes.texts[0].get_text() == "rope: unsupported at 16"
 
 
 def looks(rows, *bins):

@@ -50,8 +50,8 @@ def test_the_headline_keeps_another_split_and_leaves_out_masked_models(tmp_path,
     runs = simulated.write_seeds(tmp_path, "dape", lambda *_: 0, variant="split=validation")
     mask = {"variant": "block: mask_block=4", "mask": "mask_block=4"}
     runs += simulated.write_seeds(tmp_path, "xpos", lambda *_: 0, **mask)
-    (legend,) = study("drawings").headline(findings_of(runs)).legends
-    assert [text.get_text() for text in legend.texts] == ["dape"]
+    (legend,) = study("drawings").headline(findings_of(runs)).subfigs[0].legends
+    assert [text.get_text() for text in legend.texts] == ["dape (3 seeds)"]
 
 
 @pytest.mark.parametrize(

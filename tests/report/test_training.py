@@ -75,8 +75,8 @@ def test_a_copy_of_a_runs_log_is_not_another_seed(tmp_path):
 
 
 def test_a_run_and_a_report_have_the_figure_only_if_there_is_such_a_loss(tmp_path, monkeypatch):
-    monkeypatch.setattr(pictures, "OF_COMPARISON", {})
-    monkeypatch.setattr(pictures, "panels", lambda *_: [])  # one figure is enough
+    monkeypatch.setattr(pictures.figures, "figure", lambda *_: None)  # one figure is enough
+    monkeypatch.setattr(pictures.training, "learning", lambda *_: None)
     run, out = log_validations(write_run(tmp_path, "rope", 0), {2: {32: 4.0}}), tmp_path / "out"
 
     def drawn():
@@ -84,8 +84,8 @@ def test_a_run_and_a_report_have_the_figure_only_if_there_is_such_a_loss(tmp_pat
         write.report([run], out)
         return sorted(path.suffix for path in tmp_path.glob("*/training.*"))
 
-    assert drawn() == [".csv", ".pdf", ".png", ".png"]
-    assert ">Training</h2>" in (out / "report.html").read_text()
+    assert drawn() == [".csv", ".pdf", ".png", ".png", ".svg"]
+    assert ">Training</summary>" in (out / "report.html").read_text()
     with (out / "training.csv").open() as file:
         (row,) = csv.DictReader(file)
     assert (row["model"], row["length"], row["tokens"], row["loss"]) == ("rope", "32", "200", "4.0")

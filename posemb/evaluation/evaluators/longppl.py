@@ -70,14 +70,14 @@ class LongPPL(Evaluator):
         require(
             most > self.first_key,
             f"Key tokens follow the first short_context + block = {self.first_key:,} tokens, and a "
-            f"passage has {most:,}. Lower {OPTION}short_context and block, or raise eval.lengths.",
+            f"passage has {most:,}. Lower its short_context and block, or raise eval.lengths.",
         )
         usable = self.evaluator_length or self._model.length
         require(
             most - 1 <= usable,
             f"The evaluator {self.evaluator} would read {most - 1:,} of its own tokens, which is "
             f"past its length of {usable:,}. Choose one that was trained longer, or lower "
-            f"eval.lengths. If it is known to use that much context, set the option evaluator_length.",
+            f"eval.lengths. If it is known to use that much, set the option evaluator_length.",
         )
         starts = self._starts
         texts = self._text.fingerprint(starts, np.full_like(starts, self._text.longest))
@@ -114,11 +114,11 @@ class LongPPL(Evaluator):
         if len(having):
             said = f"has {keys.sum():,} key tokens, in {len(having)} of {len(keys)} passages."
         elif length < self.first_key:
-            said = f"has no key tokens. Lower {OPTION}short_context and block, or drop this length."
+            said = "has no key tokens. Lower its short_context and block, or drop this length."
         else:
             said = (
                 "has no key tokens. Choose an evaluator that gains from distant text, raise "
-                f"eval.examples, or lower the option short_context."
+                "eval.examples, or lower the option short_context."
             )
         console.note_once(f"longppl at {length:,} {said}")
         # Only the tokens from the first key one on need logits.

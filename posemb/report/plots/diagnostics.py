@@ -16,19 +16,19 @@ from posemb.report.keys import titles_of
 from posemb.report.plots.canvas import mark_training, plain_numbers, small_plots
 from posemb.runs.results import Row
 
-DISTANCE = "distance + 1, in tokens\nThe dotted line is the training length."
+DISTANCE = "distance + 1, in tokens"
 DEPTH = matplotlib.colormaps["viridis"]
 
 
 def _models(rows: list[Row]) -> dict[str, list[Row]]:
     """Heads do not correspond across seeds, so each model shows its first seed's latest rows."""
     rows = [row for row in rows if row["status"] == "ok"]
-    titles, found = titles_of(rows), {}
+    titles, models = titles_of(rows), {}
     for group in grouped(rows, "run_key"):
         own = min(grouped(group, "lineage"), key=lambda some: some[0]["lineage"])
         latest = [row for row in own if row["targets"] == own[-1]["targets"]]
-        found[titles[own[0]["run_key"]].short] = latest
-    return found
+        models[titles[own[0]["run_key"]].short] = latest
+    return models
 
 
 def _longest(rows: list[Row]) -> list[Row]:
@@ -38,7 +38,7 @@ def _longest(rows: list[Row]) -> list[Row]:
 
 def _distances(axes: Axes, rows: list[Row]) -> None:
     axes.set_xscale("log", base=2)
-    axes.set_xticks([4**n for n in range(16) if 4**n <= rows[-1]["length"]][-8:])
+    axes.set_xticks([4**n for n in range(16) if 4**n <= rows[-1]["length"]][-5:])
     plain_numbers(axes.xaxis)
     mark_training(axes, rows[0]["train_length"])
 
@@ -56,8 +56,7 @@ def _depth_key(figure: Figure, grid: Sequence[Axes]) -> None:
 def mass(attention: list[Row]) -> Figure | None:
     if not (models := _models(attention)):
         return None
-    heading = "Where each head looks, from the last tokens of the longest window"
-    figure, grid = small_plots(list(models), heading, DISTANCE, "layer, one row per head")
+    figure, grid = small_plots(list(models), DISTANCE, "layer, one row per head")
     for axes, rows in zip(grid, map(_longest, models.values()), strict=True):
         heads = grouped(rows, "layer", "head")
         layers = 1 + rows[-1]["layer"]
@@ -67,6 +66,7 @@ def mass(attention: list[Row]) -> Figure | None:
         mesh = axes.pcolormesh(edges, places, shares, cmap="Blues", norm=PowerNorm(0.5, 0, 1))
         axes.hlines(np.arange(1, layers) - 0.5, edges[0], edges[-1], "white", linewidth=1)
         axes.set_yticks(range(0, layers, math.ceil(layers / 8)))
+        axes.grid(False)
         _distances(axes, rows)
     figure.colorbar(mesh, ax=grid, aspect=40, fraction=0.02, label="share of attention")
     return figure
@@ -78,10 +78,8 @@ def entropy(attention: list[Row]) -> Figure | None:
         return None
     figure, grid = small_plots(
         list(models),
-        "Each head's entropy. Above the diagonal, attention spreads with length; "
-        "dotted: uniform attention",
-        "nats, within the training length",
-        "nats, at the longest length",
+        "entropy, within the training length",
+        "entropy, at the longest length",
     )
     for axes, rows in zip(grid, models.values(), strict=True):
         short, long = (pick(row["length"] for row in rows) for pick in (min, max))
@@ -95,7 +93,7 @@ def entropy(attention: list[Row]) -> Figure | None:
     return figure
 
 
-def _against_distance(attention: list[Row], column: str, heading: str) -> Figure | None:
+def _against_distance(attention: list[Row], column: str) -> Figure | None:
     models = {
         name: known
         for name, rows in _models(attention).items()
@@ -103,7 +101,7 @@ def _against_distance(attention: list[Row], column: str, heading: str) -> Figure
     }
     if not models:
         return None
-    figure, grid = small_plots(list(models), heading, DISTANCE, "logit, less that at distance 0")
+    figure, grid = small_plots(list(models), DISTANCE, f"{column}, less that at distance 0")
     for axes, rows in zip(grid, models.values(), strict=True):
         for head in grouped(rows, "layer", "head"):
             middles = [(row["first"] + row["last"]) / 2 + 1 for row in head]
@@ -118,18 +116,17 @@ def _against_distance(attention: list[Row], column: str, heading: str) -> Figure
 
 
 def bias(attention: list[Row]) -> Figure | None:
-    return _against_distance(attention, "bias", "Each head's bias, as trained")
+    return _against_distance(attention, "bias")
 
 
 def decay(attention: list[Row]) -> Figure | None:
-    return _against_distance(attention, "score", "Each head's mean logit on text, with any bias")
+    return _against_distance(attention, "score")
 
 
 def receptive_field(rows: list[Row]) -> Figure | None:
     if not (models := _models(rows)):
         return None
-    heading = "How much of the last prediction's gradient lies within each distance"
-    figure, grid = small_plots(list(models), heading, DISTANCE, "share of the gradient's norm")
+    figure, grid = small_plots(list(models), DISTANCE, "share of the gradient's norm")
     for axes, own in zip(grid, models.values(), strict=True):
         passes = sorted(grouped(own, "length"), key=lambda bins: -bins[0]["length"])
         for bins, colour in zip(passes, ("#332288", "#88CCEE"), strict=False):

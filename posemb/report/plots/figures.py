@@ -1,157 +1,207 @@
 """Scores against length, position or distance."""
 
-import dataclasses
-import itertools
 import math
 import textwrap
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 from matplotlib import ticker
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
 
+from posemb.intervals import Estimate
+from posemb.report.comparison import Comparison
 from posemb.report.curves import Curve, Panel
-from posemb.report.metrics import LOSS
-from posemb.report.plots.canvas import mark_training, plain_numbers
+from posemb.report.plots.canvas import PAGE, Legend, mark_training, plain_numbers
 from posemb.report.plots.style import Look
+from posemb.report.scores import LOSS
 
-# For each protocol: its title, and what its x-axis counts.
-TITLES = {
-    "fixed_targets": ("The same targets, under growing context", "evaluation length"),
-    "nonoverlapping": ("Non-overlapping windows", "evaluation length"),
-    "sliding": ("Sliding windows", "evaluation length"),
-    "passkey": ("Passkey retrieval", "evaluation length"),
-    "multi_key": ("Retrieval among four keys", "evaluation length"),
-    "forgetting_curve": ("The forgetting curve", "length of the whole input"),
-    "longppl": ("LongPPL: key tokens only", "evaluation length"),
-    "ruler": ("RULER's tasks", "length of the prompt and the answer"),
-    "source_length": ("Growing source", "source length"),
-    "target_length": ("Growing target", "target length"),
-    "by_length": ("Unseen problems", "prompt length"),
-    "by_position": ("By position in the window", "context"),
-    "by_distance": ("By the answer's distance", "distance"),
+# What the x-axis counts, if it is not the input's length.
+COUNTED = {
+    "source_length": "source length",
+    "target_length": "target length",
+    "by_length": "prompt length",
+    "by_position": "position",
+    "by_distance": "distance",
 }
-COLUMNS = 2
-MOST_CURVES = 8  # in one plot; more are split by rank over several plots, each with its own scale
-# One model's huge perplexity flattens the curves near the best, which then get a second plot.
-NEAR, COLLAPSE = 2, 4  # times the best perplexity
-LEGEND_WIDTH = 44  # characters
-GAP_ROW = 0.09  # of a panel's height, for each curve that has points with no number
-
-Looks = dict[str, Look]  # by the curve's name
+MOST_CURVES = 8  # in one plot; with more, each gets a small plot of its own
+PLOT_INCHES, SMALL_INCHES = (3.2, 2.2), (1.55, 1.15)
+COLLAPSE = 2  # times the best perplexity; higher values would flatten the curves that matter
+HEADROOM: Look = {"color": "#777777", "linestyle": (0, (4, 2)), "linewidth": 1}
 
 
-def looks_of(found: list[Panel]) -> Looks:
-    return {curve.name: dict(curve.look) for panel in found for curve in panel.curves}
-
-
-class Plot(NamedTuple):
-    panel: Panel
-    part: str = ""  # words for its title
-    ceiling: float = math.inf  # higher values run off the top
-
-
-def _plots(panel: Panel) -> list[Plot]:
-    """Splits a crowded panel into several plots, or adds an enlargement of its best curves."""
-    order, parts = panel.in_order(), math.ceil(len(panel.curves) / MOST_CURVES)
-    if parts > 1:
-        edges = [len(order) * n // parts for n in range(parts + 1)]
-        return [
-            Plot(dataclasses.replace(panel, curves=order[a:b]), f"; {a + 1} to {b} of {len(order)}")
-            for a, b in itertools.pairwise(edges)
-        ]
-    values = [[panel.metric.shown(max(v)) for v in curve.by_seed.values()] for curve in order]
-    worst = [max(some) for some in values if some]
-    best = min((min(some) for some in values if some), default=0)
-    near = [value for value in worst if value < NEAR * best]
-    if panel.metric == LOSS and len(near) > 1 and max(worst) > COLLAPSE * best:
-        return [Plot(panel), Plot(panel, "; enlarged", max(near))]
-    return [Plot(panel)]
-
-
-def _legend(looks: Looks) -> tuple[list[Line2D], list[str]]:
-    handles = [Line2D([], [], **look) for look in looks.values()]
-    handles.append(Line2D([], [], color="grey", linestyle=":"))
-    return handles, [textwrap.fill(name, LEGEND_WIDTH) for name in (*looks, "training length")]
-
-
-def figure(found: list[Panel]) -> Figure:
-    plots, shared = [plot for panel in found for plot in _plots(panel)], looks_of(found)
-    apart = len(shared) > MOST_CURVES  # each plot then has its own legend
-    columns = min(len(plots), COLUMNS)
-    rows = math.ceil(len(plots) / columns)
-    legend_width = 1 + 0.075 * min(max(map(len, [*shared, "training length"])), LEGEND_WIDTH)
-    width = 5.2 * columns + legend_width * (0.8 * columns if apart else 1)
-    canvas = Figure(figsize=(width, 4.4 * rows), layout="constrained")
-    for number, (panel, part, ceiling) in enumerate(plots, 1):
-        axes = canvas.add_subplot(rows, columns, number)
-        looks = looks_of([panel]) if apart else shared
-        draw_panel(axes, panel, looks, ceiling)
-        axes.set_title(axes.get_title() + part, fontsize=10)
-        if apart:
-            place: Any = {"loc": "center left", "bbox_to_anchor": (1, 0.5)}
-            axes.legend(*_legend(looks), frameon=False, fontsize=8, handlelength=3.5, **place)
-    if not apart:
-        canvas.legend(*_legend(shared), loc="outside right center", frameon=False)
+def figure(
+    panels: Sequence[Panel], width: float = PAGE, gains_of: Comparison | None = None
+) -> Figure:
+    """A plot for each panel, and then one of the gains. A crowded panel gets small multiples."""
+    crowded = [panel for panel in panels if len(panel.curves) > MOST_CURVES]
+    plots = [panel for panel in panels if panel not in crowded]
+    gaining = gains_of if gains_of and not crowded and _has_gains(gains_of) else None
+    count = len(plots) + bool(gaining)
+    columns, small_columns = (
+        min(int(width // PLOT_INCHES[0]), count or 1),
+        int(width // SMALL_INCHES[0]),
+    )
+    keys = {curve.name: Line2D([], [], **curve.look) for panel in plots for curve in panel.curves}
+    if gaining and _headroom(gaining):
+        keys["n-gram headroom"] = Line2D([], [], **HEADROOM)
+    legend, rows = Legend(keys, width), math.ceil(count / columns)
+    heights = [PLOT_INCHES[1] * rows + legend.height] if plots else []
+    heights += [SMALL_INCHES[1] * math.ceil(len(p.curves) / small_columns) + 0.4 for p in crowded]
+    canvas = Figure(figsize=(width, sum(heights)), layout="constrained")
+    parts = list(canvas.subfigures(len(heights), 1, False, height_ratios=heights).ravel())
+    if plots:
+        part = parts.pop(0)
+        for number, panel in enumerate(plots, 1):
+            draw_panel(axes := part.add_subplot(rows, columns, number), panel)
+            if panels[1:]:
+                axes.set_title(textwrap.fill(f"{panel.protocol}, {panel.caption}", 50))
+        if gaining:
+            _draw_gains(part.add_subplot(rows, columns, count), gaining)
+        legend.draw(part)
+    for part, panel in zip(parts, crowded, strict=True):
+        _draw_small_multiples(part, panel, small_columns)
+        if panels[1:]:
+            part.suptitle(f"{panel.protocol}, {panel.caption}")
     return canvas
 
 
-def draw_panel(axes: Axes, panel: Panel, looks: Looks, ceiling: float = math.inf) -> None:
-    seen = []
-    for curve in panel.curves:
-        look, shown = looks[curve.name], panel.metric.shown
-        values = [math.nan if isinstance(v, str) else shown(v) for v in curve.points.values()]
-        axes.plot(list(curve.points), values, markersize=6 if len(values) <= 8 else 4, **look)
-        lows, highs = ([shown(f(v)) for v in curve.by_seed.values()] for f in (min, max))
+def _draw_small_multiples(part: SubFigure, panel: Panel, columns: int) -> None:
+    """Each curve in front of all the others, best first, on shared axes."""
+    curves = panel.in_order()
+    grid = part.subplots(math.ceil(len(curves) / columns), columns, squeeze=False).ravel()
+    ceiling = _ceiling(panel)
+    for number, (axes, curve) in enumerate(zip(grid, curves, strict=False)):
+        for other in curves:
+            axes.plot(list(other.points), _values(other), color="#D5D5D5", linewidth=0.6)
+        _draw_curves(axes, panel, [curve], ceiling, most_ticks=3)
+        axes.set_title(textwrap.fill(curve.name, 26), pad=3)
+        axes.tick_params(
+            labelleft=not number % columns, labelbottom=number + columns >= len(curves)
+        )
+    for axes in grid[len(curves) :]:
+        axes.remove()
+    part.supxlabel(_x_label(panel))
+    part.supylabel(_y_label(panel))
+
+
+def draw_panel(axes: Axes, panel: Panel, ceiling: float = math.inf) -> None:
+    """Values above `ceiling` run off the top."""
+    _draw_curves(axes, panel, panel.curves, ceiling, most_ticks=7)
+    axes.set(xlabel=_x_label(panel), ylabel=_y_label(panel))
+
+
+def _x_label(panel: Panel) -> str:
+    return f"{COUNTED.get(panel.protocol, 'length')}, in tokens"
+
+
+def _y_label(panel: Panel) -> str:
+    is_log = not (panel.metric.is_rate or panel.metric.is_own)
+    return textwrap.fill(panel.metric.title + (" (log scale)" if is_log else ""), 36)
+
+
+def _values(curve: Curve) -> list[float]:
+    return [
+        math.nan if isinstance(v, str) else curve.metric.shown(v) for v in curve.points.values()
+    ]
+
+
+def _extremes(panel: Panel) -> tuple[float, float]:
+    seeds = [v for curve in panel.curves for values in curve.by_seed.values() for v in values]
+    low, high = (panel.metric.shown(pick(seeds, default=1)) for pick in (min, max))
+    return low, min(high, 1e100)
+
+
+def _ceiling(panel: Panel) -> float:
+    """High enough for every curve to start inside the plot."""
+    firsts = [max(next(iter(c.by_seed.values()))) for c in panel.curves if c.by_seed]
+    if panel.metric != LOSS or not firsts:
+        return math.inf
+    return max(COLLAPSE * _extremes(panel)[0], 1.1 * LOSS.shown(max(firsts)))
+
+
+def _draw_curves(
+    axes: Axes, panel: Panel, curves: Sequence[Curve], ceiling: float, most_ticks: int
+) -> None:
+    metric, (low, high) = panel.metric, _extremes(panel)
+    for curve in curves:
+        axes.plot(list(curve.points), _values(curve), **curve.look)
         if len(curve.seeds) > 1:
-            axes.vlines(list(curve.by_seed), lows, highs, look["color"], linewidth=1, alpha=0.7)
-        seen += lows + highs
+            lows, highs = ([metric.shown(f(v)) for v in curve.by_seed.values()] for f in (min, max))
+            axes.vlines(list(curve.by_seed), lows, highs, curve.look["color"], linewidth=0.8)
+    notes = [(curve, note) for curve in curves if (note := _off_the_plot(curve, ceiling))]
+    for row, (curve, note) in enumerate(notes):
+        text = note if len(curves) < len(panel.curves) else f"{curve.title}: {note}"
+        place: Any = {"xycoords": "axes fraction", "textcoords": "offset points", "va": "top"}
+        axes.annotate(
+            text, (0, 1), (4, -2 - 8 * row), size=6.5, color=curve.look["color"], **place
+        ).set_in_layout(False)
+    if metric.is_rate:
+        axes.set(ylim=(-0.04, 1.04), yticks=[0, 0.5, 1])
+        axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
+    elif not metric.is_own:
+        log_axis(axes, low, min(high, ceiling), most_ticks)
+    _length_axis(axes, panel, most_ticks)
+
+
+def _off_the_plot(curve: Curve, ceiling: float) -> str:
+    """Says where a curve has no number and why, or else where it ends above the plot."""
+    if missing := {x: status for x, status in curve.points.items() if isinstance(status, str)}:
+        return f"{missing[min(missing)].replace('_', ' ')} at {min(missing):,}"
+    last = _values(curve)[-1]
+    return f"ends at {last:,.4g}" if last > ceiling else ""
+
+
+def _length_axis(axes: Axes, panel: Panel, most_ticks: int) -> None:
     for length in panel.train_lengths:
         mark_training(axes, length)
-    gaps = [c for c in panel.curves if any(isinstance(v, str) for v in c.points.values())]
-    spacing = min(GAP_ROW, 0.6 / (len(gaps) + 0.3))
-    for row, curve in enumerate(gaps):
-        _draw_gap(axes, curve, 1 - spacing * (row + 0.9), looks[curve.name]["color"])
-    stretch = 1 / (1 - spacing * (len(gaps) + 0.3)) if gaps else 1  # leaves room for those rows
-    axes.set_ylabel(textwrap.fill(panel.metric.title, LEGEND_WIDTH))
-    if panel.metric.is_own and not panel.metric.is_rate:
-        low, high = axes.get_ylim()
-        axes.set_ylim(low, low + (high - low) * stretch)
-    elif not panel.metric.is_rate:
-        low, high = min(seen, default=1), min(max(seen, default=10), ceiling, 1e100)
-        log_axis(axes, low, high, stretch)
-    else:
-        axes.set(ylim=(-0.04, 1.08 * stretch - 0.04), yticks=[0, 0.25, 0.5, 0.75, 1])
     ends = [*panel.axis, *panel.train_lengths]
     axes.set_xscale("log", base=2)
-    axes.set_xlim(min(ends) / 1.2, max(ends) * 1.2)
-    if len(panel.axis) <= 8 and panel.protocol != "by_distance":
-        axes.set_xticks(panel.axis)
-    plain_numbers(axes.xaxis, axes.yaxis)
-    title, counted = TITLES.get(panel.protocol, (panel.protocol, "length"))
-    axes.set_title(f"{title}\n{panel.caption}", fontsize=10)
-    axes.set_xlabel(f"{counted}, in tokens")
-    axes.grid(alpha=0.25)
+    axes.set_xlim(min(ends) / 1.15, max(ends) * 1.15)
+    ticks = panel.axis
+    if panel.protocol in ("by_position", "by_distance"):
+        ticks = [2**n for n in range(32) if min(ends) <= 2**n <= max(ends)]
+    axes.set_xticks(ticks[:: math.ceil(len(ticks) / most_ticks) or 1])
+    plain_numbers(axes.xaxis)
 
 
-def log_axis(axes: Axes, low: float, high: float, stretch: float = 1) -> None:
+def log_axis(axes: Axes, low: float, high: float, most_ticks: int = 7) -> None:
     """Sets a log y-axis for these values, with readable ticks however narrow their range is."""
     room = max((high / low) ** 0.04, 1.005)
-    low, high = low / room, high * room
-    axes.set(yscale="log", ylim=(low, low * (high / low) ** stretch))
+    axes.set(yscale="log", ylim=(low / room, high * room))
     ratio = high / low
-    steps = (1, 1.5, 2, 3, 5, 7) if ratio < 30 else (1, 3) if ratio < 1e4 else (1,)
-    locator = ticker.MaxNLocator(6) if ratio < 4 else ticker.LogLocator(subs=steps)
-    axes.yaxis.set_major_locator(locator)
+    steps = (1, 1.5, 2, 3, 5, 7) if ratio < 1.5 * most_ticks else (1, 2, 5) if ratio < 30 else (1, 3) if ratio < 1e3 else (1,)
+    linear = ticker.MaxNLocator(most_ticks, steps=[1, 2, 5, 10])
+    axes.yaxis.set_major_locator(linear if ratio < 4 else ticker.LogLocator(subs=steps))
     plain_numbers(axes.yaxis)
 
 
-def _draw_gap(axes: Axes, curve: Curve, height: float, colour: str) -> None:
-    """Draws crosses above the curves where a method gave no number, and writes the reason."""
-    missing = {x: status for x, status in curve.points.items() if isinstance(status, str)}
-    place = axes.get_xaxis_transform()
-    axes.plot(list(missing), [height] * len(missing), "x", color=colour, transform=place)
-    text = f"{curve.name}: {', '.join(dict.fromkeys(missing.values())).replace('_', ' ')}"
-    where: Any = {"transform": place, "ha": "right", "va": "bottom"}
-    axes.text(max(missing), height + 0.02, text, size=8, color=colour, **where)
+def _has_gains(comparison: Comparison) -> bool:
+    return any(one.gain for verdict in comparison.verdicts for one in verdict.gains.values())
+
+
+def _headroom(comparison: Comparison) -> dict[int, Estimate]:
+    """The best model's, with 0 at its training length. Other models' differ little from it."""
+    for verdict in comparison.verdicts:
+        if known := {n: one.headroom for n, one in verdict.gains.items() if one.headroom}:
+            return {verdict.curve.train_length: Estimate(0, 0, 0)} | known
+    return {}
+
+
+def _draw_gains(axes: Axes, comparison: Comparison) -> None:
+    """The range fits what is gained, so a model that collapses runs off the bottom."""
+    lines = [(_headroom(comparison), HEADROOM)]
+    for verdict in comparison.verdicts:
+        gains = {n: one.gain for n, one in verdict.gains.items() if one.gain}
+        lines.append(({verdict.curve.train_length: Estimate(0, 0, 0)} | gains, verdict.curve.look))
+    for gains, look in lines:
+        axes.plot(list(gains), [gain.value for gain in gains.values()], **look)
+        lows, highs = [g.low for g in gains.values()], [g.high for g in gains.values()]
+        axes.fill_between(list(gains), lows, highs, color=look["color"], alpha=0.13, linewidth=0)
+    values = [gain.value for gains, _ in lines for gain in gains.values()]
+    top = max(*values, 0.02)
+    axes.set_ylim(max(min(values), -0.5 * max(top, 0.2)) - 0.08 * top, 1.25 * top)
+    axes.axhline(0, color="black", linewidth=0.5, zorder=1.5)
+    axes.set(xlabel=_x_label(comparison.panel), ylabel="gain, in nats per target")
+    _length_axis(axes, comparison.panel, most_ticks=7)

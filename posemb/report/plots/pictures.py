@@ -10,9 +10,9 @@ from matplotlib.figure import Figure
 
 from posemb.report.answer import headlines
 from posemb.report.comparison import Comparison
-from posemb.report.curves import panels
+from posemb.report.curves import grouped, panels
 from posemb.report.load import tables_of_run
-from posemb.report.plots import canvas, charts, diagnostics, figures, training
+from posemb.report.plots import canvas, diagnostics, figures, training
 from posemb.report.training import TRAINING
 from posemb.runs import results
 from posemb.runs.results import Row
@@ -26,31 +26,45 @@ OF_ATTENTION = {
     "bias": diagnostics.bias,
     "decay": diagnostics.decay,
 }
-OF_COMPARISON = {
-    "verdicts": charts.verdicts,
-    "differences": charts.differences,
-    "context": charts.context,
-}
 NAMES = ("curves", "positions", "distances", "training", *OF_ATTENTION, "receptive_field")
 IN_A_RUN = re.compile(rf"({'|'.join(NAMES)})\.png")
-_OF_A_REPORT = ("headline", "learning", *(f"{name}(_[0-9]+)?" for name in OF_COMPARISON))
-IN_A_REPORT = re.compile(rf"({'|'.join(NAMES + _OF_A_REPORT)})\.(png|pdf)")
+# The last are figures that a folder's earlier report may have, which must not outlive it.
+_OF_A_REPORT = ("headline(_column)?", "learning", "(verdicts|differences|context)(_[0-9]+)?")
+IN_A_REPORT = re.compile(rf"({'|'.join(NAMES + _OF_A_REPORT)})\.(png|pdf|svg)")
+LEAST_TOKENS = 4096  # behind a point of the loss by position, which then has about 4% of noise
 
 
 class Picture(NamedTuple):
     name: str
-    files: dict[str, bytes]  # by kind: png, pdf
-    comparison: Comparison | None = None  # set if the picture shows a single comparison
+    files: dict[str, bytes]  # by kind: png, pdf, svg
+
+
+def _wider_bins(positions: list[Row]) -> list[Row]:
+    """Merges each window's first bins, which hold too few tokens to show anything but noise."""
+    merged: list[Row] = []
+    for bins in grouped(positions, "run_key", "lineage", "targets"):
+        merged.append(bins[0])
+        for row in bins[1:]:
+            last = merged[-1]
+            is_open = last["tokens"] < LEAST_TOKENS and last["last"] != last["train_length"]
+            if is_open and last["status"] == row["status"] == "ok":
+                tokens = last["tokens"] + row["tokens"]
+                loss = (last["loss"] * last["tokens"] + row["loss"] * row["tokens"]) / tokens
+                merged[-1] = row | {"first": last["first"], "tokens": tokens, "loss": loss}
+            else:
+                merged.append(row)
+    return merged
 
 
 def _of_tables(tables: Tables) -> Iterator[tuple[str, Figure | None]]:
-    for name, table, protocol in (
-        ("curves", results.RESULTS, None),
-        ("positions", results.POSITIONS, "by_position"),
-        ("distances", results.DISTANCES, "by_distance"),
+    scores = tables[results.RESULTS.name]
+    for name, rows, protocol in (
+        ("curves", scores, None),
+        ("positions", _wider_bins(tables.get(results.POSITIONS.name, [])), "by_position"),
+        ("distances", tables.get(results.DISTANCES.name, []), "by_distance"),
     ):
-        if found := panels(tables.get(table.name, []), protocol, tables[results.RESULTS.name]):
-            yield name, figures.figure(found)
+        if rows:
+            yield name, figures.figure(panels(rows, protocol, scores))
     yield "training", training.figure(tables.get(TRAINING.name, []))
     for name, draw in OF_ATTENTION.items():
         yield name, draw(tables.get(results.ATTENTION.name, []))
@@ -58,33 +72,31 @@ def _of_tables(tables: Tables) -> Iterator[tuple[str, Figure | None]]:
     yield "receptive_field", diagnostics.receptive_field(fields)
 
 
-def _of_all(comparisons: Sequence[Comparison]) -> Iterator[tuple[str, Figure | None]]:
-    # If the answer is based on every comparison, `curves` is the headline.
-    if comparisons and len(chosen := headlines(comparisons)) < len(comparisons):
-        yield "headline", figures.figure([one.panel for one in chosen])
-    yield "learning", training.learning(comparisons)
+def headline(comparisons: Sequence[Comparison], width: float = canvas.PAGE) -> Figure:
+    chosen = headlines(comparisons)
+    return figures.figure([one.panel for one in chosen], width, None if chosen[1:] else chosen[0])
+
+
+def _of_comparisons(comparisons: Sequence[Comparison]) -> Iterator[tuple[str, Figure | None]]:
+    if comparisons:
+        yield "headline", headline(comparisons)
+        yield "headline_column", headline(comparisons, canvas.COLUMN)
+        yield "learning", training.learning(comparisons)
 
 
 def pictures(
     tables: Tables, comparisons: Sequence[Comparison] = (), kinds: Sequence[str] = ("png",)
 ) -> list[Picture]:
-    """Draws every figure. A repeated name gets a number, as in differences_2."""
-
-    def files(figure: Figure) -> dict[str, bytes]:
-        return {kind: canvas.content(figure, kind) for kind in kinds}
-
     with canvas.styled():
-        whole = itertools.chain(_of_tables(tables), _of_all(comparisons))
-        found = [Picture(name, files(figure)) for name, figure in whole if figure]
-        for name, draw in OF_COMPARISON.items():
-            drawn = ((figure, one) for one in comparisons if (figure := draw(one)))
-            for number, (figure, one) in enumerate(drawn, 1):
-                found.append(Picture(name + f"_{number}" * (number > 1), files(figure), one))
-    return found
+        return [
+            Picture(name, {kind: canvas.content(figure, kind) for kind in kinds})
+            for name, figure in itertools.chain(_of_tables(tables), _of_comparisons(comparisons))
+            if figure
+        ]
 
 
-def write_pictures(folder: Path, found: Sequence[Picture]) -> None:
-    for picture in found:
+def write_pictures(folder: Path, drawn: Sequence[Picture]) -> None:
+    for picture in drawn:
         for kind, content in picture.files.items():
             write_bytes(folder / f"{picture.name}.{kind}", content)
 
@@ -97,12 +109,12 @@ def drawn_in(folder: Path, names: re.Pattern[str]) -> list[Path]:
 
 def draw_run(folder: Path) -> None:
     """Redraws a run's figures from its tables, and deletes those that no longer apply."""
-    found = pictures(tables_of_run(folder))
+    drawn = pictures(tables_of_run(folder))
 
     def remove_others() -> None:
         for path in drawn_in(folder, IN_A_RUN):
-            if all(path.stem != picture.name for picture in found):
+            if all(path.stem != picture.name for picture in drawn):
                 path.unlink()
 
     hosts.on_host_zero(remove_others)
-    write_pictures(folder, found)
+    write_pictures(folder, drawn)

@@ -14,7 +14,7 @@ CurveKey = tuple[RunKey, bool]  # the flag is set for a shuffled-source control
 # Paul Tol's muted scheme and black, which stay distinct under the common colour blindnesses.
 # Methods that share a colour have unlike markers: at most one is round and one is a diamond.
 STYLES = {
-    "learned_absolute": ("#882255", "s"),
+    "learned_absolute": ("#882255", "^"),
     "sinusoidal": ("#CC6677", "v"),
     "axial": ("#AA4499", "D"),
     "rope": ("#332288", "o"),
@@ -37,7 +37,7 @@ STYLES = {
     "streaming": ("#999933", "s"),
     "fire": ("#CC6677", "o"),
     "cope": ("#332288", "P"),
-    "fox": ("#882255", "^"),
+    "fox": ("#882255", "s"),
     "stick_breaking": ("#000000", "d"),
     "pope": ("#88CCEE", "D"),
     "dape": ("#117733", "p"),

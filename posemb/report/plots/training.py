@@ -1,19 +1,19 @@
 """Plots the loss against the number of tokens seen in training."""
 
 import math
-import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import matplotlib
 import numpy as np
 from matplotlib import ticker
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from posemb.report.comparison import Comparison, Entry
 from posemb.report.curves import grouped
-from posemb.report.plots.canvas import legend_above, small_plots
-from posemb.report.plots.figures import LEGEND_WIDTH, MOST_CURVES, log_axis
+from posemb.report.plots.canvas import PAGE, Legend, small_plots
+from posemb.report.plots.figures import MOST_CURVES, log_axis
 from posemb.runs.results import Row
 
 WARM_UP = 0.05  # the y-axis ignores this first share of training, whose loss is very high
@@ -32,12 +32,11 @@ def figure(rows: list[Row]) -> Figure | None:
     numbers = {targets: f", set {n}" for n, targets in enumerate(sets, 1) if len(sets) > 1}
     titles = [
         first["model"]
-        + f" ({first['seeds']} seeds)" * (first["seeds"] > 1)
+        + (f" ({first['seeds']} seeds)" if first["seeds"] > 1 else "")
         + f": {first['protocol']}{numbers.get(first['targets'], '')}"
         for first, *_ in plots
     ]
-    x = "tokens seen\nThe dotted line is the training length. Bands span the seeds."
-    canvas, grid = small_plots(titles, "", x, "loss, in nats per target")
+    canvas, grid = small_plots(titles, "tokens seen", "loss, in nats per target")
     for axes, plot in zip(grid, plots, strict=True):
         gaps = 0
         for line in grouped(plot, "length"):
@@ -58,12 +57,11 @@ def figure(rows: list[Row]) -> Figure | None:
         axes.set_xlim(0, 1.04 * max(row["tokens"] for row in plot))
         axes.set_ylim(bottom, top + 0.09 * gaps * (top - bottom))
         axes.xaxis.set_major_locator(ticker.MaxNLocator(4))
-        axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
-        axes.grid(alpha=0.25)
+        _tokens_axis(axes, [plot[0]["parent_tokens"]])
     keys = {f"{length:,} tokens": Line2D([], [], color=colours[length]) for length in lengths}
     if any(row["loss"] is None for row in rows):
         keys["no number"] = Line2D([], [], color="grey", marker="x", linestyle="")
-    legend_above(canvas, keys.values(), keys, columns=4)
+    Legend(keys, PAGE).draw(canvas)
     return canvas
 
 
@@ -80,12 +78,16 @@ def learning(comparisons: Sequence[Comparison]) -> Figure | None:
     ]
     if not rows:
         return None
-    canvas = Figure(figsize=(11.5, 3.6 * len(rows)), layout="constrained")
-    grid = canvas.subplots(len(rows), 2, sharex="row", sharey="row", squeeze=False)
-    for (left, right), some in zip(grid, rows, strict=True):
+    keys = [{e.curve.name: Line2D([], [], **e.curve.look) for e in some} for some in rows]
+    legends = [Legend(some, PAGE) for some in keys]
+    heights = [2 + legend.height for legend in legends]
+    canvas = Figure(figsize=(PAGE, sum(heights)), layout="constrained")
+    parts = canvas.subfigures(len(rows), 1, False, height_ratios=heights).ravel()
+    for part, legend, some in zip(parts, legends, rows, strict=True):
+        left, right = part.subplots(1, 2, sharex=True, sharey=True)
         seen = []
         for entry in some:
-            look = entry.curve.look | {"linewidth": 1, "markersize": 4}
+            look = entry.curve.look | {"linewidth": 0.8}
             for run in entry.runs:
                 every = max(len(run.training) // MARKERS, 1)
                 left.plot(*zip(*run.training, strict=True), **look, markevery=every)
@@ -93,13 +95,15 @@ def learning(comparisons: Sequence[Comparison]) -> Figure | None:
                 late = WARM_UP * max((point.tokens for point in run.training), default=0)
                 seen += [p.loss for p in (*run.training, *run.validation) if p.tokens >= late]
         log_axis(left, max(min(seen), 1e-6), max(*seen, 1e-6))
-        left.set(title="Training loss", ylabel="nats per target", xlim=0)
-        right.set_title("Validation loss")
-        for axes in (left, right):
-            axes.set_xlabel("tokens seen")
-            axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
-            axes.grid(alpha=0.25)
-        keys = [Line2D([], [], **entry.curve.look) for entry in some]
-        names = [textwrap.fill(entry.curve.name, LEGEND_WIDTH) for entry in some]
-        right.legend(keys, names, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
+        for axes, name in ((left, "training"), (right, "validation")):
+            axes.set(xlabel="tokens seen", ylabel=f"{name} loss (log scale)", xlim=(0, None))
+            _tokens_axis(axes, [entry.runs[0].at_step(0).tokens for entry in some])
+        legend.draw(part)
     return canvas
+
+
+def _tokens_axis(axes: Axes, parents_tokens: Iterable[int | None]) -> None:
+    """Marks where each fine-tuning began."""
+    axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
+    for tokens in filter(None, set(parents_tokens)):
+        axes.axvline(tokens, color="grey", linestyle="--", linewidth=0.8)
