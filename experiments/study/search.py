@@ -32,6 +32,7 @@ BASE = {
     "eval.split": "validation",
     "eval.lengths": (64, 256, 1024),
     "eval.targets": 4096,
+    "eval.controls": True,
     "eval.position_windows": 0,
     "wandb.mode": "disabled",
 }
@@ -81,17 +82,16 @@ def rows_of(run):
             Number(curve.train_length),
             Number(length),
             *(score(curve.metric, curve.points[n]) for n in (curve.train_length, length)),
-            *(Number(gain, signed) for gain in (gains.gain, gains.over_swapped)),
-            "yes" if verdict.uses_context.shown >= length else "no",
+            *(Number(gain, signed) for gain in (gains.gain, gains.over_window, gains.over_swapped)),
         ]
 
 
 def write_table(folders):
     rows = [row for run in find_runs(folders) for row in rows_of(run)]
     header = ["corpus", "model", "trained at", "length", "perplexity as trained", "perplexity"]
-    header += ["over the training length", "over swapped text", "uses context"]
+    header += ["over the training length", "over a window", "over swapped text"]
     note = "One seed each, on validation text. The gains are nats per target, with 95% intervals."
-    table = Table("Search", note, header, sorted(rows, key=lambda r: r[:2]), words=(0, 1, 8))
+    table = Table("Search", note, header, sorted(rows, key=lambda r: r[:2]), words=(0, 1))
     path = Path(__file__).with_name("results") / "search.md"
     path.write_text(markup.markdown([], [(table.title, [table])]), encoding="utf-8")
 

@@ -57,6 +57,7 @@ RECIPE = QUIET | {
     "eval.position_windows": 0,
 }
 CPU = {"data.vocabulary_size": 1024, "train.length": 64, "train.steps": 1500, "eval.targets": 4096}
+CPU |= {"eval.targets_per_window": 16, "eval.controls": True}  # as the published rows were scored
 GPU = {
     "data.vocabulary_size": 8192,
     "model.width": 512,

@@ -1,1 +1,1 @@
-"""A run's folder, which is the record, and wandb, which mirrors it."""
+"""A run's folder: what it holds, what it means, and how it is opened."""

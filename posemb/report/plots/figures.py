@@ -16,6 +16,7 @@ from posemb.report.curves import Curve, Panel
 from posemb.report.plots.canvas import PAGE, Legend, mark_training, plain_numbers
 from posemb.report.plots.style import Look
 from posemb.report.scores import LOSS
+from posemb.report.tables import score
 
 # What the x-axis counts, if it is not the input's length.
 COUNTED = {
@@ -132,7 +133,10 @@ def _draw_curves(
             axes.vlines(list(curve.by_seed), lows, highs, curve.look["color"], linewidth=0.8)
     notes = [(curve, note) for curve in curves if (note := _off_the_plot(curve, ceiling))]
     for row, (curve, note) in enumerate(notes):
-        text = note if len(curves) < len(panel.curves) else f"{curve.title}: {note}"
+        if len(curves) < len(panel.curves):  # in a small plot, whose title names it
+            axes.text(0.98, 0.03, note, size=6.5, ha="right", transform=axes.transAxes)
+            continue
+        text = f"{curve.title}: {note}"
         place: Any = {"xycoords": "axes fraction", "textcoords": "offset points", "va": "top"}
         axes.annotate(
             text, (0, 1), (4, -2 - 8 * row), size=6.5, color=curve.look["color"], **place
@@ -149,8 +153,8 @@ def _off_the_plot(curve: Curve, ceiling: float) -> str:
     """Says where a curve has no number and why, or else where it ends above the plot."""
     if missing := {x: status for x, status in curve.points.items() if isinstance(status, str)}:
         return f"{missing[min(missing)].replace('_', ' ')} at {min(missing):,}"
-    last = _values(curve)[-1]
-    return f"ends at {last:,.4g}" if last > ceiling else ""
+    last = float(curve.points[max(curve.points)])
+    return f"ends at {score(LOSS, last)}" if curve.metric.shown(last) > ceiling else ""
 
 
 def _length_axis(axes: Axes, panel: Panel, most_ticks: int) -> None:
@@ -162,7 +166,8 @@ def _length_axis(axes: Axes, panel: Panel, most_ticks: int) -> None:
     ticks = panel.axis
     if panel.protocol in ("by_position", "by_distance"):
         ticks = [2**n for n in range(32) if min(ends) <= 2**n <= max(ends)]
-    axes.set_xticks(ticks[:: math.ceil(len(ticks) / most_ticks) or 1])
+    step = math.ceil(len(ticks) / most_ticks) or 1
+    axes.set_xticks(ticks[:-1:step] + ticks[-1:])
     plain_numbers(axes.xaxis)
 
 
@@ -171,7 +176,15 @@ def log_axis(axes: Axes, low: float, high: float, most_ticks: int = 7) -> None:
     room = max((high / low) ** 0.04, 1.005)
     axes.set(yscale="log", ylim=(low / room, high * room))
     ratio = high / low
-    steps = (1, 1.5, 2, 3, 5, 7) if ratio < 1.5 * most_ticks else (1, 2, 5) if ratio < 30 else (1, 3) if ratio < 1e3 else (1,)
+    steps = (
+        (1, 1.5, 2, 3, 5, 7)
+        if ratio < 1.5 * most_ticks
+        else (1, 2, 5)
+        if ratio < 30
+        else (1, 3)
+        if ratio < 1e3
+        else (1,)
+    )
     linear = ticker.MaxNLocator(most_ticks, steps=[1, 2, 5, 10])
     axes.yaxis.set_major_locator(linear if ratio < 4 else ticker.LogLocator(subs=steps))
     plain_numbers(axes.yaxis)
