@@ -39,9 +39,9 @@ def main() -> None:
     jax.config.update("jax_num_cpu_devices", arguments.devices)
     dtype = {"model.dtype": arguments.dtype}
     if arguments.training:
-        config = {"train.init_from": arguments.model, "train.fsdp": True}
-        asked = Request.of(config, dtype, None)
-        experiment = asked.experiment.with_tokenizer(asked.tokenizer)
+        config = {"train.init_from": arguments.model, "train.fsdp": True, "data.source": "builtin"}
+        request = Request.of(config, dtype, None)
+        experiment = request.experiment.with_tokenizer(request.parent.tokenizer)
     else:
         opened = open_model(arguments.model, dtype)
 
@@ -56,7 +56,7 @@ def main() -> None:
     peak_since_last()
     idle = peak_since_last()
     with mock.patch("jax.device_put", measured):
-        weights = asked.inherit(experiment)[0] if arguments.training else opened.values
+        weights = request.parent.weights_for(experiment)[0] if arguments.training else opened.values
     extra.append(peak_since_last() - idle - sum(held.values()))
     sizes = {
         "weights": sum(x.nbytes for x in jax.tree.leaves(weights)),

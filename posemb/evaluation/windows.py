@@ -142,7 +142,7 @@ class FixedTargets:
         self.ends = starts(self.span, -(-targets // self.span)) + text.longest
         self.count = len(self.ends) * self.span
         # Windows of another kind give the same targets other context.
-        kind = self.span if per_window else -trained
+        kind = self.span if per_window else -1
         self.fingerprint = text.fingerprint(self.ends, np.full_like(self.ends, kind))
 
     def windows(self, length: int) -> Windows:

@@ -78,6 +78,7 @@ def _evaluate(folder: RunFolder, loaded: LoadedModel, plan: Plan) -> tuple[list[
             _record_published(folder, origin, values, settings.name)
         session.start(settings, request=request, variant=variant_name(variants[0]))
         rows = session.measure(variants, plan, functools.partial(scorer_of, values=values))
+        _note_other_targets(folder, rows)
         session.show(rows, plan)
     return rows, request
 
@@ -126,6 +127,19 @@ def check_evaluation(
     for variant in loaded.variants:
         check_named_backend(variant.experiment, plan)
     return loaded, plan
+
+
+def _note_other_targets(folder: RunFolder, rows: list[Row]) -> None:
+    def curve(row: Row) -> tuple[str, str]:
+        return row["variant"], row["protocol"]
+
+    latest = {curve(row): row["targets"] for row in rows}
+    stored = hosts.on_host_zero(lambda: RESULTS.read(folder.path))
+    if any(latest.get(curve(row), row["targets"]) != row["targets"] for row in stored):
+        console.note(
+            "results.csv also holds rows scored on other targets, which are drawn apart. "
+            "For one curve, list all its lengths in one evaluation."
+        )
 
 
 def _record_published(

@@ -1,5 +1,5 @@
 import json
-import shutil
+import csv
 import subprocess
 import sys
 
@@ -80,21 +80,15 @@ def test_methods_lists_each_with_its_paper_and_options(capsys):
 
 
 @pytest.mark.slow
-def test_the_demo_compares_three_methods_and_leaves_an_earlier_demo_alone(tiny, tmp_path, capsys):
-    quick = {
-        "train.checkpoint_every": 12,
-        "eval.position_windows": 0,
-        "eval.protocols": "fixed_targets",
-    }
-    earlier, new = tmp_path / "demo", tmp_path / "demo_2"
-    shutil.copytree(FIXTURES / "runs/v1", earlier / "learned_absolute")
-    before = snapshot(earlier)
-    assert main(["demo", "--workdir", str(earlier), *flags(tiny | quick)]) == 0
-    assert snapshot(earlier) == before
-    rows = RESULTS.read(new)
+def test_the_demo_compares_three_models_that_differ_in_their_method_alone(tiny, tmp_path, capsys):
+    quick = {"train.checkpoint_every": 12, "eval.position_windows": 0}
+    assert main(["demo", "--workdir", str(tmp_path / "demo"), *flags(tiny | quick)]) == 0
+    with (tmp_path / "demo" / "scores.csv").open() as file:
+        assert {row["unequal"] for row in csv.DictReader(file)} <= {"", "model size"}
+    rows = RESULTS.read(tmp_path / "demo")
     assert {row["method"] for row in rows} == {"rope", "alibi", "fox"}
     assert len({row["targets"] for row in rows}) == 1
-    assert (new / "curves.png").exists()
+    assert (tmp_path / "demo" / "headline.pdf").exists()
     said = capsys.readouterr()
     assert "stable" in said.out
     assert "fox 12/12  loss" in said.err

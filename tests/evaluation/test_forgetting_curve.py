@@ -117,6 +117,7 @@ def test_pythia_gets_the_accuracies_of_the_authors_code(tmp_path):
         story = (FIXTURES / "stories" / name).read_text()
         (tmp_path / name).write_text(tokenizer.decode(tokenizer.encode(story)[:240]))
     settings = CURVE | {"data.eval_source": tmp_path / "*.txt", "train.length": 2048}
+    settings[OPTION + "start_token"] = True  # as the authors do, though Pythia never saw one there
     workdir = tmp_path / "run"
     posemb.evaluate_model(model, tokenizer, settings | {"eval.lengths": (32, 240)}, workdir=workdir)
     units = [unit for unit in EVALUATOR_METRICS.read(workdir) if unit["metric"] != "gap"]

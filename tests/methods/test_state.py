@@ -99,13 +99,13 @@ def test_an_auxiliary_loss_is_logged_and_trained_on_and_no_part_of_the_loss(tiny
         posemb.train(tiny | {METHOD: SUMMED, "train.log_every": 1} | changes, tmp_path / name)
         return Metrics(tmp_path / name).read()
 
-    free = logged("free", {OPTION + "penalty": 0.0})
+    free = logged("free", {OPTION + "penalty": 1e-6})
     held = logged("held", {OPTION + "penalty": 100.0, "train.micro_batches": 2})
     assert free[0]["aux/gate"] == held[0]["aux/gate"] == 1
     # The first step has no penalty to follow, so the second scores the same weights.
     assert held[1]["aux/loss"] > 1e-3
     assert held[1]["loss"] == pytest.approx(free[1]["loss"], abs=1e-5)
-    assert abs(held[-1]["aux/gate"] - 1) < abs(free[-1]["aux/gate"] - 1)
+    assert held[-1]["aux/loss"] / 100 < free[-1]["aux/loss"] / 1e-6 / 2  # the gates' mean squares
 
 
 class Forgets(posemb.Position):

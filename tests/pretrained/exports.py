@@ -35,7 +35,7 @@ SCALINGS = {
         "yarn", factor=3, beta_fast=2, beta_slow=0.2, truncate=False, attention_factor=1.4
     ),
     "llama3": method("llama3", factor=8, low_freq_factor=0.5, high_freq_factor=2, base=50),
-    "longrope": method("longrope", factor=3),
+    "longrope": method("longrope", factor=3, long_factor="linear"),
     "mrrope": method("mrrope", factor=4, base=50, beta_fast=2, beta_slow=0.2),
     "p_rope": method("p_rope", proportion=0.5, factor=2, pairing="adjacent"),
 }

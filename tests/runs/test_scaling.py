@@ -126,6 +126,7 @@ def test_fine_tuning_starts_from_those_layers_scaled_and_exports_them_so(tiny, t
     config = {key: value for key, value in tiny.items() if not key.startswith("model.")}
     parent = checkpoint("chat_json", "gemma3_text", tmp_path / "parent")
     config |= YARN | {"train.init_from": parent, "train.length": 32, "train.steps": 2}
+    config["train.learning_rate"] = 3e-3
     job = checked_job(config, run, None)
     first = rebuilder(job.model)(job.inheritance()[0])
     close(logits(first, case), expected(case)["logits"], TOLERANCE)
