@@ -16,7 +16,7 @@ from ml_collections import ConfigDict, FieldReference
 
 from posemb.config import config_dict
 from posemb.config.declaring import Flat
-from posemb.config.schema import ALIASES, SWEEP, Settings
+from posemb.config.schema import ALIASES, SOURCES, SWEEP, Settings
 from posemb.config.values import DEEPEST
 from posemb.errors import UsageError, require
 from posemb.system.paths import StrictPath
@@ -89,10 +89,12 @@ def _leaves(config: Any, prefix: str) -> Flat:
             continue
         inside = value.get() if isinstance(value, FieldReference) else value
         is_section = isinstance(inside, Mapping | ConfigDict)
-        found = _leaves(inside, f"{key}.") if is_section else {key: value}
-        twice = found.keys() & flat.keys()
+        if is_section and f".{key}".endswith(f".{SOURCES}"):  # its names are paths, not keys
+            is_section, value = False, tuple((str(n), weight) for n, weight in inside.items())
+        leaves = _leaves(inside, f"{key}.") if is_section else {key: value}
+        twice = leaves.keys() & flat.keys()
         require(not twice, f"The config sets {min(twice, default='')} twice. Keep one.")
-        flat |= found
+        flat |= leaves
         require(len(flat) <= MOST_KEYS, f"The config has more than {MOST_KEYS} keys.")
     return flat
 

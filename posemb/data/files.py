@@ -25,8 +25,8 @@ class File:
     def at(cls, path: str) -> "File":
         try:
             if not is_remote(path):
-                found = os.stat(path)
-                return cls(path, found.st_size, f"{found.st_mtime_ns} {found.st_ctime_ns}")
+                local = os.stat(path)
+                return cls(path, local.st_size, f"{local.st_mtime_ns} {local.st_ctime_ns}")
             stat = epath.Path(path).stat()
             if stat.mtime:
                 return cls(path, stat.length, str(stat.mtime))
@@ -56,7 +56,8 @@ def find_files(source: str, cache: str) -> tuple[list[File], list[str]]:
         raise UsageError(f"Cannot list {source}: {error}") from None
     require(
         matches,
-        f"There is no corpus at {source}. Give 'builtin', a file, a folder, a glob or tfds:NAME.",
+        f"There is no corpus at {source}. Give 'builtin', a file, a folder, a glob, tfds:NAME "
+        "or hf:OWNER/NAME.",
     )
     left_out: dict[str, list[str]] = {"hidden": [], "run": []}
     paths = {str(path) for match in matches for path in _walk(match, left_out["hidden"])}

@@ -59,7 +59,7 @@ class Stored(WeightSource):
         corpus = super().corpus(experiment)
         require(
             corpus.fingerprint == self.provenance.corpus_fingerprint,
-            f"The corpus {experiment.settings.data.source} differs from the one this run was "
+            f"The corpus {experiment.settings.data.described} differs from the one this run was "
             "trained on, so its test split may hold training text. Point data.source to the "
             "original (for 'builtin', use the same Python version), or set data.eval_source to "
             "other text.",

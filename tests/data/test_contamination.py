@@ -14,19 +14,15 @@ from posemb.cli.main import main
 from posemb.data import overlap
 from posemb.data.cache import Cache
 from posemb.data.contamination import Trained
+from posemb.data.tokenizers.base import ByteTokenizer
 from posemb.experiment.finetune import Parent
 from posemb.experiment.plan import held_out_data, other_data
 from posemb.experiment.request import Request
 from posemb.runs import corpus as run_corpus
 from posemb.system import console
 from posemb.system.paths import StrictPath
-from tests.data.helpers import documents_of, prepared, save, settings_of
+from tests.data.helpers import documents_of, noise, prepared, save, settings_of
 from tests.helpers import FIXTURES, TINY, flags, write_corpus
-
-
-def noise(seed, size):
-    return random.Random(seed).randbytes(size // 2).hex()
-
 
 BOOKS = [noise(n, 20_000 - 1000 * n) for n in range(4)]  # the longest is always trained on
 MOSTLY_SEEN = "was trained on|is training text"
@@ -44,8 +40,8 @@ def line(tmp_path):
         settings = settings_of(tmp_path / source, cache_dir=tmp_path / "cache", **data)
         trained = folders and run_corpus.read_trained(folders[-1])
         origin = Parent(settings, None, trained.lineage) if folders else None
-        asked = Request(SimpleNamespace(settings=settings, task=None), None, origin)
-        corpus = asked.after_parent(asked.corpus())
+        request = Request(SimpleNamespace(settings=settings, task=None), None, origin)
+        corpus = request.after_parent(request.corpus())
         scored = {name: held_out_data(settings, corpus, name) for name in ("validation", "test")}
         if settings.data.eval_source:
             scored["eval"] = other_data(settings, corpus.tokenizer, corpus.trained_digests)
@@ -58,7 +54,9 @@ def line(tmp_path):
 
 def unseen(train, *texts, cache):
     trained = Trained(count=1, fingerprint="a", content=documents_of(*train))
-    return trained.unseen(documents_of(*texts), "the text", Cache(cache), cuts=True)
+    return trained.unseen(
+        documents_of(*texts), ByteTokenizer(), "the text", Cache(cache), cuts=True
+    )
 
 
 def test_every_shared_passage_of_256_bytes_goes_with_little_beside_it(tmp_path, monkeypatch):

@@ -68,6 +68,11 @@ class Tokenizer(abc.ABC):
         return None
 
     @property
+    def dtype(self) -> np.dtype:
+        """The type in which its ids are stored."""
+        return np.dtype("<u2" if self.vocabulary_size <= 1 << 16 else "<u4")
+
+    @property
     def markers(self) -> Mapping[str, int]:
         """The tokens that `encode` produces only if it reads special tokens."""
         return self.special_ids
@@ -141,8 +146,8 @@ class Tokenizer(abc.ABC):
         return pieces_of(blocks, None if self.cuts_anywhere else self._encode, name)
 
     def encode_pieces(self, pieces: Sequence[Piece]) -> list[list[int]]:
-        found = self._encode([piece.context + piece.text for piece in pieces])
-        pairs = zip(found, pieces, strict=True)
+        encoded = self._encode([piece.context + piece.text for piece in pieces])
+        pairs = zip(encoded, pieces, strict=True)
         return [self._checked(ids[piece.context_tokens :]) for ids, piece in pairs]
 
     def within(self, rows: int) -> Self:
