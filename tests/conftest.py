@@ -13,6 +13,9 @@ os.environ.update(
     TPU_SKIP_MDS_QUERY="1",
     XLA_PYTHON_CLIENT_PREALLOCATE="false",  # several processes share a GPU
 )
+os.environ.setdefault(
+    "JAX_NUM_CPU_DEVICES", "1"
+)  # or the first command would open one for each core
 SCRATCH = tempfile.TemporaryDirectory(prefix="posemb-tests-")
 for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
     os.environ[name] = os.path.join(SCRATCH.name, name.lower())

@@ -109,10 +109,10 @@ def diagnose(
 
     spread = mesh.per_device(one_window, (specs, mesh.BY_ROWS, mesh.BY_ROWS), mesh.BY_ROWS)
     program = device.jit(spread, out_shardings=mesh.on_mesh(mesh.WHOLE))
-    mine, parts = hosts.share(jax.device_count()), []
+    mine, parts = hosts.share(mesh.mesh().size), []
     try:
         with needing_memory("Diagnosis"):
-            for first in range(0, len(windows), jax.device_count()):
+            for first in range(0, len(windows), mesh.mesh().size):
                 batch = windows.batch(first + mine.start, mine.stop - mine.start)
                 inputs = mesh.place_rows((batch.tokens, batch.targets))
                 parts.append(jax.device_get(program(values, *inputs)))

@@ -66,7 +66,11 @@ class Scenario:
             "extend": ["train", *workdir, *flags(config | {"train.steps": 8})],
             "eval": ["eval", *workdir, *flags({"eval.lengths": "8,16", "eval.controls": True})],
             "corpus": ["train", *workdir, *flags(config | own_text)],
-            "sweep": ["sweep", *workdir, *flags(config | {"sweep.seeds": "0,1"})],
+            "sweep": [
+                "sweep",
+                *workdir,
+                *flags(config | {"sweep.seeds": "0,1", "sweep.workers": 1}),
+            ],
         }[name]
         if name in ("resume", "extend", "eval"):
             assert main(train) == 0
