@@ -13,6 +13,8 @@ TIMEOUT = 600
 
 def launch(*words, devices=1, module="posemb", **options):
     env = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"}
+    if devices is None:  # the command chooses
+        del env["JAX_NUM_CPU_DEVICES"]
     env |= {"PYTHONPATH": str(ROOT)} | options.pop("env", {})
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     return subprocess.Popen(

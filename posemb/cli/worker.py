@@ -25,8 +25,10 @@ def work() -> None:
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     from posemb.sweeps import run
     from posemb.sweeps.work import Worker
+    from posemb.system import mesh
 
     keep_compiled_programs()
+    mesh.open_cores()
     Worker(board, launched=True).do(task := board.tasks[-1])
     if board.sweep.executor == "slurm":  # as the sweep is now: it may have grown since submission
         board = run.board_of(run.stored_sweep(board.root), board.root)

@@ -1,7 +1,6 @@
 """`--dry-run`: compiles a launch's programs to report their cost, and runs and writes nothing."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from posemb.attention import backends, device
 from posemb.config.resolve import Experiment
@@ -41,7 +40,9 @@ def dry_run(job: Job) -> Iterator[Line]:
     step, used = job.compiled_step
     yield "training", backends.in_words(used)
     if step:
-        yield "", _memory(step)
+        yield "", _memory(planned_bytes(step) * job.stepper.parts)
+    if job.stepper.parts > 1:
+        yield "", f"each batch is split over {job.stepper.parts} cores"
     seen = backends.in_words(used)
     for variant in job.variants:
         name, experiment = " ".join(filter(None, ["evaluation", variant.name])), variant.experiment
@@ -66,19 +67,15 @@ def _memory_at_longest(experiment: Experiment, plan: Plan) -> Iterator[Line]:
         batch = mesh.place_rows(examples.batch(0, rows * mesh.mesh().size // hosts.count()))
         if not (program := device.compiled(scorer.score, like, batch)):
             return  # this target has no compiler
-        if _fits(program):
+        if planned_bytes(program) <= mesh.device_bytes():
             break
-    yield "", f"at {length}, {rows} at a time: {_memory(program)}"
+    yield "", f"at {length}, {rows} at a time: {_memory(planned_bytes(program))}"
 
 
-def _fits(program: Any) -> bool:
-    return planned_bytes(program) <= mesh.device_bytes()
-
-
-def _memory(program: Any) -> str:
-    verdict = "fits" if _fits(program) else "does not fit, so its rows would say out_of_memory"
-    peak, room = planned_bytes(program) / 2**30, mesh.device_bytes() / 2**30
-    return f"peak {peak:,.2f} GiB of {room:,.1f} per device: {verdict}"
+def _memory(peak: int) -> str:
+    room = mesh.device_bytes()
+    verdict = "fits" if peak <= room else "does not fit, so its rows would say out_of_memory"
+    return f"peak {peak / 2**30:,.2f} GiB of {room / 2**30:,.1f} per device: {verdict}"
 
 
 def _limits(cudnn: bool) -> Iterator[str]:

@@ -110,7 +110,7 @@ def check_evaluation(
         origin.require_as_recorded(folder)
         require(
             not folder.holds_run or settings.name in (None, folder.settings().name),
-            f"{folder.path} holds results under another name. Leave out name, or choose another workdir.",
+            f"{folder.path} holds results under another name. Unset name, or use another workdir.",
         )
         if reads_data(loaded.experiment):
             origin.require_text(changes)

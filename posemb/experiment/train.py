@@ -41,7 +41,7 @@ from posemb.runs.provenance import Origin
 from posemb.runs.results import Row
 from posemb.runs.scaling import dropped_scaling, require_scaling_kept
 from posemb.runs.variants import variants_of
-from posemb.system import console, hosts, lock, mesh
+from posemb.system import console, cores, hosts, lock, mesh
 from posemb.training import memory, parallel
 from posemb.training.loop import Loop, Unlogged
 from posemb.training.optimizer import decay_start
@@ -198,7 +198,7 @@ class Job:
             del first
             done = int(state.step)
             unfinished = done < settings.train.steps
-            launch = {"step": done, "attention": self.compiled_step[1]} if unfinished else None
+            launch = self._launch(done) if unfinished else None
             self._record(count(state.parameters), launch, parent)
             session.start(settings, training=unfinished, reuse=not unfinished)
             try:
@@ -210,6 +210,10 @@ class Job:
             values = state.parameters
             del state  # frees the optimiser's state, to make room for long windows
             yield values, session
+
+    def _launch(self, step: int) -> dict[str, Any]:
+        spread = {"cores": cores.count(), "batch_parts": self.stepper.parts}
+        return {"step": step, "attention": self.compiled_step[1]} | spread
 
     def _record(
         self, parameters: int, launch: dict[str, Any] | None, parent: Origin | None
@@ -276,9 +280,8 @@ class Job:
         with backends.recording() as used:
             compiled = self.stepper.compile(self.feed.stacked(range(1))[1])
         if compiled:
-            mesh.require_room(
-                memory.planned_bytes(compiled), "A training step needs", memory.REMEDY
-            )
+            needed = memory.planned_bytes(compiled) * self.stepper.parts
+            mesh.require_room(needed, "A training step needs", memory.REMEDY)
         return compiled, used
 
     def _resume_point(self) -> tuple[State, Unlogged] | None:

@@ -3,18 +3,19 @@
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 from etils import epath
 
 from posemb.config.declaring import Flat
 from posemb.config.load import checked
 from posemb.config.schema import METHOD, is_method_key
 from posemb.errors import require
-from posemb.experiment.request import Request
-from posemb.experiment.train import Job
 from posemb.report.findings import Findings
-from posemb.report.write import check_destination, report
-from posemb.runs.folder import RunFolder
-from posemb.system import hosts
+from posemb.report.write import report
+from posemb.sweeps import run, spec
+from posemb.sweeps.tasks import Board, Task
+from posemb.sweeps.work import Worker
+from posemb.system import cores, hosts, lock
 from posemb.tracking import upload
 
 RUNS: dict[str, Flat] = {
@@ -45,18 +46,17 @@ def demo(root: epath.Path, overrides: Mapping[str, Any]) -> Findings:
         "The demo chooses its own methods. Use `posemb train` for another method or its options.",
     )
     hosts.check()
-    check_destination(root)
     length = (RECIPE | changes)["train.length"]
     recipe = RECIPE | {"eval.lengths": (length, 4 * length, 8 * length)}
     recipe |= {} if "data.tokenizer" in changes else TOKENIZER
-    requests = [
-        Request.of(recipe | own, changes, RunFolder(root / name)) for name, own in RUNS.items()
-    ]
-    corpus = requests[0].corpus()
-    jobs = [Job(one, corpus) for one in requests]
-    for job in jobs:
-        job.run()
-    return report([job.folder.path for job in jobs], root)
+    tasks = [Task("run", name, root / name, own | changes) for name, own in RUNS.items()]
+    sweep = spec.parse(recipe | {"sweep.points": list(RUNS.values())})
+    worker = Worker(Board(sweep, root, tasks))
+    worker.check_all()
+    with lock.held(root):
+        run.do_unsettled(worker, ("run",), jax.default_backend() != "cpu" or cores.count() == 1)
+    run.require_success(worker.board)
+    return report([root / name for name in RUNS], root)
 
 
 def publish(root: epath.Path, overrides: Mapping[str, Any], findings: Findings) -> str | None:

@@ -108,12 +108,19 @@ def do_all(board: Board, flat: Flat) -> bool:
             if sweep.tune and "run" in kinds:  # only now are their overrides known
                 with mesh.targeting(devices.of_a_run(sweep)):
                     worker.check_all("run")
-            tasks = hosts.on_host_zero(functools.partial(board.unsettled, *kinds))
-            if here:
-                _do_in_turn(worker, tasks)
-            else:
-                processes.run_all(board, tasks, processes.slots(sweep.workers))
+            do_unsettled(worker, kinds, here)
     return True
+
+
+def do_unsettled(worker: Worker, kinds: tuple[str, ...], here: bool) -> None:
+    """Does the checked tasks of these kinds: in turn in this process, or else side by side."""
+    board = worker.board
+    tasks = hosts.on_host_zero(functools.partial(board.unsettled, *kinds))
+    if here:
+        _do_in_turn(worker, tasks)
+    else:
+        on_cpu = processes.cpu_workers(len(tasks), worker.most_bytes)
+        processes.run_all(board, tasks, processes.slots(board.sweep.workers, on_cpu))
 
 
 def _do_in_turn(worker: Worker, tasks: list[Task]) -> None:

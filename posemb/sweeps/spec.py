@@ -44,8 +44,8 @@ class Sweep:
     executor: str
     """`local`, which is the default, or `slurm`."""
     workers: int | None
-    """Local processes. Unset, there is one for each GPU, or else one. On Linux with no GPU, each
-    gets cores of its own if there are enough."""
+    """Local processes. Unset, there is one for each GPU, or else about one for each core, as far
+    as half of the memory allows."""
     slurm: Slurm
 
     @property

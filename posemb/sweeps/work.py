@@ -18,6 +18,7 @@ from posemb.runs.folder import RunFolder
 from posemb.sweeps.spec import name_of
 from posemb.sweeps.tasks import Board, Task
 from posemb.system import console, hosts, lock
+from posemb.training.memory import likely_bytes
 
 # Points that differ only in these compile to the same programs.
 COSTLESS = ("seed", "train.learning_rate", "train.warmup_steps", "train.weight_decay")
@@ -29,6 +30,7 @@ class Worker:
         self.board, self.sweep, self._launched = board, board.sweep, launched
         self._corpora: dict[str, Corpus] = {}
         self._checked: set[str] = set()
+        self.most_bytes = 0  # the memory that any task read so far is likely to need
 
     def _job(self, task: Task, overrides: Flat) -> Job:
         base = self.sweep.base
@@ -83,11 +85,14 @@ class Worker:
             for point in self.sweep.points:
                 loaded, plan = check_evaluation(folder, self.sweep.base | point)
                 parts.append(measurement_key(loaded.variants, plan))
+                needed = likely_bytes(loaded.experiment, training=False)
+                self.most_bytes = max(self.most_bytes, needed)
             self.board.expect(task, fingerprint(parts))
             return None
         if (overrides := self.board.overrides(task)) is None:
             return None
         job = self._job(task, overrides)
+        self.most_bytes = max(self.most_bytes, likely_bytes(job.experiment))
         scored = (
             job.validation_key if task.kind == "trial" else measurement_key(job.variants, job.plan)
         )

@@ -3,15 +3,17 @@
 import contextlib
 import datetime
 import functools
+import re
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from rich import progress
 from rich.console import Console
 
 PLAIN_LINE_SECONDS = 5
 COMMAND = "POSEMB_COMMAND"  # this environment variable holds the command line that was run
+PLAIN_LINE = re.compile(r"(.+) (\d+)/(\d+)  (.* left)")  # as `Progress` prints it
 _silent = False
 
 
@@ -39,6 +41,19 @@ def silenced(silent: bool) -> Iterator[None]:
         _silent = False
 
 
+def _bars(transient: bool) -> progress.Progress | None:
+    if not sys.stderr.isatty():
+        return None
+    return progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(bar_width=20),
+        progress.MofNCompleteColumn(),
+        progress.TextColumn("{task.fields[status]}", markup=False),
+        console=Console(stderr=True),
+        transient=transient,
+    )
+
+
 class Progress:
     """A bar on a terminal, and a plain line every few seconds elsewhere."""
 
@@ -46,16 +61,8 @@ class Progress:
         """A `transient` bar leaves no output behind if the work finishes quickly."""
         self._title, self._total, self._transient = title, total, transient
         self._last_line = time.monotonic()
-        self._bar = None
-        if sys.stderr.isatty():
-            self._bar = progress.Progress(
-                progress.TextColumn("{task.description}", markup=False),
-                progress.BarColumn(bar_width=20),
-                progress.MofNCompleteColumn(),
-                progress.TextColumn("{task.fields[status]}", markup=False),
-                console=Console(stderr=True),
-                transient=transient,
-            )
+        self._bar = _bars(transient)
+        if self._bar:
             self._task = self._bar.add_task(title, total=total, completed=done, status="")
 
     def __enter__(self) -> "Progress":
@@ -77,6 +84,44 @@ class Progress:
         if due or (done == self._total and not self._transient):
             _print(f"{self._title} {done}/{self._total}  {status}")
             self._last_line = time.monotonic()
+
+
+class Relay:
+    """Shows what several processes print. On a terminal, each one's progress is a bar."""
+
+    def __init__(self) -> None:
+        self._bars = _bars(transient=True)
+        self._said: set[str] = set()
+
+    def __enter__(self) -> "Relay":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._bars:
+            self._bars.stop()
+
+    def follow(self, name: str, lines: Iterable[str]) -> None:
+        """Shows one process's lines, but none that another has printed. Each has its own thread."""
+        bars, own = self._bars, set[str]()
+        if bars:
+            bars.start()
+            bar = bars.add_task(name, total=None, status="starting")
+        for line in lines:
+            named = line if line.startswith(name) else f"{name}: {line}"
+            under_way = PLAIN_LINE.fullmatch(named)
+            if bars and under_way:
+                title, done, total, status = under_way.groups()
+                bars.update(
+                    bar, description=title, completed=int(done), total=int(total), status=status
+                )
+                if done != total:
+                    continue
+            if line in own or line not in self._said:
+                own.add(line)
+                self._said.add(line)
+                note(named)
+        if bars:
+            bars.remove_task(bar)
 
 
 @contextlib.contextmanager

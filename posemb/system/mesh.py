@@ -1,6 +1,7 @@
 """A one-axis mesh of all devices. Batches are sharded over it by rows, and weights may be too."""
 
 import contextlib
+import contextvars
 import dataclasses
 import functools
 import itertools
@@ -16,11 +17,17 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 from jaxtyping import Array
 
 from posemb.errors import require
+from posemb.system import cores
 
 CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 AXIS = "devices"
 WHOLE, BY_ROWS = PartitionSpec(), PartitionSpec(AXIS)
 Part = tuple[slice, ...]
+# XLA aborts if one CPU device waits long for another, as it may after Ctrl-Z or a laptop's sleep.
+PATIENCE = (
+    "--xla_cpu_collective_call_warn_stuck_timeout_seconds=100000000 "
+    "--xla_cpu_collective_call_terminate_timeout_seconds=100000000"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +46,8 @@ class Target:
 
 
 _targets: list[Target] = []
+_opened_cores = 1
+_of_cores = contextvars.ContextVar[Mesh | None]("of_cores", default=None)  # each thread has its own
 
 
 def target() -> Target | None:
@@ -59,22 +68,63 @@ def targeting(devices: Target | None) -> Iterator[None]:
         _targets.pop()
 
 
+def open_cores() -> None:
+    """Gives JAX a CPU device for each core, for `on_cores`. Elsewhere the CPU is still one device.
+
+    This changes `jax.devices()`, so only a command calls it. Devices that the user has set up,
+    or that JAX has opened already, stay as they are.
+    """
+    global _opened_cores
+    flags = os.environ.get("XLA_FLAGS", "")
+    is_set = jax.config.jax_num_cpu_devices != -1 or "host_platform_device_count" in flags  # type: ignore[attr-defined]
+    if is_set or jax.distributed.is_initialized() or cores.count() == 1:
+        return
+    with contextlib.suppress(RuntimeError):
+        jax.config.update("jax_num_cpu_devices", cores.count())
+        os.environ["XLA_FLAGS"] = f"{PATIENCE} {flags}"
+        _opened_cores = cores.count()
+
+
+def opened_cores() -> int:
+    """The most devices that `on_cores` can be asked for."""
+    return 1 if _targets or jax.default_backend() != "cpu" else _opened_cores
+
+
+@contextlib.contextmanager
+def on_cores(count: int) -> Iterator[None]:
+    """Inside this block, the mesh is this many CPU devices, which run side by side."""
+    before = _of_cores.set(_mesh_of(jax.devices()[:count]))
+    try:
+        yield
+    finally:
+        _of_cores.reset(before)
+
+
 def mesh() -> Any:
-    return _targets[-1].mesh if _targets else _attached()
+    return _targets[-1].mesh if _targets else _of_cores.get() or _attached()
+
+
+def devices() -> list[Any]:
+    """The attached devices, of which each host's are adjacent, so that its rows of a batch are."""
+    if jax.default_backend() == "cpu" and _opened_cores > 1:
+        return jax.devices()[:1]
+    return sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
 
 
 def describe() -> str:
     if _targets:
         return f"{mesh().size} x {_targets[-1].name}, not attached"
     hosts = f" on {jax.process_count()} hosts" if jax.process_count() > 1 else ""
-    return f"{jax.device_count()} x {jax.devices()[0].device_kind}{hosts}"
+    return f"{len(devices())} x {jax.devices()[0].device_kind}{hosts}"
 
 
 @functools.cache
 def _attached() -> Mesh:
-    """Each host's devices are adjacent, so that its rows of a batch are too."""
-    devices = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
-    return Mesh(np.array(devices), (AXIS,), axis_types=(AxisType.Auto,))
+    return _mesh_of(devices())
+
+
+def _mesh_of(some: list[Any]) -> Mesh:
+    return Mesh(np.array(some), (AXIS,), axis_types=(AxisType.Auto,))
 
 
 def on_mesh(specs: Any) -> Any:
@@ -203,7 +253,7 @@ def device_bytes() -> float:
     """One device's memory in bytes. Virtual CPU devices share the host's."""
     if (limit := accelerator_bytes()) or _targets:
         return limit or math.inf
-    return host_bytes() // jax.local_device_count()
+    return host_bytes() // len(mesh().local_devices)
 
 
 def host_bytes() -> int:

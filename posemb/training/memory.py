@@ -3,6 +3,7 @@
 from typing import Any
 
 from posemb.config.resolve import COPIES, Experiment
+from posemb.models.loss import chunk_tokens
 from posemb.models.parameters import count, parameters
 from posemb.system import mesh
 
@@ -10,6 +11,7 @@ REMEDY = (
     "Raise train.micro_batches or set model.remat=true, which leave the result as it is; or lower "
     "train.batch_size or train.length."
 )
+PROCESS_BYTES = 3 << 28  # Python, the libraries, the compiler and wandb
 
 
 def planned_bytes(compiled: Any) -> int:
@@ -17,6 +19,27 @@ def planned_bytes(compiled: Any) -> int:
     plan = compiled.memory_analysis()
     held = plan.argument_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes
     return held + plan.temp_size_in_bytes
+
+
+def likely_bytes(experiment: Experiment, parts: int = 1, training: bool = True) -> int:
+    """Estimates a CPU process's peak from the settings, with its batch split into `parts`."""
+    model, train = experiment.model_config, experiment.settings.train
+    options = experiment.settings.eval
+    hidden = model.feed_forward_width * (model.experts or 1)
+    per_token = 4 * (20 * model.width + 4 * hidden + 256 * model.heads)  # in one layer
+    scoring = max(per_token * max(options.lengths or (0,)), (options.memory_mib or 0) << 20)
+    logits = 4 * 3 * chunk_tokens(model.vocabulary) * model.vocabulary
+    weights = 4 * experiment.least_parameters
+    if not training:
+        return PROCESS_BYTES + weights + logits + scoring
+    tokens = train.batch_size * sum(experiment.objective.widths) // train.micro_batches
+    state = (COPIES * weights + logits) * (parts + 1)  # a checkpoint takes a copy too
+    return PROCESS_BYTES + state + max(per_token * tokens * model.layers, scoring)
+
+
+def spare_bytes() -> int:
+    """What posemb may plan to fill unasked. The rest is for other programs and wrong estimates."""
+    return mesh.host_bytes() // 2
 
 
 def check_sizes(experiment: Experiment, training: bool = True) -> None:

@@ -17,10 +17,14 @@ from posemb.errors import require
 from posemb.models.parameters import Parameters, parameters, rebuilder
 from posemb.models.transformer import Transformer
 from posemb.system import hosts, mesh
+from posemb.training import memory
 from posemb.training.optimizer import Optimizer
 from posemb.training.step import State, Stats, Sums, make_step, summed
 
 CALL_FLOPS, MOST_STEPS_PER_CALL = 5e11, 10
+# Every core repeats the optimiser's work, which this many tokens of its own make up for.
+LEAST_TOKENS_PER_CORE = 256
+WIDEST_SPLIT = 512  # XLA shares a wider model's products well enough by itself
 
 
 def check_batch(train: Train) -> None:
@@ -34,6 +38,8 @@ def check_batch(train: Train) -> None:
 
 class OnMesh:
     """Trains under jit. A call runs `count` steps on stacked batches, and donates the state."""
+
+    parts = 1  # copies of the program that share one device's memory
 
     def __init__(self, model: Transformer, experiment: Experiment) -> None:
         train, seed = experiment.settings.train, experiment.settings.seed
@@ -98,11 +104,40 @@ class OnMesh:
 
         outputs = mesh.on_mesh((self.specs, mesh.WHOLE))
         jitted = device.jit(steps, donate_argnums=0, out_shardings=outputs)
-        self._call = device.compiled(jitted, self.like, batches, 1)
+        like = mesh.like_weights(self.like, self.train.fsdp)
+        self._call = device.compiled(jitted, like, batches, 1)
         return self._call
 
     def __call__(self, state: State, batches: Batch, count: int) -> tuple[State, Stats]:
         return self._call(state, batches, count)
+
+
+class OnCores(OnMesh):
+    """Gives each of a CPU's cores some rows, since XLA shares small operations badly among them.
+
+    Each core has a copy of the state, which nothing outside the steps sees.
+    """
+
+    def __init__(self, model: Transformer, experiment: Experiment, parts: int) -> None:
+        super().__init__(model, experiment)
+        self.parts = parts
+
+    def place(self, batches: Batch) -> Batch:
+        with mesh.on_cores(self.parts):
+            return super().place(batches)
+
+    def settled(self, state: State) -> State:
+        return mesh.place_weights(state, split=False)
+
+    def compile(self, batches: Batch) -> Any:
+        with mesh.on_cores(self.parts):
+            return super().compile(batches)
+
+    def __call__(self, state: State, batches: Batch, count: int) -> tuple[State, Stats]:
+        with mesh.on_cores(self.parts):
+            if not mesh.holds(state.step):
+                state = mesh.place_weights(state, split=False)
+        return super().__call__(state, batches, count)
 
 
 class Pmapped(OnMesh):
@@ -122,9 +157,8 @@ class Pmapped(OnMesh):
         return self._on_device(values, batch, key)
 
     def place(self, batches: Batch) -> Batch:
-        return jax.tree.map(
-            lambda x: x.reshape(jax.local_device_count(), -1, *x.shape[2:]), batches
-        )
+        devices = len(mesh.mesh().local_devices)
+        return jax.tree.map(lambda x: x.reshape(devices, -1, *x.shape[2:]), batches)
 
     def settled(self, state: State) -> State:
         return state if hosts.count() == 1 else mesh.place_weights(state, split=False)
@@ -143,17 +177,35 @@ def stepper(model: Transformer, experiment: Experiment) -> OnMesh:
     train = experiment.settings.train
     check_batch(train)
     # pmap needs attached devices. It does the same work on each as the other kind.
-    pmapped = train.parallelism == "pmap" and not mesh.target()
-    return (Pmapped if pmapped else OnMesh)(model, experiment)
+    if train.parallelism == "pmap" and not mesh.target():
+        return Pmapped(model, experiment)
+    parts = core_parts(experiment, mesh.opened_cores())
+    return OnCores(model, experiment, parts) if parts > 1 else OnMesh(model, experiment)
+
+
+def core_parts(experiment: Experiment, cores: int) -> int:
+    """How many cores to split the batch over, or 1 to leave them to XLA.
+
+    The split changes rounding, so a timing must not decide it: a resumed run needs the same.
+    """
+    model, train = experiment.settings.model, experiment.settings.train
+    if cores == 1 or train.fsdp or model.width > WIDEST_SPLIT:
+        return 1
+    rows = train.batch_size // train.micro_batches
+    most = min(cores, train.batch_size * sum(experiment.objective.widths) // LEAST_TOKENS_PER_CORE)
+    for parts in range(most, 1, -1):
+        if rows % parts == 0 and memory.likely_bytes(experiment, parts) <= memory.spare_bytes():
+            return parts
+    return 1
 
 
 def _steps_per_call(model: Transformer, rows: int, widths: Widths) -> int:
-    """A CPU takes several steps per call, if they are short enough to keep progress visible.
+    """A call takes several steps, if they are short enough to keep progress visible.
 
-    It gets fresh scratch memory from the system on each call, and touching that for the first
-    time takes a fifth of a small model's step. Accelerators keep their memory.
+    A CPU gets fresh scratch memory from the system on each call, and touching that for the first
+    time takes a fifth of a small model's step. An accelerator would wait for Python between steps.
     """
-    if device.platform() != "cpu":
-        return 1
     flops = 3 * model.config.flops_per_token(max(widths)) * rows * sum(widths)
+    if device.platform() != "cpu":
+        flops /= mesh.mesh().size
     return min(max(int(CALL_FLOPS / flops), 1), MOST_STEPS_PER_CALL)

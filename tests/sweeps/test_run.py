@@ -1,4 +1,5 @@
 import json
+import shutil
 import signal
 
 import pytest
@@ -7,7 +8,7 @@ from posemb.cli.main import main
 from posemb.runs.metrics import Metrics
 from posemb.runs.results import RESULTS
 from posemb.sweeps import processes
-from posemb.system import lock
+from posemb.system import cores, lock
 from tests.helpers import flags, snapshot
 from tests.processes import finish, launch, launch_pair, wait_until
 from tests.sweeps.helpers import BRIEF, METHODS, RATES, launches, sweep
@@ -17,7 +18,7 @@ from tests.sweeps.helpers import BRIEF, METHODS, RATES, launches, sweep
 def in_process(monkeypatch):
     """Spares each task the start of a Python."""
 
-    def run_all(board, tasks, places, shared):
+    def run_all(board, tasks, places):
         for number in map(board.tasks.index, tasks):
             main(["sweep", "--workdir", str(board.root), "--index", str(number)])
 
@@ -26,7 +27,7 @@ def in_process(monkeypatch):
 
 @pytest.mark.slow
 def test_a_killed_sweep_completes_with_no_finished_run_repeated(tiny, tmp_path):
-    config = tiny | BRIEF | {METHODS: "rope,alibi,kerple", "sweep.seeds": "0,1"}
+    config = tiny | BRIEF | {METHODS: "rope,alibi,kerple", "sweep.seeds": "0,1", "sweep.workers": 1}
     config |= {"train.steps": 600, "train.checkpoint_every": 600, "train.validate_every": 600}
     words = ("sweep", "--workdir", tmp_path, *flags(config))
     process, third = launch(*words), tmp_path / "kerple,seed=0"
@@ -61,17 +62,30 @@ def test_one_crash_does_not_stop_the_rest_and_sets_the_exit_code(tiny, tmp_path)
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not processes.own_cores(2)[0], reason="needs Linux and two cores")
-def test_two_cpu_workers_run_on_separate_cores(tiny, tmp_path):
+@pytest.mark.skipif(cores.count() < 2, reason="needs two cores")
+def test_points_run_side_by_side_unasked_and_a_stopped_one_keeps_its_cores(tiny, tmp_path):
     (tmp_path / "m.py").write_text(
-        "import os, posemb\nclass Tell(posemb.Position):\n    def embed(self, x, at):\n"
-        "        print(sorted(os.sched_getaffinity(0)), flush=True)\n        os._exit(9)\n"
+        "import os, pathlib, time, posemb\nclass Meet(posemb.Position):\n"
+        "    def embed(self, x, at):\n"
+        f"        folder = pathlib.Path({str(tmp_path)!r})\n"
+        "        (folder / f'{os.getpid()}.here').touch()\n"
+        "        print('a word from a worker', flush=True)\n"
+        "        while len(list(folder.glob('*.here'))) < 2:\n"
+        "            time.sleep(0.1)\n"
+        "        return x\n"
     )
-    config = tiny | {METHODS: f"{tmp_path}/m.py:Tell", "sweep.seeds": "0,1", "sweep.workers": 2}
-    words = ("sweep", "--workdir", tmp_path / "sweep", *flags(config))
-    finish(launch(*words), 1)
-    told = [log.read_text().splitlines()[-1] for log in tmp_path.glob("sweep/logs/*")]
-    assert sorted(map(json.loads, told)) == processes.own_cores(2)
+    config = tiny | BRIEF | {METHODS: f"{tmp_path}/m.py:Meet", "sweep.seeds": "0,1"}
+    root, env = tmp_path / "sweep", {cores.THREADS: "2"}
+    words = ("sweep", "--workdir", root, *flags(config))
+    said = finish(launch(*words, env=env))
+    assert said.count(" 12/12  loss") == 2
+    assert ": a word from a worker" in said
+    (stopped,) = root.glob("*seed=1*")
+    shutil.rmtree(stopped / "checkpoints")
+    (stopped / "results.csv").unlink()
+    finish(launch(*words, env=env))  # it is now alone, and could have both cores
+    began = json.loads((stopped / "provenance.json").read_text())["launches"]
+    assert [one["cores"] for one in began] == [1, 1]
 
 
 @pytest.mark.slow

@@ -99,10 +99,11 @@ def test_each_worker_gets_its_own_gpus(monkeypatch):
         processes.slots(3)
 
 
-def test_cpu_workers_share_out_the_cores_if_there_are_enough(monkeypatch):
-    monkeypatch.setattr("os.sched_getaffinity", lambda pid: {9, 2, 3, 4, 8}, raising=False)
-    assert processes.own_cores(2) == [[2, 3], [4, 8, 9]]
-    assert (processes.own_cores(1), processes.own_cores(6)) == ([[]], [[]] * 6)
+def test_cpu_workers_fill_the_cores_as_far_as_memory_allows(monkeypatch):
+    monkeypatch.setattr("posemb.system.cores.count", lambda: 4)
+    monkeypatch.setattr("posemb.system.mesh.host_bytes", lambda: 32 << 30)
+    assert [processes.cpu_workers(tasks, 1 << 30) for tasks in (0, 3, 5, 8, 99)] == [1, 3, 5, 4, 4]
+    assert [processes.cpu_workers(99, each << 30) for each in (6, 20)] == [2, 1]
 
 
 @pytest.mark.parametrize(

@@ -41,6 +41,7 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
     join_hosts(arguments)
     config = config_of(arguments, overrides)
     from posemb.sweeps import run, spec
+    from posemb.system import mesh
     from posemb.system.storage import locate
 
     root = locate(arguments.workdir)
@@ -57,6 +58,7 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
         run.print_status(board)
         return show_lines(lines)
     if arguments.index is not None:
+        mesh.open_cores()
         if findings := run.do_index(board, flat, arguments.index):
             show_report(findings, root)
             show_link(run.publish(board, findings))

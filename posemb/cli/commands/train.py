@@ -52,6 +52,7 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
     from posemb.training import targets
 
     keep_compiled_programs()
+    mesh.open_cores()
     target = None if arguments.target is None else targets.named(arguments.target)
     if workdir is None:
         workdir = os.path.join("runs", uuid.uuid4().hex)  # stands for any new folder
