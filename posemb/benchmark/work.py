@@ -59,7 +59,7 @@ def training(experiment: Experiment) -> Work:
 
     tokens = batches.tokens.size
     flops = 3 * tokens * model.config.flops_per_token(settings.train.length)
-    return Work(call, tokens, flops, seconds, planned_bytes(compiled), used)
+    return Work(call, tokens, flops, seconds, planned_bytes(compiled) * steps.parts, used)
 
 
 def evaluation(experiment: Experiment) -> Work:

@@ -95,7 +95,7 @@ class Provenance:
 
 
 def environment() -> dict[str, Any]:
-    import jax  # a report reads provenance without it
+    from posemb.system import mesh  # a report reads provenance without JAX
 
     versions = {"python": platform.python_version()}
     for package in PACKAGES:
@@ -106,7 +106,7 @@ def environment() -> dict[str, Any]:
         "command": os.environ.get(COMMAND),
         "versions": versions,
         "commit": _commit(),
-        "devices": [device.device_kind for device in jax.devices()],
+        "devices": [device.device_kind for device in mesh.devices()],
         "processor": _processor(),
     }
 

@@ -8,12 +8,13 @@ import pytest
 
 import posemb
 from posemb.cli.main import main
+from posemb.config.resolve import resolve
 from posemb.models.parameters import named, parameters
 from posemb.runs.checkpoints import Checkpoints
 from posemb.runs.metrics import Metrics
 from posemb.runs.results import RESULTS
-from posemb.system import mesh
-from posemb.training import targets
+from posemb.system import cores, mesh
+from posemb.training import parallel, targets
 from tests.helpers import METHOD, SMALL, close, flags, write_corpus
 from tests.processes import finish, launch, launch_pair, wait_until
 
@@ -99,6 +100,45 @@ def test_a_checkpoint_goes_on_with_another_number_of_devices(alone, tmp_path):
     for process in launch_pair("eval", "--workdir", workdir):
         finish(process)
     assert_same_run(workdir, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(cores.count() < 2, reason="needs two cores")
+def test_a_command_splits_the_batch_over_cores_and_resumes_exactly(tmp_path):
+    config = CONFIG | {"train.batch_size": 64, "train.length": 16}
+    expected, split, resumed = (tmp_path / name for name in ("expected", "split", "resumed"))
+    options = {"devices": None, "env": {cores.THREADS: "2"}}
+    process = launch("train", "--workdir", split, *flags(config), **options)
+    posemb.train(config, expected)
+    assert "Devices: 1 x cpu." in finish(process)
+    (began,) = json.loads((split / "provenance.json").read_text())["launches"]
+    assert (began["batch_parts"], began["devices"]) == (2, ["cpu"])
+    assert_same_run(split, expected)
+    shutil.copytree(split, resumed)
+    shutil.rmtree(resumed / "checkpoints" / "20")
+    said = finish(launch("train", "--workdir", resumed, *flags(config), **options))
+    assert "10 of 20 steps are done" in said
+    close(*(parameters(posemb.load(run)[0]) for run in (resumed, split)), 0)
+
+
+@pytest.mark.parametrize(
+    ("changes", "parts"),
+    [
+        ({}, 8),
+        ({"train.batch_size": 12}, 6),
+        ({"train.batch_size": 11}, 1),
+        ({"train.micro_batches": 8}, 2),
+        ({"train.length": 32}, 2),
+        ({"train.fsdp": True}, 1),
+        ({"model.width": 2048}, 1),
+        ({"model.layers": 100}, 1),  # its copies would crowd the memory
+    ],
+    ids=str,
+)
+def test_eight_cores_take_as_many_parts_as_fit(changes, parts, monkeypatch):
+    monkeypatch.setattr(mesh, "host_bytes", lambda: 8 << 30)
+    experiment = resolve({"train.batch_size": 16, "train.length": 256} | changes)
+    assert parallel.core_parts(experiment, 8) == parts
 
 
 @pytest.mark.slow

@@ -47,7 +47,9 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
     require(arguments.out is None, "--out is for --check. Add that, or use --json.")
     from posemb.benchmark import suite
     from posemb.report.terminal import print_table
+    from posemb.system import mesh
 
+    mesh.open_cores()
     rows = suite.bench(
         config_of(arguments, overrides),
         overrides,
