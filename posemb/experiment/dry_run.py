@@ -1,15 +1,22 @@
-"""`--dry-run`: compiles a launch's programs to report their cost, and runs and writes nothing."""
+"""`--dry-run`: compiles a launch's programs to report their cost, and writes nothing."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator, Sequence
+
+import jax
 
 from posemb.attention import backends, device
 from posemb.config.resolve import Experiment
 from posemb.evaluation.plan import Plan
 from posemb.evaluation.scoring import Scorer
+from posemb.experiment import duration
 from posemb.experiment.backend_checks import backends_by_length, scorable
 from posemb.experiment.train import Job
 from posemb.models.parameters import count, parameters
+from posemb.runs.loading import LoadedModel
+from posemb.runs.published import Published
+from posemb.runs.variants import Variant
 from posemb.system import hosts, mesh
+from posemb.training import targets
 from posemb.training.memory import check_sizes, planned_bytes
 
 Line = tuple[str, str]
@@ -19,8 +26,11 @@ def training_flops(job: Job) -> float:
     return job.flops_per_step * job.experiment.settings.train.steps
 
 
-def dry_run(job: Job) -> Iterator[Line]:
-    """Yields (topic, finding) lines, and raises any error that the real launch would."""
+def dry_run(job: Job) -> Generator[Line, None, float | None]:
+    """Yields (topic, finding) lines, and raises any error that the real launch would.
+
+    Returns the seconds that training will take, if they are known.
+    """
     check_sizes(job.experiment)
     train, widths = job.experiment.settings.train, job.experiment.objective.widths
     tokens, flops = train.batch_size * sum(widths), training_flops(job)
@@ -43,17 +53,47 @@ def dry_run(job: Job) -> Iterator[Line]:
         yield "", _memory(planned_bytes(step) * job.stepper.parts)
     if job.stepper.parts > 1:
         yield "", f"each batch is split over {job.stepper.parts} cores"
-    seen = backends.in_words(used)
-    for variant in job.variants:
+    training = duration.of_training(job)
+    yield "time", f"{training}" + ("" if training.seconds is None else "; evaluation is extra")
+    yield from _evaluations(job.variants, job.plan, backends.in_words(used))
+    return training.seconds
+
+
+def dry_evaluation(loaded: LoadedModel, plan: Plan, checkpoints: int) -> Iterator[Line]:
+    """The lines of `posemb eval --dry-run`, which reads no weights."""
+    experiment = loaded.variants[0].experiment
+    model = experiment.abstract_model()
+    yield "devices", mesh.describe()
+    yield "model", f"{experiment.method_name}, {count(parameters(model)):,} parameters"
+    tokens = flops = 0
+    for variant in loaded.variants:
+        model = variant.experiment.abstract_model()
+        for _, examples in scorable(model, plan):
+            tokens += checkpoints * len(examples) * sum(examples.widths)
+            flops += checkpoints * len(examples) * model.flops(*examples.widths)
+    yield "tokens", f"{tokens:,} to read once; controls and generation are extra"
+    yield "FLOPs", f"{flops:.2e} for that"
+    if mesh.target():
+        yield "time", str(duration.on_target(flops, experiment.model_config))
+    dtypes = {variant.experiment.settings.model.dtype for variant in loaded.variants}
+    is_halved = isinstance(loaded.origin, Published) and dtypes == {"bfloat16"}
+    yield from _evaluations(loaded.variants, plan, dtype="bfloat16" if is_halved else "float32")
+
+
+def _evaluations(
+    variants: Sequence[Variant], plan: Plan, seen: str = "", dtype: str = "float32"
+) -> Iterator[Line]:
+    """`seen` names the backends of earlier lines, and `dtype` is that of the stored weights."""
+    for variant in variants:
         name, experiment = " ".join(filter(None, ["evaluation", variant.name])), variant.experiment
-        for words, lengths in backends_by_length(experiment, job.plan).items():
+        for words, lengths in backends_by_length(experiment, plan).items():
             yield name, f"at {', '.join(map(str, lengths))}: {words}"
             name, seen = "", seen + words
-        yield from _memory_at_longest(experiment, job.plan)
+        yield from _memory_at_longest(experiment, plan, dtype)
     yield from (("note", note) for note in _limits("cudnn" in seen))
 
 
-def _memory_at_longest(experiment: Experiment, plan: Plan) -> Iterator[Line]:
+def _memory_at_longest(experiment: Experiment, plan: Plan, dtype: str) -> Iterator[Line]:
     """Compiles the scoring of the longest examples, at the largest batch that fits."""
     model, settings = experiment.abstract_model(), experiment.settings
     if not (found := list(scorable(model, plan))):
@@ -62,7 +102,8 @@ def _memory_at_longest(experiment: Experiment, plan: Plan) -> Iterator[Line]:
         found, key=lambda one: (sum(one[1].widths), one[1].batch(0, 1).targets.size)
     )
     scorer = Scorer(model, settings.eval.memory_mib, settings.train.fsdp)
-    like = mesh.like_weights(parameters(model), settings.train.fsdp)
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, dtype), parameters(model))
+    like = mesh.like_weights(shapes, settings.train.fsdp)
     for rows in scorer.rows_to_try(examples):
         batch = mesh.place_rows(examples.batch(0, rows * mesh.mesh().size // hosts.count()))
         if not (program := device.compiled(scorer.score, like, batch)):
@@ -85,6 +126,8 @@ def _limits(cudnn: bool) -> Iterator[str]:
     if not target.compiles:
         reached = "lowered only" if device.platform() == "tpu" else "traced only"
         yield f"The programs were {reached}: no compiler has checked their memory or kernels."
+        if target.capability:
+            yield f"Compiling for a GPU needs JAX's CUDA plugin. {targets.INSTALL}"
     elif cudnn:
         yield "cuDNN cannot be compiled without a GPU, so the next backend in line stood in for it."
     yield "On the device, a kernel must still match dense attention before it is used."

@@ -194,7 +194,7 @@ class Job:
             self.try_metrics(first)
         with Session(folder) as session:
             folder.check(self.experiment, self.corpus)  # another command may have come first
-            state, unlogged = self._resume_point() or self._first_state(first)
+            state, unlogged = self._resume_point() or self.first_state(first)
             del first
             done = int(state.step)
             unfinished = done < settings.train.steps
@@ -264,7 +264,7 @@ class Job:
             values = parameters(self.experiment.build())
         return mesh.place_weights(values, self.experiment.settings.train.fsdp)
 
-    def _first_state(self, inherited: Parameters | None) -> tuple[State, Unlogged]:
+    def first_state(self, inherited: Parameters | None) -> tuple[State, Unlogged]:
         return self.stepper.start(inherited or self._fresh_weights()), Unlogged()
 
     @property

@@ -9,6 +9,7 @@ from posemb.data.cache import fingerprint
 from posemb.data.corpus import Corpus
 from posemb.errors import DivergedError, RunError, UsageError, require
 from posemb.experiment.dry_run import Line, dry_run, training_flops
+from posemb.experiment.duration import Duration
 from posemb.experiment.evaluate import check_evaluation, evaluate
 from posemb.experiment.recording import measurement_key
 from posemb.experiment.request import Request
@@ -107,7 +108,8 @@ class Worker:
         """Yields the cost of each distinct point, and then that of the whole sweep."""
         trainings = self.board.of_kind("trial", "run")
         flops: dict[str, float] = {}
-        total = 0.0
+        seconds: dict[str, float | None] = {}
+        total, times = 0.0, []
         for task in trainings:
             overrides = self._overrides(task)
             if (programs := _programs(overrides)) not in flops:
@@ -115,12 +117,15 @@ class Worker:
                 flops[programs] = training_flops(job)
                 yield from [("", ""), ("point", task.name)]
                 try:
-                    yield from dry_run(job)
+                    seconds[programs] = yield from dry_run(job)
                 except UsageError as error:
                     raise UsageError(f"{task.name}: {error}") from None
             total += flops[programs]
+            times.append(seconds[programs])
         if trainings:
             yield from [("", ""), ("in all", f"{len(trainings):,} runs, {total:.2e} FLOPs")]
+        if trainings and None not in times:
+            yield "", str(Duration(sum(filter(None, times)), "if they trained one at a time"))
 
     def do(self, task: Task) -> None:
         """Does a task unless it is done. A failure is raised, but a divergence is not."""

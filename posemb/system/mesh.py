@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,7 @@ class Target:
     mesh: Mesh | AbstractMesh
     device_bytes: int | None = None
     capability: tuple[int, int] | None = None  # an NVIDIA card's compute capability
+    peak_rates: Mapping[str, float] | None = None  # a device's FLOP/s, by the type multiplied
 
     @property
     def compiles(self) -> bool:

@@ -13,6 +13,7 @@ from posemb.errors import UsageError, require, require_choice
 from posemb.system import mesh
 
 MOST_DEVICES = 4096
+INSTALL = 'On Linux, run pip install ".[cuda13]" or ".[cuda]" in the checkout. No GPU is needed.'
 # Shares of a GPU's memory: JAX's pool if it is fixed, and if it may grow to the whole card. CUDA's
 # context and its libraries' workspaces lie outside the pool.
 FIXED_SHARE, GROWN_SHARE = 0.75, 0.95
@@ -29,6 +30,15 @@ class GPU:
     memory_mib: int
     gigabytes_per_second: int
     cache_mib: int
+    bfloat16_teraflops: int  # NVIDIA's figure for the tensor cores, without sparsity
+
+    def peak_rates(self) -> dict[str, float]:
+        """FLOP/s, by the type that matrices are multiplied in."""
+        tensor, plain = (
+            self.bfloat16_teraflops * 1e12,
+            2e9 * self.cores * self.lanes * self.gigahertz,
+        )
+        return {"bfloat16": tensor, "tensorfloat32": tensor / 2, "float32": plain}
 
     def description(self) -> str:
         """XLA's GpuTargetConfigProto."""
@@ -50,10 +60,10 @@ class GPU:
 
 
 GPUS = {
-    "h100": GPU("NVIDIA H100 80GB HBM3", (9, 0), 132, 128, 1.98, 228, 81_000, 3350, 50),
-    "a100": GPU("NVIDIA A100-SXM4-40GB", (8, 0), 108, 64, 1.41, 164, 40_300, 1555, 40),
-    "a100-80gb": GPU("NVIDIA A100-SXM4-80GB", (8, 0), 108, 64, 1.41, 164, 81_000, 2039, 40),
-    "l4": GPU("NVIDIA L4", (8, 9), 58, 128, 2.04, 100, 22_000, 300, 48),
+    "h100": GPU("NVIDIA H100 80GB HBM3", (9, 0), 132, 128, 1.98, 228, 81_000, 3350, 50, 989),
+    "a100": GPU("NVIDIA A100-SXM4-40GB", (8, 0), 108, 64, 1.41, 164, 40_300, 1555, 40, 312),
+    "a100-80gb": GPU("NVIDIA A100-SXM4-80GB", (8, 0), 108, 64, 1.41, 164, 81_000, 2039, 40, 312),
+    "l4": GPU("NVIDIA L4", (8, 9), 58, 128, 2.04, 100, 22_000, 300, 48, 121),
 }
 
 
@@ -72,8 +82,10 @@ def named(spec: str, default_count: int = 1) -> mesh.Target:
         return unspecified("tpu", count)
     gpu = GPUS[kind]
     room = int(_usable_share() * gpu.memory_mib) << 20
-    devices = Mesh(np.array(_devices(gpu, count)), (mesh.AXIS,), axis_types=(AxisType.Auto,))
-    return mesh.Target(gpu.name, "gpu", devices, room, gpu.capability)
+    devices = unspecified("gpu", count).mesh
+    if any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
+        devices = Mesh(np.array(_devices(gpu, count)), (mesh.AXIS,), axis_types=(AxisType.Auto,))
+    return mesh.Target(gpu.name, "gpu", devices, room, gpu.capability, gpu.peak_rates())
 
 
 def _usable_share() -> float:
@@ -99,14 +111,9 @@ def unspecified(platform: str, count: int) -> mesh.Target:
 def _devices(gpu: GPU, count: int) -> list[jax.Device]:
     from jax.experimental import topologies
 
-    remedy = 'On Linux, run pip install ".[cuda13]" or ".[cuda]" in the checkout. No GPU is needed.'
-    require(
-        any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)),
-        f"Compiling for a GPU needs JAX's CUDA plugin. {remedy}",
-    )
     jax.devices()  # loads the plugin
     shape = {"target_config": gpu.description(), "topology": f"1x1x{count}"}
     try:
         return topologies.get_topology_desc("", "cuda", **shape).devices
     except (NotImplementedError, RuntimeError) as error:
-        raise UsageError(f"JAX's CUDA plugin does not load ({error}). {remedy}") from None
+        raise UsageError(f"JAX's CUDA plugin does not load ({error}). {INSTALL}") from None

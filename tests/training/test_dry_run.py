@@ -21,7 +21,7 @@ from posemb.runs.metrics import Metrics
 from posemb.runs.results import RESULTS
 from posemb.system import console, hosts, mesh
 from posemb.training import parallel, targets
-from tests.helpers import METHOD, SMALL, flags, tokens
+from tests.helpers import METHOD, SMALL, flags, snapshot, tokens
 
 BACKEND = "model.attention_backend"
 SWEEP = {"sweep.seeds": "0,1", f"sweep.grid.{METHOD}": "rope,alibi"}
@@ -60,6 +60,7 @@ def test_a_dry_run_foretells_the_run_and_writes_nothing(tiny, tmp_path, capsys):
     assert f"{Metrics(tmp_path / 'run').read()[-1]['tokens']:,} in 12 steps" in foretold
     assert re.search(r"[\d.]+ epochs", said)[0] in foretold
     assert foretold.count("per device: fits") == 2
+    assert re.search(r"about [\d.]+ seconds, at [\d.]+ ms a step", foretold)
     assert provenance["launches"][0]["attention"] == {"causal": "dense"}
     assert f"Devices: {mesh.describe()}." in said
     short, long = RESULTS.read(tmp_path / "run")
@@ -160,14 +161,59 @@ def test_a_sweep_is_lowered_for_a_tpu_once_for_each_point(tiny, tmp_path, capsys
         (["--target", "h100"], "--target needs --dry-run"),
         (["--dry-run", "--target", "h10"], "Did you mean 'h100'"),
         (["--dry-run", "--target", "h100:0"], "from 1 to 4096 devices"),
-        (["--dry-run", "--target", "h100"], r'pip install "\.\[cuda13\]"'),
     ],
 )
-def test_a_target_that_cannot_be_checked(tmp_path, capsys, monkeypatch, words, message):
-    find = importlib.util.find_spec
-    monkeypatch.setattr(importlib.util, "find_spec", lambda n: None if "cuda" in n else find(n))
+def test_a_target_that_cannot_be_checked(tmp_path, capsys, words, message):
     assert command("train", tmp_path, {}, *words) == 2
     assert re.search(message, capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(
+    ("change", "teraflops"),
+    [
+        ({}, 19.5),
+        ({"model.matmul_precision": "tensorfloat32"}, 156),
+        ({"model.dtype": "bfloat16"}, 312),
+    ],
+    ids=str,
+)
+def test_without_the_plugin_a_target_still_gets_its_hours(
+    tiny, tmp_path, capsys, monkeypatch, change, teraflops
+):
+    """The rates are those of NVIDIA's data sheet for the A100."""
+    find = importlib.util.find_spec
+    monkeypatch.setattr(importlib.util, "find_spec", lambda n: None if "cuda" in n else find(n))
+    config = tiny | change | {"train.steps": 10**9, "model.width": 512, "eval.lengths": 8}
+    assert command("train", tmp_path, config, "--dry-run", "--target", "a100:2") == 0
+    out = capsys.readouterr().out
+    flops = float(re.search(r"(\S+) for training", out)[1])
+    number, unit = re.search(
+        r"about (\S+) (hours|minutes), if each device reaches 40%", out
+    ).groups()
+    seconds = float(number) * {"hours": 3600, "minutes": 60}[unit]
+    assert seconds == pytest.approx(flops / (2 * 0.4 * teraflops * 1e12), rel=0.02)
+    assert 'pip install ".[cuda13]"' in out
+    assert "peak" not in out
+
+
+def test_a_step_too_large_for_a_cpu_is_not_tried(tiny, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("posemb.experiment.duration.MOST_FLOPS_PER_CORE", 1)
+    monkeypatch.setattr(parallel.OnMesh, "__call__", None)
+    assert command("train", tmp_path, tiny, "--dry-run") == 0
+    assert "unknown: a step is too large" in capsys.readouterr().out
+
+
+def test_a_dry_evaluation_counts_its_windows_and_reads_no_weights(run, capsys, monkeypatch):
+    monkeypatch.setattr("posemb.runs.stored.Stored.weights", None)
+    config = {"eval.lengths": "8,16", "eval.protocols": "nonoverlapping", "eval.targets": 64}
+    before = snapshot(run)
+    assert command("eval", run, config, "--dry-run") == 0
+    out = capsys.readouterr().out
+    assert re.search(r"tokens +128 to read", out)  # 64 at each length
+    assert "at 16, 4 at a time: peak" in out
+    assert command("eval", run, config, "--dry-run", "--step", "5") == 2
+    assert command("eval", run, {"model.width": 32}, "--dry-run") == 2
+    assert snapshot(run) == before
 
 
 def exhausted(*arguments, **options):

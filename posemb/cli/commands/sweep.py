@@ -26,7 +26,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     only.add_argument(
         "--dry-run",
         action="store_true",
-        help="list and check the points, with their FLOPs and memory; train nothing",
+        help="list and check the points, with their FLOPs, memory and time; write nothing",
     )
     only.add_argument("--status", action="store_true", help="show each point's progress")
     only.add_argument(
@@ -54,6 +54,7 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
         run.require_own(flat, root)
     keep_compiled_programs()
     if arguments.dry_run:
+        mesh.open_cores()
         lines = run.dry_run(board, arguments.target)
         run.print_status(board)
         return show_lines(lines)

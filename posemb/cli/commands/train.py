@@ -33,7 +33,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--dry-run",
         action="store_true",
-        help="check the launch and print its FLOPs and memory; train nothing",
+        help="check the launch and print its FLOPs, memory and time; write nothing",
     )
     add_target(parser)
     add_hosts(parser)
