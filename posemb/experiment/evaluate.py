@@ -22,7 +22,7 @@ from posemb.runs.folder import RunFolder
 from posemb.runs.loading import LoadedModel, open_for_evaluation
 from posemb.runs.published import Published
 from posemb.runs.recorder import forget
-from posemb.runs.results import Row
+from posemb.runs.results import RESULTS, Row
 from posemb.runs.saved_variants import without_stale_variants
 from posemb.runs.stored import Stored, open_weights
 from posemb.runs.variants import Variant

@@ -9,6 +9,7 @@ from posemb.data.cache import fingerprint
 from posemb.data.corpus import Corpus
 from posemb.errors import DivergedError, RunError, UsageError, require
 from posemb.experiment.dry_run import Line, dry_run, training_flops
+from posemb.experiment.duration import Duration
 from posemb.experiment.evaluate import check_evaluation, evaluate
 from posemb.experiment.recording import measurement_key
 from posemb.experiment.request import Request
@@ -18,6 +19,7 @@ from posemb.runs.folder import RunFolder
 from posemb.sweeps.spec import name_of
 from posemb.sweeps.tasks import Board, Task
 from posemb.system import console, hosts, lock
+from posemb.training.memory import likely_bytes
 
 # Points that differ only in these compile to the same programs.
 COSTLESS = ("seed", "train.learning_rate", "train.warmup_steps", "train.weight_decay")
@@ -29,6 +31,7 @@ class Worker:
         self.board, self.sweep, self._launched = board, board.sweep, launched
         self._corpora: dict[str, Corpus] = {}
         self._checked: set[str] = set()
+        self.most_bytes = 0  # the memory that any task read so far is likely to need
 
     def _job(self, task: Task, overrides: Flat) -> Job:
         base = self.sweep.base
@@ -83,11 +86,14 @@ class Worker:
             for point in self.sweep.points:
                 loaded, plan = check_evaluation(folder, self.sweep.base | point)
                 parts.append(measurement_key(loaded.variants, plan))
+                needed = likely_bytes(loaded.experiment, training=False)
+                self.most_bytes = max(self.most_bytes, needed)
             self.board.expect(task, fingerprint(parts))
             return None
         if (overrides := self.board.overrides(task)) is None:
             return None
         job = self._job(task, overrides)
+        self.most_bytes = max(self.most_bytes, likely_bytes(job.experiment))
         scored = (
             job.validation_key if task.kind == "trial" else measurement_key(job.variants, job.plan)
         )
@@ -102,7 +108,8 @@ class Worker:
         """Yields the cost of each distinct point, and then that of the whole sweep."""
         trainings = self.board.of_kind("trial", "run")
         flops: dict[str, float] = {}
-        total = 0.0
+        seconds: dict[str, float | None] = {}
+        total, times = 0.0, []
         for task in trainings:
             overrides = self._overrides(task)
             if (programs := _programs(overrides)) not in flops:
@@ -110,12 +117,15 @@ class Worker:
                 flops[programs] = training_flops(job)
                 yield from [("", ""), ("point", task.name)]
                 try:
-                    yield from dry_run(job)
+                    seconds[programs] = yield from dry_run(job)
                 except UsageError as error:
                     raise UsageError(f"{task.name}: {error}") from None
             total += flops[programs]
+            times.append(seconds[programs])
         if trainings:
             yield from [("", ""), ("in all", f"{len(trainings):,} runs, {total:.2e} FLOPs")]
+        if trainings and None not in times:
+            yield "", str(Duration(sum(filter(None, times)), "if they trained one at a time"))
 
     def do(self, task: Task) -> None:
         """Does a task unless it is done. A failure is raised, but a divergence is not."""

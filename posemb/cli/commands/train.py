@@ -33,7 +33,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--dry-run",
         action="store_true",
-        help="check the launch and print its FLOPs and memory; train nothing",
+        help="check the launch and print its FLOPs, memory and time; write nothing",
     )
     add_target(parser)
     add_hosts(parser)
@@ -52,6 +52,7 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
     from posemb.training import targets
 
     keep_compiled_programs()
+    mesh.open_cores()
     target = None if arguments.target is None else targets.named(arguments.target)
     if workdir is None:
         workdir = os.path.join("runs", uuid.uuid4().hex)  # stands for any new folder
