@@ -47,7 +47,9 @@ nav:
           - guides/config.md
           - guides/own-data.md
           - guides/compare-methods.md
+          - guides/ladders.md
           - guides/extend-context.md
+          - guides/stages.md
           - guides/published-model.md
           - guides/benchmarks.md
           - guides/tasks.md

@@ -17,6 +17,7 @@ from posemb.attention.layout import lay_out
 from posemb.attention.masks import Mask
 from posemb.config.method_options import checked_options, construct, find_method
 from posemb.config.resolve import resolve
+from posemb.experiment.train import checked_stages
 from posemb.models.parameters import parameters, rebuilder
 
 ROOT = Path(__file__).parents[1]
@@ -56,6 +57,10 @@ def write_corpus(folder, count=6, seed=0):
         text = " ".join(words[int(choose.random() * len(words))] for _ in range(200 + 20 * i))
         (folder / f"{i}.txt").write_text(text + "\n", encoding="utf-8")
     return folder
+
+
+def checked_job(config, workdir, overrides):
+    return checked_stages(config, workdir, overrides).planned[0]
 
 
 def required_options(name, layers=1):

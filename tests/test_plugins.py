@@ -10,9 +10,8 @@ from posemb.cli.main import main
 from posemb.config.resolve import resolve
 from posemb.data.corpus import Corpus
 from posemb.evaluation.plan import Protocol
-from posemb.experiment.train import checked_job
 from posemb.runs.labels import label_of
-from tests.helpers import ROOT, flags, snapshot
+from tests.helpers import ROOT, checked_job, flags, snapshot
 
 HEAD = "import random, numpy as np, optax, posemb\n"
 TASK = "class Mine(posemb.Task):\n    def sample(self, rng, length):\n        "
@@ -45,7 +44,7 @@ def config_with(tiny, folder, kind, code):
         ("evaluator", EXAMPLES + "return 3", "list of posemb.Problem"),
         ("evaluator", EXAMPLES + "return [posemb.Problem('a' * 9, 'b')]", "prompt of 9 tokens"),
         ("evaluator", METRICS + "return scores.los", "line 4: AttributeError"),
-        ("evaluator", METRICS + "return {'a': (scores.loss, 1)}", "one sum for each of the 32"),
+        ("evaluator", METRICS + "return {'a': (scores.loss, 1)}", "one sum for each of the 64"),
         ("evaluator", METRICS + "return {'loss': (scores.loss.sum(1), 1)}", "the name 'loss'"),
         ("evaluator", METRICS + "return {'exact_match': (scores.mask.sum(1), 4)}", "as 0 or 1"),
         ("optimizer", "def Mine(): pass", "must take learning_rate"),

@@ -44,6 +44,10 @@ INTRODUCTION = """# Config keys
 A resumed run may change the keys that are marked †, since they do not affect its weights.
 
 """
+STAGES = (
+    "| `stages` |  | A list of overrides, each for a training that starts from the weights of the "
+    "one before. See [Train in stages](../guides/stages.md). |\n"
+)
 LIMITS = f"""
 ## Keys that you set
 
@@ -122,7 +126,7 @@ def rows(cls, prefix):
 
 
 def page():
-    text = INTRODUCTION + HEADER + "".join(rows(Settings, ""))
+    text = INTRODUCTION + HEADER + "".join(rows(Settings, "")) + STAGES
     for name, (cls, more) in SECTIONS.items():
         text += f"\n## {name}\n\n{f'{cls.__doc__} {more}'.strip()}\n\n{HEADER}"
         text += "".join(rows(cls, f"{name}."))

@@ -7,6 +7,7 @@ from typing import Any
 
 from ml_collections import ConfigDict, FieldReference
 
+from posemb.config import stages
 from posemb.config.declaring import Flat, nest
 from posemb.config.schema import ALIASES, DEFAULTS, KEYS, SOURCES, SWEEP
 from posemb.config.values import fit
@@ -145,7 +146,7 @@ def default_config() -> ConfigDict:
     empty: Flat = {key: {} for key, declared in KEYS.items() if declared.is_open} | {
         SWEEP.rstrip("."): {}
     }
-    config = section(nest(DEFAULTS.flat | dict.fromkeys(ALIASES) | empty)).lock()
+    config = section(nest(DEFAULTS.flat | dict.fromkeys([*ALIASES, stages.NAME]) | empty)).lock()
     for unlocked in open_sections:
         unlocked.unlock()
     return config

@@ -14,7 +14,7 @@ from typing import Any
 import yaml
 from ml_collections import ConfigDict, FieldReference
 
-from posemb.config import config_dict
+from posemb.config import config_dict, stages
 from posemb.config.declaring import Flat
 from posemb.config.schema import ALIASES, SOURCES, SWEEP, Settings
 from posemb.config.values import DEEPEST
@@ -28,7 +28,11 @@ LARGEST_FILE, MOST_VALUES, MOST_KEYS = 1 << 20, 1 << 20, 1000
 
 def checked(config: Any) -> Flat:
     """Refuses unknown keys and converts values to their types. Plug-ins' options are left as is."""
-    flat = flatten(config)
+    flat, listed = stages.split(flatten(config))
+    staged: Flat = {}
+    for number, own in enumerate(listed, 1):
+        require(not stages.split(own)[1], "A stage cannot have stages. List them all in one.")
+        staged |= flatten(checked(own), f"{stages.PREFIX}{number}.")
     for alias, key in ALIASES.items():
         if (value := flat.pop(alias, None)) is not None:
             require(key not in flat, f"{alias} and {key} mean the same. Set only one.")
@@ -39,12 +43,13 @@ def checked(config: Any) -> Flat:
             f"{key} belongs to a sweep. Use `posemb sweep`, or remove it.",
         )
     settings = Settings.of(flat)
-    return {key: settings.get(key) for key in flat}
+    return {key: settings.get(key) for key in flat} | staged
 
 
 def require_known(flat: Mapping[str, Any]) -> None:
     """Refuses a mistyped key, before a command spends seconds on importing JAX."""
-    for key in flat:
+    outside, listed = stages.split(flat)
+    for key in itertools.chain(outside, *listed):
         if key not in ALIASES and not key.startswith(SWEEP):
             Settings.owner(key)
 
@@ -88,6 +93,8 @@ def _leaves(config: Any, prefix: str) -> Flat:
         if isinstance(config, config_dict.Section) and config.is_untouched(name):
             continue
         inside = value.get() if isinstance(value, FieldReference) else value
+        if key == stages.NAME and not isinstance(inside, Mapping | ConfigDict):
+            inside = stages.numbered(() if inside is None else inside)
         is_section = isinstance(inside, Mapping | ConfigDict)
         if is_section and f".{key}".endswith(f".{SOURCES}"):  # its names are paths, not keys
             is_section, value = False, tuple((str(n), weight) for n, weight in inside.items())

@@ -49,13 +49,13 @@ def pair_series(objective: Objective, pairs: Pairs, side: str, lengths: tuple[in
     return Series(digest, at, objective.source_length if side == "source" else objective.length)
 
 
-def require_room(count: int, lengths: tuple[int, ...], keys: str) -> None:
+def require_room(count: int, lengths: tuple[int, ...], remedy: str) -> None:
     """Refuses `count` problems of each length if they cannot all be held in memory at once."""
     needed, room = count * sum(PROBLEM_BYTES + n for n in lengths), mesh.host_bytes()
     require(
         needed <= room,
         f"{count * len(lengths):,} problems need over {needed / 2**30:,.1f} GiB on a host that has "
-        f"{room / 2**30:,.1f}. Lower {keys}.",
+        f"{room / 2**30:,.1f}. {remedy}",
     )
 
 

@@ -10,7 +10,7 @@ from posemb.evaluation.plan import Plan
 from posemb.evaluation.scoring import Scorer
 from posemb.experiment import duration
 from posemb.experiment.backend_checks import backends_by_length, scorable
-from posemb.experiment.train import Job
+from posemb.experiment.job import Job
 from posemb.models.parameters import count, parameters
 from posemb.runs.loading import LoadedModel
 from posemb.runs.published import Published
@@ -26,7 +26,17 @@ def training_flops(job: Job) -> float:
     return job.flops_per_step * job.experiment.settings.train.steps
 
 
-def dry_run(job: Job) -> Generator[Line, None, float | None]:
+def dry_run_of_stages(jobs: Sequence[Job]) -> Generator[Line, None, list[float | None]]:
+    """Returns each stage's seconds."""
+    seconds = []
+    for number, job in enumerate(jobs, 1):
+        if jobs[1:]:
+            yield "stage", f"{number} of {len(jobs)}"
+        seconds.append((yield from dry_run(job, is_scored=number == len(jobs))))
+    return seconds
+
+
+def dry_run(job: Job, is_scored: bool = True) -> Generator[Line, None, float | None]:
     """Yields (topic, finding) lines, and raises any error that the real launch would.
 
     Returns the seconds that training will take, if they are known.
@@ -55,7 +65,7 @@ def dry_run(job: Job) -> Generator[Line, None, float | None]:
         yield "", f"each batch is split over {job.stepper.parts} cores"
     training = duration.of_training(job)
     yield "time", f"{training}" + ("" if training.seconds is None else "; evaluation is extra")
-    yield from _evaluations(job.variants, job.plan, backends.in_words(used))
+    yield from _evaluations(job.variants if is_scored else (), job.plan, backends.in_words(used))
     return training.seconds
 
 
@@ -96,10 +106,10 @@ def _evaluations(
 def _memory_at_longest(experiment: Experiment, plan: Plan, dtype: str) -> Iterator[Line]:
     """Compiles the scoring of the longest examples, at the largest batch that fits."""
     model, settings = experiment.abstract_model(), experiment.settings
-    if not (found := list(scorable(model, plan))):
+    if not (scored := list(scorable(model, plan))):
         return
     length, examples = max(
-        found, key=lambda one: (sum(one[1].widths), one[1].batch(0, 1).targets.size)
+        scored, key=lambda one: (sum(one[1].widths), one[1].batch(0, 1).targets.size)
     )
     scorer = Scorer(model, settings.eval.memory_mib, settings.train.fsdp)
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, dtype), parameters(model))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 
 from posemb.attention import device
-from posemb.experiment.train import Job
+from posemb.experiment.job import Job
 from posemb.models.config import ModelConfig
 from posemb.system import cores, hosts, mesh
 from posemb.training import memory

@@ -3,15 +3,16 @@
 import dataclasses
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from posemb.config import references
 from posemb.config.declaring import Change, Flat
-from posemb.config.plugin_options import OPTIMIZER, Find
+from posemb.config.plugin_options import OPTIMIZER, Find, find_plugin
 from posemb.config.resolve import Experiment, resolve
 from posemb.config.rules import objective_of
 from posemb.config.schema import DEFAULTS, SOURCE, SOURCES, Settings, change_of
 from posemb.data.contamination import Trained
+from posemb.data.corpus import Corpus
 from posemb.data.tokenizers.base import Tokenizer
 from posemb.errors import require
 from posemb.models.parameters import Parameters, parameters
@@ -47,7 +48,7 @@ class Parent:
     settings: Settings
     tokenizer: Tokenizer
     lineage: tuple[Trained, ...]  # the text that it and its ancestors were trained on
-    source: WeightSource | None = None  # None once its child has a checkpoint of its own
+    source: WeightSource | None = None  # None if it is only planned, or its child has a checkpoint
     gives_data: bool = False
 
     def require_same_text(self, child: Experiment) -> None:
@@ -66,8 +67,25 @@ class Parent:
         return values, dataclasses.replace(self.source.identity(), config=config)
 
 
+class Planned(NamedTuple):
+    """A parent that may have no weights yet, such as an earlier stage."""
+
+    experiment: Experiment
+    corpus: Corpus
+
+    def as_parent(self) -> tuple[Parent, Find]:
+        settings = self.experiment.settings.replace(eval=DEFAULTS.eval, wandb=DEFAULTS.wandb)
+        return Parent(
+            settings, self.corpus.tokenizer, self.corpus.trained_digests.lineage
+        ), find_plugin
+
+
 def fine_tuning(
-    given: Flat, config: Any, overrides: Mapping[str, Any] | None, folder: RunFolder | None
+    given: Flat,
+    config: Any,
+    overrides: Mapping[str, Any] | None,
+    folder: RunFolder | None,
+    planned: Planned | None,
 ) -> tuple[Parent, Flat]:
     """Returns the parent and the child's config. `given` is `config` with its `overrides`."""
     wanted = Settings.of(given)
@@ -78,7 +96,10 @@ def fine_tuning(
     )
     name = str(wanted.train.init_from)
     name = name if name.startswith("hf:") else str(storage.locate(name))
-    parent, find = _recorded(folder, name, given) or _opened(folder, name, given)
+    if planned:
+        parent, find = planned.as_parent()
+    else:
+        parent, find = _recorded(folder, name, given) or _opened(folder, name, given)
     trained = parent.settings
     # References can only now follow the parent's keys.
     base, changes = references.layers(config, overrides, trained.flat)

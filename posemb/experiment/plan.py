@@ -120,7 +120,7 @@ def plan_validation(experiment: Experiment, corpus: Corpus) -> dict[str, Example
     if data is None:
         count = -(-wanted // objective.length)  # an answer may be a single token, so count prompts
         seq2seq_examples.require_room(
-            count, (objective.length // 2, *longer), "the number in train.validation_targets"
+            count, (objective.length // 2, *longer), "Lower train.validation_targets."
         )
         ranges = [objective.task_lengths, *((n, n) for n in longer)]
         sets = [seq2seq_examples.of_task(objective, "validation", count, *ends) for ends in ranges]

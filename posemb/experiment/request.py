@@ -9,7 +9,7 @@ from posemb.config.declaring import Flat
 from posemb.config.resolve import Experiment, resolve
 from posemb.config.schema import Settings
 from posemb.data.corpus import Corpus
-from posemb.experiment.finetune import Parent, fine_tuning
+from posemb.experiment.finetune import Parent, Planned, fine_tuning
 from posemb.runs import trust
 from posemb.runs.corpus import prepare_corpus
 from posemb.runs.folder import RunFolder
@@ -29,6 +29,7 @@ class Request:
         config: Any,
         overrides: Mapping[str, Any] | None = None,
         folder: RunFolder | None = None,
+        planned: Planned | None = None,
     ) -> "Request":
         base, changes = references.layers(config, overrides, parent={})
         if folder:
@@ -36,7 +37,7 @@ class Request:
         parent, given = None, base | changes
         trust.allow_datasets(given)
         if Settings.of(given).train.init_from:
-            parent, base = fine_tuning(given, config, overrides, folder)
+            parent, base = fine_tuning(given, config, overrides, folder, planned)
             changes = {}
         return cls(
             folder.resolve(base, changes) if folder else resolve(base, changes),

@@ -33,11 +33,18 @@ def headlines(comparisons: Sequence[Comparison]) -> list[Comparison]:
     return [max(reversed(some), key=lambda one: len(one.entries)) for some in kinds.values()]
 
 
-def answer(comparisons: Sequence[Comparison]) -> list[str]:
-    """Returns a ranking and its verdicts for each headline comparison, then any caveats."""
+def answer(comparisons: Sequence[Comparison], sizes: Sequence[Comparison]) -> list[str]:
+    """Returns a ranking and its verdicts for each headline comparison, then any caveats.
+
+    A ladder, which gives `sizes`, gets a ranking at each size.
+    """
     chosen, paragraphs = headlines(comparisons), []
     for one in chosen:
-        paragraphs += [[*_ranking(one), *_what_the_text_offers(one)], list(_verdicts(one))]
+        own = [size for size in sizes if size.panel.curves[0] in one.panel.curves]
+        if own:
+            paragraphs += [list(_ranking(size)) for size in own]
+        else:
+            paragraphs += [[*_ranking(one), *_what_the_text_offers(one)], list(_verdicts(one))]
     entries, notes = chosen[0].entries, []
     if all(entry.curve.key.on_validation for entry in entries):
         notes.append("These scores are on the validation split.")
@@ -69,6 +76,8 @@ def _ranking(comparison: Comparison) -> Iterator[str]:
         where += ", the training length,"
     elif len(panel.train_lengths) == 1:
         where += f", {times(length, panel.train_lengths[0])} the training length,"
+    if panel.size:
+        where = f"With {panel.size}, a{where[1:]}"
     name = metric.name if metric.is_own else metric.title
     name = "LongPPL" if panel.protocol == "longppl" else name
     tied = [entry for entry in ranked if _value(entry, length) == _value(ranked[0], length)]

@@ -11,10 +11,12 @@ from posemb.report.verdicts import FIXED_TARGETS, NO_CONTROLS
 MOST_NAMED = 4
 
 
-def cautions(comparisons: Sequence[Comparison], missing: Sequence[str]) -> list[str]:
+def cautions(
+    comparisons: Sequence[Comparison], by_size: Sequence[Comparison], missing: Sequence[str]
+) -> list[str]:
     lines = [f"{name} has no results, and is missing from this report." for name in missing]
     lines += _incomparable(comparisons)
-    for comparison in comparisons:
+    for comparison in by_size:
         lines += [*_of_training(comparison), *_of_evidence(comparison)]
     return list(dict.fromkeys(lines))
 

@@ -124,6 +124,7 @@ class Panel:
     train_lengths: list[int]
     curves: list[Curve]
     number: int = 0  # counts from 1 among panels that would otherwise share a caption
+    size: str = ""  # in a ladder, the one size that its models have
 
     @property
     def conditions(self) -> str:
@@ -134,7 +135,8 @@ class Panel:
     def caption(self) -> str:
         targets = f"{self.tokens:,} targets" if self.tokens else "different examples at each length"
         scored = "whole documents" if self.metric == BITS else targets
-        return scored + (f" (set {self.number})" if self.number else "") + self.conditions
+        scored += f" (set {self.number})" if self.number else ""
+        return scored + self.conditions + (f", {self.size}" if self.size else "")
 
     @property
     def title(self) -> str:

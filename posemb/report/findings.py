@@ -12,6 +12,7 @@ from posemb.report.answer import answer, headlines
 from posemb.report.cautions import cautions
 from posemb.report.comparison import Comparison, choose_baseline, compare
 from posemb.report.curves import panels
+from posemb.report.ladder import Ladder
 from posemb.report.load import load
 from posemb.report.tables import Table, main_table, tables_of
 from posemb.report.verdicts import TOLERANCE
@@ -23,6 +24,8 @@ from posemb.system.text import printable
 class Findings:
     tables: dict[str, list[Row]]  # the runs' tables by file name, merged, with `keyed` rows
     comparisons: list[Comparison]
+    by_size: list[Comparison]  # the same, or for a ladder each of them once for each size
+    ladder: Ladder | None
     cautions: list[str]
     tolerance: float
 
@@ -35,7 +38,7 @@ class Findings:
         """Returns a section for each comparison, then "What was run", then the fingerprints."""
         sections = [
             (f"{one.panel.title}, {one.panel.caption}", tables_of(one, self.tolerance))
-            for one in self.comparisons
+            for one in self.by_size
         ]
         setup = [table(self.comparisons) for table in (setup_table, models_table)]
         sections.append(("What was run", [table for table in setup if table.rows]))
@@ -47,7 +50,7 @@ class Findings:
 
     @property
     def answer(self) -> list[str]:
-        return answer(self.comparisons)
+        return answer(self.comparisons, self.by_size if self.ladder else ())
 
 
 def findings_of(
@@ -55,18 +58,24 @@ def findings_of(
     baseline: str | None = None,
     tolerance: float = TOLERANCE,
     missing: Sequence[str] = (),
+    x: str | None = None,
 ) -> Findings:
-    """`missing` names runs that should be here and have no folder."""
+    """`missing` names runs that should be here and have no folder. `x` is a ladder's key."""
     require(
         math.isfinite(tolerance) and 0 < tolerance < 1,
         f"The tolerance is a share of the loss, such as {TOLERANCE}; {tolerance} is not.",
     )
     (tables, metadata, absent), baseline = load(runs), baseline and printable(baseline)
-    comparisons = [
-        compare(panel, metadata, baseline, tolerance) for panel in panels(tables[RESULTS.name])
-    ]
-    if not any(choose_baseline(one.panel, baseline) for one in comparisons):
+    every = panels(tables[RESULTS.name])
+    comparisons = [compare(panel, metadata, None if x else baseline, tolerance) for panel in every]
+    by_size, ladder = comparisons, Ladder(x, headlines(comparisons)[0]) if x else None
+    if ladder:
+        every = [panel for one in comparisons for panel in ladder.panels(one)]
+        by_size = [compare(panel, metadata, baseline, tolerance) for panel in every]
+    if not any(choose_baseline(panel, baseline) for panel in every):
         names = sorted({entry.curve.title for one in comparisons for entry in one.entries})
         raise UsageError(f"No model here is called {baseline!r}. {suggest(baseline or '', names)}")
     absent = [*map(printable, missing), *absent]
-    return Findings(tables, comparisons, cautions(comparisons, absent), tolerance)
+    return Findings(
+        tables, comparisons, by_size, ladder, cautions(comparisons, by_size, absent), tolerance
+    )

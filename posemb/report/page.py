@@ -29,14 +29,17 @@ CAPTIONS = {
     "receptive_field": "How much of the last prediction's gradient lies within each distance. "
     "Sensitivity to a token is not benefit.",
 }
+OF_A_LADDER = "Results at the longest length, against size. Whiskers are 95% intervals."
 
 
 def page(title: str, findings: Findings, pictures: Sequence[Picture]) -> str:
     svgs = {one.name: base64.b64encode(one.files["svg"]).decode() for one in pictures}
 
+    captions = CAPTIONS | ({"headline": OF_A_LADDER} if findings.ladder else {})
+
     def images(*names: str) -> list[dict[str, str | None]]:
         return [
-            {"caption": CAPTIONS[name], "data": svgs[name], "narrow": svgs.get(f"{name}_column")}
+            {"caption": captions[name], "data": svgs[name], "narrow": svgs.get(f"{name}_column")}
             for name in names
             if name in svgs
         ]
@@ -44,7 +47,10 @@ def page(title: str, findings: Findings, pictures: Sequence[Picture]) -> str:
     *compared, (_, setup), (_, fingerprints) = findings.sections
     sections: list[dict[str, Any]] = [{"title": name, "tables": some} for name, some in compared]
     sections += [
-        {"title": "Every protocol", "images": images("curves") if compared[1:] else []},
+        {
+            "title": "Every protocol",
+            "images": images("curves") if compared[1:] or findings.ladder else [],
+        },
         {"title": "Within a window", "images": images("positions", "distances")},
         {"title": "Inside the models", "images": images(*OF_ATTENTION, "receptive_field")},
         {"title": "Training", "images": images("learning", "training")},

@@ -111,24 +111,25 @@ def _print_gains(panel: Panel) -> None:
     controls = {curve.key: curve for curve in panel.curves if curve.control}
     curves = [curve for curve in panel.curves if not curve.control]
     judged = [one for c in curves if (one := verdict(c, controls.get(c.key), TOLERANCE))]
-    rows: list[list[Cell]]
-    if rows := [
+    rows: list[list[Cell]] = [
         [f"{one.curve.title} at {length}", *size_cells(gains)]
         for one in judged
         for length, gains in one.gains.items()
         if gains.gain and (len(judged) == 1 or length == max(one.curve.by_seed))
-    ]:
+    ]
+    if rows:
         width = max(n + 1 for row in rows for n, cell in enumerate(row) if str(cell))
         _print_within_width(
             "Nats per target saved against the training length, with 95% intervals for this seed",
             ["", "gain", "headroom", "share"][:width],
             [row[:width] for row in rows],
         )
-    if rows := [
+    rows = [
         [c.title, *(nats(saved(shuffled.sample(n, LOSS), c.sample(n, LOSS))) for n in panel.axis)]
         for c in curves
         if (shuffled := controls.get(c.key)) and panel.metric in (LOSS, EXACT_MATCH)
-    ]:
+    ]
+    if rows:
         _print_within_width(
             "Nats per target that the true source saves over a shuffled one, with 95% intervals",
             ["length", *map(str, panel.axis)],

@@ -13,7 +13,7 @@ from posemb.report.page import page
 from posemb.report.plots import pictures
 from posemb.report.training import TRAINING
 from posemb.report.verdicts import TOLERANCE
-from posemb.runs.results import RESULTS, TABLES, Table
+from posemb.runs.results import RESULTS, STAGES, TABLES, Table
 from posemb.system import storage
 from posemb.system.text import printable
 
@@ -28,13 +28,13 @@ def _is_run(folder: Path) -> bool:
 
 
 def _runs_under(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """A sweep's tuning trials have no results, so they are left out unless they are named."""
+    """A sweep's trials and earlier stages have no results, and are left out unless named."""
     if _is_run(folder):
         yield folder
         return
     for child in storage.children(folder):
-        is_tuning = child.name == TUNING and (folder / SWEEP_FILE).exists()
-        if child.is_dir() and not is_tuning and (child := storage.locate(child)) not in above:
+        is_unscored = child.name in (TUNING, STAGES) and (folder / SWEEP_FILE).exists()
+        if child.is_dir() and not is_unscored and (child := storage.locate(child)) not in above:
             yield from _runs_under(child, above | {folder})
 
 
@@ -70,14 +70,17 @@ def report(
     baseline: str | None = None,
     tolerance: float = TOLERANCE,
     missing: Sequence[str] = (),
+    x: str | None = None,
 ) -> Findings:
     """Write the tables, the figures and the page to `out`."""
     check_destination(out)
-    findings = findings_of(runs, baseline, tolerance, missing)
-    drawn = pictures.pictures(findings.tables, findings.comparisons, ("png", "pdf", "svg"))
+    findings = findings_of(runs, baseline, tolerance, missing, x)
+    drawn = pictures.pictures(
+        findings.tables, findings.comparisons, ("png", "pdf", "svg"), findings.ladder
+    )
     tables = [(table, stored(findings.tables[table.name])) for table in (*TABLES, TRAINING)]
-    tables.append((SCORES, list(records.scores(findings.comparisons))))
-    tables.append((VERDICTS, list(records.verdicts(findings.comparisons, tolerance))))
+    tables.append((SCORES, list(records.scores(findings.by_size))))
+    tables.append((VERDICTS, list(records.verdicts(findings.by_size, tolerance))))
     texts = {
         PAGE: page(printable(out.name), findings, drawn),
         "tables.md": markup.markdown(

@@ -22,7 +22,7 @@ from posemb.runs.corpus import write_record
 from posemb.runs.labels import differences, label_of, recipe_keys, training_code
 from posemb.runs.metrics import Metrics
 from posemb.runs.provenance import Origin, Provenance, environment
-from posemb.runs.results import RESULTS, TABLES, TOKEN_LOSSES
+from posemb.runs.results import RESULTS, STAGES, TABLES, TOKEN_LOSSES
 from posemb.system import console, hosts, storage
 from posemb.system.user_code import UserCode, read_user_code
 
@@ -137,7 +137,7 @@ class RunFolder:
 
     def check_empty_or_run(self) -> None:
         require(not self.path.is_file(), f"The workdir {self.path} is a file. Name a folder.")
-        others = {path.name for path in storage.children(self.path)}
+        others = {path.name for path in storage.children(self.path)} - {STAGES}
         require(
             self.holds_run or not others or self._was_being_created(others),
             f"{self.path} holds other files and no run. Choose a new or empty workdir.",

@@ -9,6 +9,7 @@ import os
 import platform
 import re
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,7 @@ class Origin:
     config: dict[str, Any] | None = None  # by dotted key, as a fine-tuned run records its parent's
     tokens: int = 0  # that it and its ancestors were trained on, as far as they are known
     flops: float | None = 0.0  # the same, or None if a run did not record them
+    stage_ends: Sequence[int] = ()  # the tokens at which each of its own ancestors ended
 
 
 @dataclasses.dataclass
@@ -82,6 +84,11 @@ class Provenance:
         is_known = self.flops_per_step is not None and before.flops is not None
         flops = (before.flops or 0) + step * (self.flops_per_step or 0) if is_known else None
         return before.tokens + step * tokens_per_step, flops
+
+    @property
+    def stage_ends(self) -> list[int]:
+        """The tokens at which each ancestor's training ended."""
+        return [*self.parent.stage_ends, self.parent.tokens] if self.parent else []
 
     @property
     def ancestry(self) -> tuple[int | str, ...]:

@@ -28,6 +28,7 @@ ATTENTION_FIGURES = dict.fromkeys(("mass", "entropy", "score", "bias"), float)
 # These are blank where they do not apply, or where the status says why there is no number.
 FIGURES = {"loss", "perplexity", "bits_per_byte", "unknown_rate", "stride", "metric_value"}
 FIGURES |= {*ANSWERS, *GAINS, *ATTENTION_FIGURES, "share", "reach"}
+STAGES = "stages"  # a folder of the runs that a run began from, which have no results
 TOKEN_LOSSES = "token_losses"  # a folder of Parquet files
 
 

@@ -84,9 +84,8 @@ class Stored(WeightSource):
         budget = self.provenance.budget(
             self.step or 0, tokens_per_step(Metrics(self.folder.path).read())
         )
-        return Origin(
-            str(self.folder.path), self.provenance.label + unfinished, revision, None, *budget
-        )
+        label, ends = self.provenance.label + unfinished, self.provenance.stage_ends
+        return Origin(str(self.folder.path), label, revision, None, *budget, ends)
 
     def at(self, step: int | str) -> list[WeightSource]:
         step = fit("--step", step, int | Literal["all"])

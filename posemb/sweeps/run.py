@@ -19,7 +19,7 @@ from posemb.runs import trust
 from posemb.runs.results import RESULTS
 from posemb.sweeps import devices, processes, slurm
 from posemb.sweeps.spec import name_of, parse
-from posemb.sweeps.tasks import SETTLED, STAGES, STATES, Board, Task
+from posemb.sweeps.tasks import SETTLED, STATES, WAVES, Board, Task
 from posemb.sweeps.work import Worker
 from posemb.system import console, hosts, lock, mesh, storage
 from posemb.tracking import upload
@@ -104,7 +104,7 @@ def do_all(board: Board, flat: Flat) -> bool:
             count = slurm.submit(board)
             console.note(f"Submitted {count} job(s). See --status; the last one to end reports.")
             return False
-        for kinds in STAGES:
+        for kinds in WAVES:
             if sweep.tune and "run" in kinds:  # only now are their overrides known
                 with mesh.targeting(devices.of_a_run(sweep)):
                     worker.check_all("run")

@@ -15,7 +15,7 @@ from submitit.core.utils import FailedJobError, FailedSubmissionError
 from posemb.errors import RunError, require
 from posemb.sweeps import processes
 from posemb.sweeps.slurm_keys import UNSAFE
-from posemb.sweeps.tasks import STAGES, Board
+from posemb.sweeps.tasks import WAVES, Board
 from posemb.system import storage
 from posemb.system.paths import is_remote
 
@@ -104,7 +104,7 @@ def submit(board: Board) -> int:
     """
     queued, size = in_queue(board), board.sweep.slurm.array_size
     jobs, previous, after = dict(queued), set[str](), set[str]()
-    for kinds in STAGES:
+    for kinds in WAVES:
         tasks = [task for task in board.unsettled(*kinds) if task.name not in queued]
         for part in (tasks[start : start + size] for start in range(0, len(tasks), size)):
             made = _submit(executor(board, after | previous), [board.narrowed(t) for t in part])

@@ -10,7 +10,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from posemb.config import references
+from posemb.config import references, stages
 from posemb.config.declaring import Flat, under
 from posemb.config.load import checked, flatten
 from posemb.config.schema import ALIASES, KEYS, METHOD, SWEEP, is_method_key
@@ -168,7 +168,8 @@ def _axes(section: Flat, name: str) -> dict[str, tuple[Any, ...]]:
     axes = {}
     for key, listed in under(section, f"{name}.").items():
         # Each value is read once, as its key's type, so that text such as 2024 stays text.
-        kind = KEYS[key].kind if key in KEYS else Any
+        own = stages.own_key(key)
+        kind = KEYS[own].kind if own in KEYS else Any
         values = fit(f"{PREFIX}{name}.{key}", listed, tuple[kind, ...])  # type: ignore[valid-type]
         require(values, f"{PREFIX}{name}.{key} is empty. List its values, or remove it.")
         key = ALIASES.get(key, key)
@@ -182,7 +183,7 @@ def _product(axes: dict[str, tuple[Any, ...]]) -> list[Flat]:
     return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
 
 
-def _check(sweep: Sweep, section: Flat) -> None:
+def _check(sweep: Sweep, given: Flat) -> None:
     on_slurm = sweep.executor == "slurm"
     require(
         sweep.runs or any(sweep.points) or sweep.tune or len(sweep.seeds) > 1,
@@ -190,10 +191,10 @@ def _check(sweep: Sweep, section: Flat) -> None:
         f"--config.sweep.grid.{METHOD}=rope,alibi.",
     )
     require(
-        not sweep.runs or not (sweep.tune or "seeds" in section),
+        not sweep.runs or not (sweep.tune or "seeds" in given),
         "A sweep over sweep.runs trains nothing. Unset sweep.tune and sweep.seeds.",
     )
-    require(on_slurm or not under(section, "slurm."), "sweep.slurm needs sweep.executor=slurm.")
+    require(on_slurm or not under(given, "slurm."), "sweep.slurm needs sweep.executor=slurm.")
     require(
         not (on_slurm and sweep.workers), "Slurm has sweep.slurm.array_limit, not sweep.workers."
     )
@@ -202,9 +203,9 @@ def _check(sweep: Sweep, section: Flat) -> None:
         f"sweep.workers must be from 1 to {MOST_WORKERS:,}, not {sweep.workers}.",
     )
     for key in sweep.tune:
+        section, _, name = stages.own_key(key).partition(".")
         require(
-            key.startswith(("train.", "model."))
-            and key not in ("train.length", "train.source_length"),
+            section in ("train", "model") and name not in ("length", "source_length"),
             f"Trials that differ in {key} have no common validation loss. Move it to sweep.grid.",
         )
 
@@ -213,8 +214,10 @@ def name_of(overrides: Flat) -> str:
     """A folder's name. It depends on these overrides alone, so it outlives edits to the sweep."""
     words = []
     for key, value in sorted(overrides.items(), key=_order):
-        short = key.removeprefix("model.").removeprefix("train.").replace("position_options.", "")
-        short = short.removesuffix("position_embedding_type").rstrip(".")
+        own = stages.own_key(key)
+        stage = key.removesuffix(own).removeprefix(stages.PREFIX)
+        short = own.removeprefix("model.").removeprefix("train.").replace("position_options.", "")
+        short = (stage + short).removesuffix("position_embedding_type").rstrip(".")
         shown = "+".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
         words.append(f"{short}={shown}" if short else shown)
     exact = ",".join(words)
@@ -228,4 +231,4 @@ def name_of(overrides: Flat) -> str:
 
 def _order(item: tuple[str, Any]) -> tuple[bool, bool, bool, str]:
     key = item[0]
-    return key == "seed", not key.endswith("_type"), not is_method_key(key), key
+    return key == "seed", not (key == "name" or key.endswith("_type")), not is_method_key(key), key

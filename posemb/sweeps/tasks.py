@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from etils import epath
 
+from posemb.config import stages
 from posemb.config.declaring import Flat
 from posemb.errors import require
 from posemb.report.write import TUNING, find_runs
@@ -19,7 +20,7 @@ from posemb.system import lock, storage
 # Trials have a seed of their own, so that no reported run is the one that was picked for its luck.
 TUNING_SEED = 2**31
 SETTLED = ("finished", "diverged")
-STAGES = (("trial",), ("run", "evaluation"))  # the kinds of task, in the order that they run
+WAVES = (("trial",), ("run", "evaluation"))  # the kinds of task, in the order that they run
 STATES = "states"
 
 
@@ -51,11 +52,11 @@ def _trainings(sweep: Sweep, root: epath.Path) -> list[Task]:
         for point in sweep.points
         for trial in sweep.trials
     ]
-    return trials + [
-        task("run", point, {"seed": seed}, name_of(point | {"seed": seed}))
-        for seed in sweep.seeds
-        for point in sweep.points
-    ]
+    runs = [(point, {"seed": seed}) for seed in sweep.seeds for point in sweep.points]
+    if any(stages.split(sweep.base | point)[1][1:] for point in sweep.points):
+        # Workers then start on different seeds, and so seldom wait for a stage that they share.
+        runs = [(point, {"seed": seed}) for point in sweep.points for seed in sweep.seeds]
+    return trials + [task("run", point, own, name_of(point | own)) for point, own in runs]
 
 
 def _evaluations(sweep: Sweep) -> list[Task]:

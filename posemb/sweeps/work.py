@@ -8,12 +8,12 @@ from posemb.config.declaring import Flat
 from posemb.data.cache import fingerprint
 from posemb.data.corpus import Corpus
 from posemb.errors import DivergedError, RunError, UsageError, require
-from posemb.experiment.dry_run import Line, dry_run, training_flops
+from posemb.experiment.dry_run import Line, dry_run_of_stages, training_flops
 from posemb.experiment.duration import Duration
 from posemb.experiment.evaluate import check_evaluation, evaluate
 from posemb.experiment.recording import measurement_key
 from posemb.experiment.request import Request
-from posemb.experiment.train import Job
+from posemb.experiment.stages import Staged, earlier_folders
 from posemb.report.write import check_destination
 from posemb.runs.folder import RunFolder
 from posemb.sweeps.spec import name_of
@@ -33,16 +33,17 @@ class Worker:
         self._checked: set[str] = set()
         self.most_bytes = 0  # the memory that any task read so far is likely to need
 
-    def _job(self, task: Task, overrides: Flat) -> Job:
-        base = self.sweep.base
-        folder = RunFolder(self.board.folder(task))
-        grouped = base | {"wandb.group": base.get("wandb.group") or self.board.root.name}
-        request = Request.of(grouped, overrides, folder)
+    def _staged(self, task: Task, overrides: Flat) -> Staged:
+        base, root = self.sweep.base, self.board.root
+        grouped = base | {"wandb.group": base.get("wandb.group") or root.name}
+        return Staged(grouped, overrides, RunFolder(self.board.folder(task)), root, self._corpus)
+
+    def _corpus(self, request: Request) -> Corpus:
         settings = request.experiment.settings
         data = json.dumps([settings.data.flat, settings.train.init_from])
         if data not in self._corpora:
             self._corpora[data] = request.corpus()
-        return Job(request, self._corpora[data])
+        return self._corpora[data]
 
     def check_all(self, *kinds: str) -> None:
         """Checks every task, or those of these kinds, so that a mistake shows before any starts."""
@@ -51,14 +52,16 @@ class Worker:
         validated: dict[str, tuple[str, str]] = {}  # a point's first trial, and its targets
         for task in self.board.of_kind(*kinds) if kinds else self.board.tasks:
             try:
-                job = self.read_inputs(task)
-                if job and (programs := _programs(self._overrides(task))) not in self._checked:
-                    job.check_devices()
+                staged = self.read_inputs(task)
+                if staged and (programs := _programs(self._overrides(task))) not in self._checked:
+                    for job in staged.planned:
+                        job.check_devices()
                     self._checked.add(programs)
             except UsageError as error:
                 raise UsageError(f"{task.name}: {error}") from None
-            if job is None:
+            if staged is None:
                 continue
+            job = staged.planned[-1]
             twin = trained.setdefault(job.weights_key, task.name)
             require(
                 twin == task.name,
@@ -74,7 +77,7 @@ class Worker:
                     "they differ in from sweep.tune to sweep.grid.",
                 )
 
-    def read_inputs(self, task: Task) -> Job | None:
+    def read_inputs(self, task: Task) -> Staged | None:
         """Checks a task, and tells the board the key of all that decides its numbers.
 
         Returns the task's training, unless it has none or is still to be tuned.
@@ -92,13 +95,14 @@ class Worker:
             return None
         if (overrides := self.board.overrides(task)) is None:
             return None
-        job = self._job(task, overrides)
-        self.most_bytes = max(self.most_bytes, likely_bytes(job.experiment))
+        staged = self._staged(task, overrides)
+        for job in staged.planned:
+            self.most_bytes = max(self.most_bytes, likely_bytes(job.experiment))
         scored = (
             job.validation_key if task.kind == "trial" else measurement_key(job.variants, job.plan)
         )
         self.board.expect(task, fingerprint([job.weights_key, scored]))
-        return job
+        return staged
 
     def _overrides(self, task: Task) -> Flat:
         """The task's changes to the base config, less any values that tuning is still to pick."""
@@ -107,21 +111,24 @@ class Worker:
     def dry_run(self) -> Iterator[Line]:
         """Yields the cost of each distinct point, and then that of the whole sweep."""
         trainings = self.board.of_kind("trial", "run")
-        flops: dict[str, float] = {}
-        seconds: dict[str, float | None] = {}
-        total, times = 0.0, []
+        costs: dict[str, list[tuple[float, float | None]]] = {}  # each stage's FLOPs and seconds
+        total, times, counted = 0.0, [], set()
         for task in trainings:
             overrides = self._overrides(task)
-            if (programs := _programs(overrides)) not in flops:
-                job = self._job(task, overrides)
-                flops[programs] = training_flops(job)
+            if (programs := _programs(overrides)) not in costs:
                 yield from [("", ""), ("point", task.name)]
                 try:
-                    seconds[programs] = yield from dry_run(job)
+                    jobs = self._staged(task, overrides).planned
+                    seconds = yield from dry_run_of_stages(jobs)
                 except UsageError as error:
                     raise UsageError(f"{task.name}: {error}") from None
-            total += flops[programs]
-            times.append(seconds[programs])
+                costs[programs] = list(zip(map(training_flops, jobs), seconds, strict=True))
+            earlier = earlier_folders(self.sweep.base, overrides)
+            for folder, (flops, time) in zip([*earlier, task.name], costs[programs], strict=True):
+                if folder not in counted:  # points may share a stage
+                    counted.add(folder)
+                    total += flops
+                    times.append(time)
         if trainings:
             yield from [("", ""), ("in all", f"{len(trainings):,} runs, {total:.2e} FLOPs")]
         if trainings and None not in times:
@@ -141,18 +148,19 @@ class Worker:
     def _attempt(self, task: Task) -> None:
         board = self.board
         with console.silenced(self._launched):
-            job = self.read_inputs(task)
+            staged = self.read_inputs(task)
         if hosts.on_host_zero(lambda: board.is_settled(task)):
             console.note(f"{task.name} is done already.")
         elif task.kind == "evaluation":
             self._evaluate(task)
-        elif job is None:
+        elif staged is None:
             raise RunError(self._why_untuned(task))
         else:
-            self._train(task, job)
+            self._train(task, staged)
 
-    def _train(self, task: Task, job: Job) -> None:
+    def _train(self, task: Task, staged: Staged) -> None:
         self.board.record(task, "started")
+        job = staged.last()
         try:
             if task.kind == "trial":
                 self.board.record(task, "finished", loss=job.validation_loss())

@@ -21,6 +21,7 @@ from posemb.report.comparison import Comparison
 from posemb.report.curves import Curve, Panel, panels
 from posemb.report.findings import Findings
 from posemb.report.keys import stored
+from posemb.report.ladder import Ladder
 from posemb.report.plots.style import STYLES
 from posemb.report.scores import LOSS
 from posemb.report.tables import Number, Table
@@ -66,8 +67,28 @@ def log_report(run: Any, report: epath.Path, findings: Findings) -> None:
                 media[name] = wandb.plot_table(preset, table, {"x": x, "y": y}, {"title": title})
             else:
                 media[name] = wandb.plot.line(table, f"log2 {x}", y, stroke="curve", title=title)
+    if ladder := findings.ladder:
+        media |= dict(_ladder_charts(ladder))
     figures = {path.stem: path for path in report_files(report) if path.suffix == ".png"}
     log_media(run, figures, media)
+
+
+def _ladder_charts(ladder: Ladder) -> Iterator[tuple[str, Any]]:
+    metric, x = ladder.comparison.panel.metric, _field(ladder.key)
+    y, rows = _field(metric.title), []
+    for point in ladder.points():
+        row = {x: point.x, "curve": point.line, y: point.score and metric.shown(point.score.value)}
+        rows.append(row | records.columns("gain", point.gain))
+    length = ladder.comparison.panel.deciding_length
+    for column in (y, "gain") if any(row["gain"] is not None for row in rows) else (y,):
+        for name, table in _in_parts(_key(f"ladder_{column}"), rows):
+            title = f"{column} at {length:,} tokens"
+            yield name, client.imported().plot.line(table, x, column, stroke="curve", title=title)
+
+
+def _field(name: str) -> str:
+    """Removes the dots and brackets that Vega reads as paths."""
+    return re.sub(r"[^\w ()]", "_", name)
 
 
 def _key(name: str) -> str:
@@ -120,9 +141,8 @@ def _in_parts(key: str, rows: list[Row]) -> Iterator[tuple[str, Any]]:
 
 
 def columns_of(panel: Panel) -> tuple[str, str]:
-    """Names the x and y columns, without the dots and brackets that Vega reads as paths."""
     axis = "position" if panel.protocol == "by_position" else "length"
-    return axis, re.sub(r"[^\w ()]", "_", panel.metric.title)
+    return axis, _field(panel.metric.title)
 
 
 def points(panel: Panel, intervals: Mapping[Curve, Mapping[int, Estimate]]) -> list[Row]:

@@ -1,5 +1,5 @@
-import json
 import csv
+import json
 import subprocess
 import sys
 
@@ -8,7 +8,7 @@ import pytest
 import posemb
 from posemb.cli.main import main
 from posemb.runs.results import RESULTS
-from tests.helpers import FIXTURES, METHOD, METHODS, flags, snapshot
+from tests.helpers import METHOD, METHODS, flags
 
 
 def test_help_imports_nothing_heavy():

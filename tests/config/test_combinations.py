@@ -9,11 +9,10 @@ from posemb.evaluation.scorers import TransformerScorer
 from posemb.experiment.backend_checks import backends_for
 from posemb.experiment.plan import plan_evaluation
 from posemb.experiment.request import Request
-from posemb.experiment.train import checked_job
 from posemb.models.parameters import parameters
 from posemb.runs.variants import variants_of
 from posemb.system import console
-from tests.helpers import METHOD, OPTION, SMALL
+from tests.helpers import METHOD, OPTION, SMALL, checked_job
 
 LOCAL = SMALL | {"model.layers": 6, "model.preset": "local_rope"}
 

@@ -11,9 +11,8 @@ from posemb.cli.main import main
 from posemb.config.resolve import resolve
 from posemb.data.tokenizers.loading import load_tokenizer
 from posemb.experiment.request import Request
-from posemb.experiment.train import checked_job
 from posemb.runs.results import RESULTS
-from tests.helpers import softmax
+from tests.helpers import checked_job, softmax
 from tests.pretrained.round_trips import TOKENIZERS, checkpoint
 
 TEXT = "the cat</s>sat on a mat"

@@ -15,11 +15,10 @@ from posemb.data.tokenizers.base import Specials
 from posemb.evaluation.scorers import TransformerScorer
 from posemb.evaluation.scoring import Scorer
 from posemb.experiment.request import Request
-from posemb.experiment.train import checked_job
 from posemb.models.parameters import parameters
 from tests.data.helpers import documents_of
 from tests.data.test_batches import batches
-from tests.helpers import close, small_model
+from tests.helpers import checked_job, close, small_model
 
 ON = {"data.start_token": True}
 

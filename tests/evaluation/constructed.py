@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import posemb
+from posemb.experiment.job import Job
 from posemb.experiment.recording import scorer_of
 from posemb.experiment.request import Request
 from posemb.experiment.session import Session
-from posemb.experiment.train import Job
 from posemb.models.parameters import count, parameters
 from posemb.runs.folder import RunFolder
 

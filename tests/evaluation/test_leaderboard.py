@@ -31,7 +31,9 @@ def test_it_resumes_scores_nothing_twice_and_agrees_with_the_protocols(tmp_path,
     stopped, workdir = [], tmp_path / "board"
     monkeypatch.setattr(Measurer, "measure", stopping)
     # A random model has key tokens only under thresholds that are far looser.
-    monkeypatch.setattr(LongPPL.__init__, "__defaults__", (4096, 1024, 0.05, 6.5, 0, None, None, True))
+    monkeypatch.setattr(
+        LongPPL.__init__, "__defaults__", (4096, 1024, 0.05, 6.5, 0, None, None, True)
+    )
     model = model_named("gpt_neox", tmp_path, max_position_embeddings=64)
     evaluator = model_named("llama", tmp_path, max_position_embeddings=512)
     (tmp_path / "growing.json").write_text(json.dumps({METHOD: "dynamic_ntk"}))

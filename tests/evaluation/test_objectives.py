@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 
 import posemb
 from posemb.cli.main import main
@@ -63,7 +64,11 @@ def test_the_same_tokens_are_masked_as_context_grows_on_both_sides():
     for length, batch in zip(LENGTHS, found, strict=True):
         assert scored(batch) == scored(found[0])
         assert set(batch.tokens[:, -batch.scored.shape[1] :][batch.scored]) == {MASK}
-        assert (batch.tokens[:, length // 2 - 8 : length // 2 + 8] == found[0].tokens).all()
+        places = np.nonzero(batch.scored)[1] + length - batch.scored.shape[1]
+        assert 3 / 8 * length <= places.min() <= places.max() < 5 / 8 * length
+        for number, row in enumerate(batch.tokens):  # its context is masked as in the longest
+            longest = found[-1].tokens[number * len(found[-1].tokens) // len(batch.tokens)]
+            assert (sliding_window_view(longest, length) == row).all(1).any()
     assert np.mean(found[-1].tokens == MASK) == pytest.approx(0.25, abs=0.05)
 
 

@@ -81,7 +81,8 @@ def test_token_losses_add_up_to_their_row_also_when_asked_for_afterwards(run, ti
     for row in before:
         (path,) = run.glob(f"token_losses/fixed_targets-{row['length']}-*.parquet")
         found = parquet.read_table(path).to_pydict()
-        assert (len(found["loss"]), set(found["place"])) == (row["tokens"], {-1, 0})
+        places = {8: {0}, 32: set(range(-7, 1))}[row["length"]]
+        assert (len(found["loss"]), set(found["place"])) == (row["tokens"], places)
         assert np.mean(found["loss"]) == pytest.approx(row["loss"])
         assert set(bytes(found["target"])) <= set(
             "the cat dog sat ran on under mug café\n".encode()

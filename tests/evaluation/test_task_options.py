@@ -3,10 +3,9 @@ import pytest
 
 import posemb
 from posemb.config.resolve import resolve
-from posemb.experiment.train import checked_job
 from posemb.report.keys import parse
 from posemb.runs.results import EVALUATOR_METRICS, RESULTS
-from tests.helpers import SMALL
+from tests.helpers import SMALL, checked_job
 
 IGNORE = "eval.task_options.ignore"
 FLIP_FLOP = SMALL | {

@@ -73,6 +73,8 @@ def shrinking(line):
     if not re.match("posemb (train|sweep)", line) or re.search("--status|sweep.runs", line):
         return []
     sizes = SMALL | ({} if "init_from" in line else NARROW)
+    if "staged.py" in line:
+        sizes |= {"stages.1.train.steps": sizes.pop("train.steps"), "stages.2.train.steps": 2}
     if "task:" in line:
         sizes["eval.examples"] = 8
     elif "pairs.tsv" not in line:

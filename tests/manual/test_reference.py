@@ -26,6 +26,7 @@ def test_the_pages_are_current_and_each_method_has_a_picture():
 def test_exactly_the_config_keys_are_listed():
     listed = re.findall(r"^\| `([\w.]+)`", read("config.md"), re.MULTILINE)
     assert set(listed) == {
+        "stages",
         *(
             key + ".NAME" * declared.is_open
             for key, declared in KEYS.items()

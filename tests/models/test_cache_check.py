@@ -103,4 +103,6 @@ def test_a_task_is_scored_by_the_full_pass_and_says_so(tmp_path, capsys):
     assert row["exact_match"] >= least - 1e-9 > 0
     said = capsys.readouterr().err
     assert "exact_match is taken from the full pass" in said
-    assert said.index("Warning: KeyConvolution") < said.index("run: KeyConvolution")  # before training
+    assert said.index("Warning: KeyConvolution") < said.index(
+        "run: KeyConvolution"
+    )  # before training

@@ -127,7 +127,7 @@ def test_a_runs_figure_goes_with_its_table_and_a_users_stays(tmp_path):
 
 
 def test_a_report_removes_its_earlier_figures_and_not_a_users(tmp_path, monkeypatch):
-    monkeypatch.setattr(pictures, "_of_comparisons", lambda _: [])
+    monkeypatch.setattr(pictures, "_of_comparisons", lambda *_: [])
     out, run = tmp_path / "out", write_run(tmp_path, "rope", 0)
     write.report([run], out)
     assert {path.suffix for path in out.glob("curves.*")} == {".png", ".pdf", ".svg"}

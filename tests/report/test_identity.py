@@ -138,7 +138,7 @@ def test_models_that_nothing_else_tells_apart_go_by_their_folders(tmp_path):
 
 
 def test_names_that_are_not_utf8_or_look_like_patterns_are_reported(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(pictures, "_of_comparisons", lambda _: [])  # one figure is enough
+    monkeypatch.setattr(pictures, "_of_comparisons", lambda *_: [])  # one figure is enough
     odd = os.fsdecode(b"caf\xe9[0]*")
     (runs := tmp_path / odd).mkdir()
     write_run(runs, "rope", 0)

@@ -122,11 +122,11 @@ def test_documents_alone_give_the_wider_of_students_interval_and_a_bootstrap_of_
     random = np.random.default_rng(0)
     values = 3 + random.exponential(1, 20)
     resampled = stats.ttest_1samp(random.choice(values, (50_000, 20)), values.mean(), axis=1)
-    above = -np.quantile(resampled.statistic, 0.025) * stats.sem(values)
     student = stats.ttest_1samp(values, 0).confidence_interval()
     value, low, high = estimate(Sample(apart(1), values[None], np.ones(20)))
     assert low == pytest.approx(student.low)
-    assert high - value == pytest.approx(above, rel=0.05)
+    beyond = np.mean(resampled.statistic < (value - high) / stats.sem(values))
+    assert beyond == pytest.approx(0.025, abs=0.01)  # three standard errors of 2,000 resamples
     assert high > student.high
 
 

@@ -14,7 +14,7 @@ import pytest
 from posemb.cli.main import exit_code, main
 from posemb.evaluation import scorers
 from posemb.evaluation.scoring import Scorer
-from posemb.experiment import train as run
+from posemb.experiment import job as run
 from posemb.runs import checkpoints
 from posemb.runs.checkpoints import Checkpoints
 from posemb.runs.metrics import Metrics

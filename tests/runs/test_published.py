@@ -12,11 +12,10 @@ from posemb.cli.main import main
 from posemb.data.tokenizers.base import ByteTokenizer
 from posemb.data.tokenizers.loading import load_tokenizer
 from posemb.data.tokenizers.subwords import JSON_FILE
-from posemb.experiment.train import checked_job
 from posemb.models.parameters import parameters
 from posemb.runs.loading import open_model
 from posemb.runs.results import RESULTS
-from tests.helpers import METHOD, OPTION, SMALL, close, flags, snapshot, softmax
+from tests.helpers import METHOD, OPTION, SMALL, checked_job, close, flags, snapshot, softmax
 from tests.pretrained.checkpoints import copy_of, edit_weights, expected
 from tests.pretrained.round_trips import SETTINGS, checkpoint
 

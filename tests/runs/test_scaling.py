@@ -7,11 +7,10 @@ import pytest
 import posemb
 from posemb.cli.main import main
 from posemb.config.load import checked
-from posemb.experiment.train import checked_job
 from posemb.models.parameters import rebuilder
 from posemb.runs.loading import open_for_evaluation
 from posemb.runs.stored import open_weights
-from tests.helpers import METHOD, OPTION, close
+from tests.helpers import METHOD, OPTION, checked_job, close
 from tests.pretrained.checkpoints import TOLERANCE, expected
 from tests.pretrained.round_trips import checkpoint
 

@@ -45,7 +45,9 @@ def test_a_stored_run_evaluates_to_its_stored_results_and_reports(stored):
     tables = [table.read(stored) for table in TABLES]
     same(posemb.evaluate(stored), expected)
     for table, before in zip(TABLES, tables, strict=True):
-        for row, was in zip(table.read(stored), before, strict=True):
+        now = table.grouped(table.read(stored))  # it may have gained yardsticks
+        kept = [row for identity in table.grouped(before) for row in now[identity]]
+        for row, was in zip(kept, before, strict=True):
             figures = {n: pytest.approx(v, abs=2e-4) for n, v in was.items() if type(v) is float}
             later = {name: row[name] for name in ("devices", "attention") if was.get(name) == ""}
             assert row == was | figures | later | {"run": "run"}

@@ -12,7 +12,7 @@ import pytest
 
 import posemb
 from posemb.errors import Stopped
-from posemb.experiment.train import Job
+from posemb.experiment.job import Job
 from posemb.report import write
 from posemb.runs.folder import RunFolder
 from posemb.runs.metrics import Metrics

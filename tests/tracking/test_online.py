@@ -85,7 +85,11 @@ def test_an_evaluation_logs_its_own_rows_and_names_each_variant(server, run, mon
         variant = f"{row['variant']}/" * (row["variant"] != sent.config["variant"])
         assert (row["length"], row["loss"]) in sent.curve(f"fixed_targets/{variant}loss")
         assert sent.summary[f"fixed_targets/{variant}loss/{row['length']}"] == row["loss"]
-        assert f"fixed_targets/{variant}stable_to" in sent.summary
+        assert sent.summary[f"fixed_targets/{variant}stable_status"] == "not learned"
+        assert sent.summary[f"fixed_targets/{variant}evidence"] == "lead"
+        first, last = (sent.summary[f"fixed_targets/{variant}loss/{n}"] for n in (8, 32))
+        assert sent.curve(f"fixed_targets/{variant}gain") == [(32, pytest.approx(first - last))]
+        assert f"fixed_targets/{variant}headroom_low/32" in sent.summary
 
 
 @pytest.mark.parametrize(

@@ -50,6 +50,7 @@ def command(name, workdir, config, *more):
 
 def test_a_dry_run_foretells_the_run_and_writes_nothing(tiny, tmp_path, capsys):
     config = tiny | {"eval.lengths": "8,160", "eval.position_windows": 0}
+    config["eval.targets_per_window"] = 2
     assert command("train", tmp_path / "run", config, "--dry-run") == 0
     foretold = capsys.readouterr().out
     assert not list(tmp_path.iterdir())
@@ -117,7 +118,7 @@ def test_a_backend_that_cannot_serve_the_evaluation_is_refused_before_training(
 ):
     config = tiny | {BACKEND: "pallas", "eval.mask": "sinks"} | (SWEEP if name == "sweep" else {})
     assert command(name, tmp_path / "run", config, *dry) == 2
-    assert "pallas backend cannot serve causal+window attention" in capsys.readouterr().err
+    assert "pallas backend cannot serve causal+window" in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
 
 

@@ -24,6 +24,12 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="the share by which a stable method's loss may rise; default: %(default)s",
     )
     parser.add_argument(
+        "--x",
+        metavar="KEY",
+        help="compare methods within each size, and draw the result against it: a swept key, "
+        "parameters, tokens or flops",
+    )
+    parser.add_argument(
         "--wandb", action="store_true", help="upload the runs and a summary to wandb"
     )
 
@@ -35,7 +41,7 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
 
     runs, out = write.find_runs(arguments.folders), locate(arguments.out)
     destinations = upload.destinations(runs) if arguments.wandb else None
-    findings = write.report(runs, out, arguments.baseline, arguments.tolerance)
+    findings = write.report(runs, out, arguments.baseline, arguments.tolerance, x=arguments.x)
     show_report(findings, arguments.out)
     if destinations:
         show_link(upload.upload(destinations, out, findings))

@@ -45,8 +45,8 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
     check_target(arguments)
     join_hosts(arguments)
     config = config_of(arguments, overrides)
-    from posemb.experiment.dry_run import dry_run
-    from posemb.experiment.train import checked_job
+    from posemb.experiment.dry_run import dry_run_of_stages
+    from posemb.experiment.train import checked_stages
     from posemb.system import mesh
     from posemb.system.storage import locate
     from posemb.training import targets
@@ -65,8 +65,9 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
         workdir = os.path.join(workdir, trial)
     if arguments.dry_run:
         with mesh.targeting(target):
-            return show_lines(dry_run(checked_job(config, workdir, overrides)))
-    job = checked_job(config, workdir, overrides)
+            jobs = checked_stages(config, workdir, overrides).planned
+            return show_lines(dry_run_of_stages(jobs))
+    job = checked_stages(config, workdir, overrides).last()
     if arguments.config and locate(arguments.config) == job.folder.config_path:
         job.folder.check_stored_text(job.experiment.settings, job.plan, overrides)
     show(job.run(), workdir)

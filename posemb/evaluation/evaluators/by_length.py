@@ -24,7 +24,7 @@ class ByLength(Evaluator):
     @functools.cached_property
     def series(self) -> Series:
         setup, count = self.setup, self.setup.examples or 0
-        seq2seq_examples.require_room(count, setup.lengths, "eval.examples or eval.lengths")
+        seq2seq_examples.require_room(count, setup.lengths, "Lower eval.examples or eval.lengths.")
         objective, task = setup.objective, setup.objective.task
         assert task is not None
         made = {

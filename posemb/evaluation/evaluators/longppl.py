@@ -28,6 +28,7 @@ from posemb.evaluation.windows import Text, Windows, say_if_short
 from posemb.system import console, hosts
 
 PASSAGES, LOSSES = 50, "losses.npy"
+LOWER_CONTEXT = "Lower eval.protocol_options.longppl.short_context and block"
 Spans = Int[np.ndarray, "tokens 2"]  # each token's first character, and the one after its last
 
 
@@ -70,7 +71,7 @@ class LongPPL(Evaluator):
         require(
             most > self.first_key,
             f"Key tokens follow the first short_context + block = {self.first_key:,} tokens, and a "
-            f"passage has {most:,}. Lower its short_context and block, or raise eval.lengths.",
+            f"passage has {most:,}. {LOWER_CONTEXT}, or raise eval.lengths.",
         )
         usable = self.evaluator_length or self._model.length
         require(
@@ -114,7 +115,7 @@ class LongPPL(Evaluator):
         if len(having):
             said = f"has {keys.sum():,} key tokens, in {len(having)} of {len(keys)} passages."
         elif length < self.first_key:
-            said = "has no key tokens. Lower its short_context and block, or drop this length."
+            said = f"has no key tokens. {LOWER_CONTEXT}, or drop this length."
         else:
             said = (
                 "has no key tokens. Choose an evaluator that gains from distant text, raise "

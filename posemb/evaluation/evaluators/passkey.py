@@ -34,7 +34,7 @@ class Passkey(Evaluator):
     def series(self) -> Series:
         setup, count = self.setup, self.setup.examples or EXAMPLES
         seq2seq_examples.require_room(
-            count, (0,), "the number in eval.examples"
+            count, (0,), "Lower eval.examples."
         )  # the filler is made as needed
         retrieval = Retrieval(self.name, setup.tokenizer, count, self.keys)
         return retrieval.series(setup.lengths, setup.objective.length)

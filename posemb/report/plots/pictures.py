@@ -11,8 +11,9 @@ from matplotlib.figure import Figure
 from posemb.report.answer import headlines
 from posemb.report.comparison import Comparison
 from posemb.report.curves import grouped, panels
+from posemb.report.ladder import Ladder
 from posemb.report.load import tables_of_run
-from posemb.report.plots import canvas, diagnostics, figures, training
+from posemb.report.plots import canvas, diagnostics, figures, sizes, training
 from posemb.report.training import TRAINING
 from posemb.runs import results
 from posemb.runs.results import Row
@@ -77,20 +78,27 @@ def headline(comparisons: Sequence[Comparison], width: float = canvas.PAGE) -> F
     return figures.figure([one.panel for one in chosen], width, None if chosen[1:] else chosen[0])
 
 
-def _of_comparisons(comparisons: Sequence[Comparison]) -> Iterator[tuple[str, Figure | None]]:
+def _of_comparisons(
+    comparisons: Sequence[Comparison], ladder: Ladder | None
+) -> Iterator[tuple[str, Figure | None]]:
     if comparisons:
-        yield "headline", headline(comparisons)
-        yield "headline_column", headline(comparisons, canvas.COLUMN)
+        for name, width in (("headline", canvas.PAGE), ("headline_column", canvas.COLUMN)):
+            yield name, sizes.figure(ladder, width) if ladder else headline(comparisons, width)
         yield "learning", training.learning(comparisons)
 
 
 def pictures(
-    tables: Tables, comparisons: Sequence[Comparison] = (), kinds: Sequence[str] = ("png",)
+    tables: Tables,
+    comparisons: Sequence[Comparison] = (),
+    kinds: Sequence[str] = ("png",),
+    ladder: Ladder | None = None,
 ) -> list[Picture]:
     with canvas.styled():
         return [
             Picture(name, {kind: canvas.content(figure, kind) for kind in kinds})
-            for name, figure in itertools.chain(_of_tables(tables), _of_comparisons(comparisons))
+            for name, figure in itertools.chain(
+                _of_tables(tables), _of_comparisons(comparisons, ladder)
+            )
             if figure
         ]
 

@@ -97,7 +97,7 @@ def learning(comparisons: Sequence[Comparison]) -> Figure | None:
         log_axis(left, max(min(seen), 1e-6), max(*seen, 1e-6))
         for axes, name in ((left, "training"), (right, "validation")):
             axes.set(xlabel="tokens seen", ylabel=f"{name} loss (log scale)", xlim=(0, None))
-            _tokens_axis(axes, [entry.runs[0].at_step(0).tokens for entry in some])
+            _tokens_axis(axes, [end for e in some for end in e.runs[0].provenance.stage_ends])
         legend.draw(part)
     return canvas
 
