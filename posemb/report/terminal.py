@@ -19,7 +19,7 @@ from posemb.report.verdicts import TOLERANCE, saved, verdict
 from posemb.runs.results import RESULTS, Row
 from posemb.system.text import printable
 
-UNLIMITED, WIDTH, NAME_WIDTH, WORDS_WIDTH = 10_000, 100, 32, 12
+UNLIMITED, WIDTH, NAME_WIDTH, WORDS_WIDTH = 10_000, 100, 32, 10
 GAP = 2  # between two columns
 
 
@@ -38,7 +38,7 @@ def print_table(
 
 def _print_within_width(title: str, header: Sequence[str], rows: Sequence[Sequence[Cell]]) -> None:
     """Wraps long words, and moves the columns that do not fit into a second table."""
-    header = [textwrap.fill(name, WORDS_WIDTH - 2) for name in header]
+    header = [textwrap.fill(name, WORDS_WIDTH) for name in header]
     texts = [
         [textwrap.fill(printable(str(name)), NAME_WIDTH), *map(_narrow, cells)]
         for name, *cells in rows
@@ -57,7 +57,7 @@ def _narrow(cell: Cell) -> str:
     """An interval goes under its value."""
     if isinstance(cell, Number):
         return "\n".join(filter(None, cell.parts()))
-    return textwrap.fill(cell, WORDS_WIDTH + 2, break_long_words=False)
+    return textwrap.fill(cell, WORDS_WIDTH, break_long_words=False)
 
 
 def _width(rows: Sequence[Sequence[str]], columns: Sequence[int]) -> int:

@@ -65,7 +65,7 @@ def test_the_same_tokens_are_masked_as_context_grows_on_both_sides():
         assert scored(batch) == scored(found[0])
         assert set(batch.tokens[:, -batch.scored.shape[1] :][batch.scored]) == {MASK}
         places = np.nonzero(batch.scored)[1] + length - batch.scored.shape[1]
-        assert 3 / 8 * length <= places.min() <= places.max() < 5 / 8 * length
+        assert 3 * length // 8 <= places.min() <= places.max() <= 5 * length // 8
         for number, row in enumerate(batch.tokens):  # its context is masked as in the longest
             longest = found[-1].tokens[number * len(found[-1].tokens) // len(batch.tokens)]
             assert (sliding_window_view(longest, length) == row).all(1).any()

@@ -81,7 +81,6 @@ def test_a_skewed_gain_is_seldom_overstated(documents, most, side):
     estimates = (estimate(Sample(apart(1), one[None], weights, signed=True)) for one in gains)
     passes = sum(one.low > 0 for one in estimates)
     students = np.sum(stats.ttest_1samp(gains, 0, axis=1).confidence_interval().low > 0)
-    print(documents, side, passes / 20, students / 20)
     assert passes <= most * trials
     assert side == 1 or students > 1.5 * passes
 
