@@ -62,8 +62,8 @@ class Kind:
             name in self.names,
             f"There is no {self.noun} {name!r}. {suggest(name, self.names)} {hint}".strip(),
         )
-        (found,) = self._defined_in(importlib.import_module(f"{self.package}.{name}")).values()
-        return found
+        (factory,) = self._defined_in(importlib.import_module(f"{self.package}.{name}")).values()
+        return factory
 
     def load(self, spec: str, code: UserCode | None = None) -> Plugin:
         """Loads the plug-in that `spec` names. If `code` is given, it runs instead of the file."""
@@ -73,18 +73,18 @@ class Kind:
         code = code or read_user_code(spec)
         assert code is not None
         module, name = code.run(), name_of(spec)
-        found: Any = getattr(module, name, None)
+        factory: Any = getattr(module, name, None)
         require(
-            self.accepts(found),
+            self.accepts(factory),
             f"{code.path} has no {self.description} named {name!r}. "
             + suggest(name, list(self._defined_in(module))),
         )
         require(
-            found.__module__ == module.__name__,
+            factory.__module__ == module.__name__,
             f"{code.path} only imports {name}, so its code could change unnoticed. "
-            f"Write {found.__module__}:{found.__name__} instead.",
+            f"Write {factory.__module__}:{factory.__name__} instead.",
         )
-        return Plugin(absolute(spec), found, code)
+        return Plugin(absolute(spec), factory, code)
 
     def _defined_in(self, module: types.ModuleType) -> dict[str, Any]:
         return {

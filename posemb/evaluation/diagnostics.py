@@ -104,8 +104,8 @@ def diagnose(
         values: Parameters, tokens: Array, targets: Array
     ) -> tuple[AttentionSums, Array]:
         whole = rebuild(mesh.gathered(values, specs))
-        found = examine(whole, tokens, targets[0, -1], queries, edges)
-        return jax.tree.map(lambda x: x[None], found)
+        measured = examine(whole, tokens, targets[0, -1], queries, edges)
+        return jax.tree.map(lambda x: x[None], measured)
 
     spread = mesh.per_device(one_window, (specs, mesh.BY_ROWS, mesh.BY_ROWS), mesh.BY_ROWS)
     program = device.jit(spread, out_shardings=mesh.on_mesh(mesh.WHOLE))

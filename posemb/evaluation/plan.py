@@ -78,16 +78,16 @@ def _own_examples(plugin: Plugin, evaluator: Evaluator, hook: str) -> Callable[[
 
     @functools.cache
     def at(length: int) -> Examples:
-        found = getattr(evaluator, hook)(length)
-        if not isinstance(found, Sequence):
-            require(hasattr(found, "batch"), f"{where} must be a list of posemb.Problem.")
-            return found
+        given = getattr(evaluator, hook)(length)
+        if not isinstance(given, Sequence):
+            require(hasattr(given, "batch"), f"{where} must be a list of posemb.Problem.")
+            return given
         objective, encode = setup.objective, setup.tokenizer.encode
         require(
             objective.name in ("causal_lm", "pairs", "task") and not objective.classes,
             f"{where} are problems, which a model of {objective.name} cannot be asked.",
         )
-        problems = [encoded(one, objective.text_vocabulary, where, encode) for one in found]
+        problems = [encoded(one, objective.text_vocabulary, where, encode) for one in given]
         longest = max((len(one.prompt) for one in problems), default=0)
         require(
             longest <= length,

@@ -117,9 +117,9 @@ class FunctionScorer:
         return parts
 
     def _logits(self, tokens: np.ndarray) -> Float[np.ndarray, "batch length vocabulary"]:
-        found = self.model(tokens)
+        output = self.model(tokens)
         try:
-            logits = np.asarray(found).astype(np.float32, copy=False)
+            logits = np.asarray(output).astype(np.float32, copy=False)
         except (TypeError, ValueError, RuntimeError) as error:
             raise UsageError(
                 f"The function must return an array that NumPy can read ({error}). "

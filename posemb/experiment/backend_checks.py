@@ -34,11 +34,11 @@ def backends_for(model: Transformer, batch: Batch) -> dict[str, str]:
 def backends_by_length(experiment: Experiment, plan: Plan) -> dict[str, list[int]]:
     """Maps each description of backends to the lengths that use them."""
     model = experiment.abstract_model()
-    found: dict[str, dict[int, None]] = {}
+    by_words: dict[str, dict[int, None]] = {}
     for length, examples in scorable(model, plan):
         used = backends_for(model, examples.batch(0, 1))
-        found.setdefault(backends.in_words(used), {})[length] = None
-    return {words: list(lengths) for words, lengths in found.items()}
+        by_words.setdefault(backends.in_words(used), {})[length] = None
+    return {words: list(lengths) for words, lengths in by_words.items()}
 
 
 def check_named_backend(experiment: Experiment, plan: Plan) -> None:

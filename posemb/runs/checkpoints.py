@@ -119,13 +119,13 @@ class Checkpoints:
 
     def resume(self, like: dict[str, Any], until: int | None = None) -> Checkpoint | None:
         """As `newest`, but also deletes steps past `until` and moves damaged ones aside."""
-        steps, found = self.steps(), self.newest(like, until)
+        steps, newest = self.steps(), self.newest(like, until)
 
         def make_way() -> None:
             for step in reversed(steps):
                 if until is not None and step > until:
                     (self.path / str(step)).rmtree()
-                elif found and step > found.step:
+                elif newest and step > newest.step:
                     places = (self.path / f"damaged_{step}_{n}" for n in itertools.count(1))
                     aside = (self.path / str(step)).rename(
                         next(p for p in places if not p.exists())
@@ -133,7 +133,7 @@ class Checkpoints:
                     console.note(f"The damaged checkpoint is kept as {aside}.")
 
         hosts.on_host_zero(make_way)
-        return found
+        return newest
 
 
 class Saver(Checkpoints):
@@ -240,10 +240,10 @@ def _read(folder: epath.Path, like: dict[str, Any]) -> Checkpoint:
                 items[name] = jax.tree.unflatten(jax.tree.structure(tree), leaves)
         return Checkpoint(int(folder.name), items, notes)
 
-    found = _on_every_host(own_part)
-    if not checksums(found.items).items() <= found.notes.pop("checksums", {}).items():
+    checkpoint = _on_every_host(own_part)
+    if not checksums(checkpoint.items).items() <= checkpoint.notes.pop("checksums", {}).items():
         raise _ReadFailed("its arrays differ from those that were saved")
-    return found
+    return checkpoint
 
 
 def _read_every_file(path: epath.Path) -> None:

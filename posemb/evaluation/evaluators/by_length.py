@@ -66,11 +66,11 @@ def greedy_exact_match(
         return None
     count = len(examples)
     batches = -(-count // batch_rows(model.config, sum(examples.widths), memory_mib))
-    rows, found = -(-count // batches), []
+    rows, matches = -(-count // batches), []
     for first in range(0, count, rows):
         batch = examples.batch(first, rows)
         size = int(batch.scored[0].sum())
         prompts = batch.tokens[:, : batch.tokens.shape[1] - size + 1]
         written = generate(model, prompts, size, sources=batch.source)
-        found.append((np.stack(written) == batch.targets[:, -size:]).all(1))
-    return np.concatenate(found)[:count]
+        matches.append((np.stack(written) == batch.targets[:, -size:]).all(1))
+    return np.concatenate(matches)[:count]

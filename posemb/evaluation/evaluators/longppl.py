@@ -100,14 +100,14 @@ class LongPPL(Evaluator):
     @functools.cached_property
     def keys(self) -> Bool[np.ndarray, "passages tokens"]:
         """The tested model's key tokens. The evaluator model is run for those not yet cached."""
-        found, width = [], max(len(passage.evaluator_ids) for passage in self._passages) - 1
+        marks, width = [], max(len(passage.evaluator_ids) for passage in self._passages) - 1
         for number, passage in enumerate(self._passages, 1):
             title = f"Finding the key tokens of passage {number} of {len(self._passages)}."
             long, short = self._cached_losses(passage.evaluator_ids, width, title)
             is_key = (short - long > self.min_gain) & (long < self.max_loss)
-            found.append(inside(passage.spans, passage.evaluator_spans[self.first_key :][is_key]))
+            marks.append(inside(passage.spans, passage.evaluator_spans[self.first_key :][is_key]))
         del self._model  # its weights may need as much room as the tested model's
-        return np.array(found)
+        return np.array(marks)
 
     def _keyed(self, length: int) -> Examples:
         keys = self.keys[:, 1 : length + 1]
@@ -161,7 +161,7 @@ class LongPPL(Evaluator):
 
     @functools.cached_property
     def _passages(self) -> list[Passage]:
-        found, ours, theirs = [], self.setup.tokenizer, self._model.tokenizer
+        passages, ours, theirs = [], self.setup.tokenizer, self._model.tokenizer
         opening = self._opening
         for start in self._starts:
             ids = self._text.stream[start : start + self._text.longest + 1].astype(np.int32)
@@ -171,8 +171,8 @@ class LongPPL(Evaluator):
             own_spans = np.pad(
                 spans_of(theirs, own, text, self.evaluator), [(len(opening), 0), (0, 0)]
             )
-            found.append(Passage(ids, spans, joined(opening, own), own_spans))
-        return found
+            passages.append(Passage(ids, spans, joined(opening, own), own_spans))
+        return passages
 
     def _cached_losses(self, ids: Ids, width: int, title: str) -> Float[np.ndarray, "2 tokens"]:
         """Caches losses and not key tokens, so that new thresholds need no new pass."""
