@@ -22,7 +22,7 @@ from posemb.runs.folder import RunFolder
 from posemb.runs.loading import LoadedModel, open_for_evaluation
 from posemb.runs.published import Published
 from posemb.runs.recorder import forget
-from posemb.runs.results import Row
+from posemb.runs.results import RESULTS, Row
 from posemb.runs.saved_variants import without_stale_variants
 from posemb.runs.stored import Stored, open_weights
 from posemb.runs.variants import Variant
@@ -79,6 +79,7 @@ def _evaluate(folder: RunFolder, loaded: LoadedModel, plan: Plan) -> tuple[list[
             _record_published(folder, origin, values, settings.name)
         session.start(settings, request=request, variant=variant_name(variants[0]))
         rows = session.measure(variants, plan, functools.partial(scorer_of, values=values))
+        _note_other_targets(folder, rows)
         session.show(rows, plan)
     return rows, request
 
@@ -111,7 +112,7 @@ def check_evaluation(
         origin.require_as_recorded(folder)
         require(
             not folder.holds_run or settings.name in (None, folder.settings().name),
-            f"{folder.path} holds results under another name. Leave out name, or choose another workdir.",
+            f"{folder.path} holds results under another name. Unset name, or use another workdir.",
         )
         if reads_data(loaded.experiment):
             origin.require_text(changes)
@@ -125,6 +126,19 @@ def check_evaluation(
     for variant in loaded.variants:
         check_named_backend(variant.experiment, plan)
     return loaded, plan
+
+
+def _note_other_targets(folder: RunFolder, rows: list[Row]) -> None:
+    def curve(row: Row) -> tuple[str, str]:
+        return row["variant"], row["protocol"]
+
+    latest = {curve(row): row["targets"] for row in rows}
+    stored = hosts.on_host_zero(lambda: RESULTS.read(folder.path))
+    if any(latest.get(curve(row), row["targets"]) != row["targets"] for row in stored):
+        console.note(
+            "results.csv also holds rows scored on other targets, which are drawn apart. "
+            "For one curve, list all its lengths in one evaluation."
+        )
 
 
 def _record_published(

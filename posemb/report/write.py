@@ -13,7 +13,7 @@ from posemb.report.page import page
 from posemb.report.plots import pictures
 from posemb.report.training import TRAINING
 from posemb.report.verdicts import TOLERANCE
-from posemb.runs.results import RESULTS, TABLES, Table
+from posemb.runs.results import RESULTS, STAGES, TABLES, Table
 from posemb.system import storage
 from posemb.system.text import printable
 
@@ -28,22 +28,22 @@ def _is_run(folder: Path) -> bool:
 
 
 def _runs_under(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """A sweep's tuning trials have no results, so they are left out unless they are named."""
+    """A sweep's trials and earlier stages have no results, and are left out unless named."""
     if _is_run(folder):
         yield folder
         return
     for child in storage.children(folder):
-        is_tuning = child.name == TUNING and (folder / SWEEP_FILE).exists()
-        if child.is_dir() and not is_tuning and (child := storage.locate(child)) not in above:
+        is_unscored = child.name in (TUNING, STAGES) and (folder / SWEEP_FILE).exists()
+        if child.is_dir() and not is_unscored and (child := storage.locate(child)) not in above:
             yield from _runs_under(child, above | {folder})
 
 
 def find_runs(folders: Sequence[Path]) -> list[Path]:
     runs: dict[Path, None] = {}
     for folder in folders:
-        found = list(_runs_under(storage.locate(folder)))
-        require(found, f"There is no run in {folder}. Name runs' folders, or folders of them.")
-        runs |= dict.fromkeys(found)
+        inside = list(_runs_under(storage.locate(folder)))
+        require(inside, f"There is no run in {folder}. Name runs' folders, or folders of them.")
+        runs |= dict.fromkeys(inside)
     return list(runs)
 
 
@@ -70,18 +70,23 @@ def report(
     baseline: str | None = None,
     tolerance: float = TOLERANCE,
     missing: Sequence[str] = (),
+    x: str | None = None,
 ) -> Findings:
     """Write the tables, the figures and the page to `out`."""
     check_destination(out)
-    found = findings_of(runs, baseline, tolerance, missing)
-    drawn = pictures.pictures(found.tables, found.comparisons, ("png", "pdf"))
-    tables = [(table, stored(found.tables[table.name])) for table in (*TABLES, TRAINING)]
-    tables.append((SCORES, list(records.scores(found.comparisons))))
-    tables.append((VERDICTS, list(records.verdicts(found.comparisons, tolerance))))
+    findings = findings_of(runs, baseline, tolerance, missing, x)
+    drawn = pictures.pictures(
+        findings.tables, findings.comparisons, ("png", "pdf", "svg"), findings.ladder
+    )
+    tables = [(table, stored(findings.tables[table.name])) for table in (*TABLES, TRAINING)]
+    tables.append((SCORES, list(records.scores(findings.by_size))))
+    tables.append((VERDICTS, list(records.verdicts(findings.by_size, tolerance))))
     texts = {
-        PAGE: page(printable(out.name), found, drawn),
-        "tables.md": markup.markdown(found.cautions, found.sections),
-        "tables.tex": markup.latex(found.cautions, found.sections),
+        PAGE: page(printable(out.name), findings, drawn),
+        "tables.md": markup.markdown(
+            findings.cautions, [("Result", [findings.main_table]), *findings.sections]
+        ),
+        "tables.tex": markup.latex(findings.cautions, findings.main_table),
     }
     for earlier in report_files(out):  # a stale file would look like part of this report
         if earlier.name != RESULTS.name:
@@ -92,4 +97,4 @@ def report(
     for name, text in texts.items():
         storage.write_bytes(out / name, text.encode())
     pictures.write_pictures(out, drawn)
-    return found
+    return findings

@@ -9,6 +9,7 @@ import os
 import platform
 import re
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,7 @@ class Origin:
     config: dict[str, Any] | None = None  # by dotted key, as a fine-tuned run records its parent's
     tokens: int = 0  # that it and its ancestors were trained on, as far as they are known
     flops: float | None = 0.0  # the same, or None if a run did not record them
+    stage_ends: Sequence[int] = ()  # the tokens at which each of its own ancestors ended
 
 
 @dataclasses.dataclass
@@ -84,6 +86,11 @@ class Provenance:
         return before.tokens + step * tokens_per_step, flops
 
     @property
+    def stage_ends(self) -> list[int]:
+        """The tokens at which each ancestor's training ended."""
+        return [*self.parent.stage_ends, self.parent.tokens] if self.parent else []
+
+    @property
     def ancestry(self) -> tuple[int | str, ...]:
         """The seeds that went into a fine-tuned run's first weights. Its label leaves them out."""
         if not (self.parent and (config := self.parent.config)):
@@ -95,7 +102,7 @@ class Provenance:
 
 
 def environment() -> dict[str, Any]:
-    import jax  # a report reads provenance without it
+    from posemb.system import mesh  # a report reads provenance without JAX
 
     versions = {"python": platform.python_version()}
     for package in PACKAGES:
@@ -106,7 +113,7 @@ def environment() -> dict[str, Any]:
         "command": os.environ.get(COMMAND),
         "versions": versions,
         "commit": _commit(),
-        "devices": [device.device_kind for device in jax.devices()],
+        "devices": [device.device_kind for device in mesh.devices()],
         "processor": _processor(),
     }
 

@@ -45,7 +45,7 @@ def remembering(reach, seen=None):
 
 def curves(workdir):
     found = findings_of([workdir]).comparisons
-    return {one.panel.metric.name: one.baseline.scores for one in found}
+    return {one.panel.metric.name: one.baseline.curve.scores for one in found}
 
 
 @pytest.mark.parametrize("tokenizer", [ByteTokenizer(), Started()])
@@ -117,6 +117,7 @@ def test_pythia_gets_the_accuracies_of_the_authors_code(tmp_path):
         story = (FIXTURES / "stories" / name).read_text()
         (tmp_path / name).write_text(tokenizer.decode(tokenizer.encode(story)[:240]))
     settings = CURVE | {"data.eval_source": tmp_path / "*.txt", "train.length": 2048}
+    settings[OPTION + "start_token"] = True  # as the authors do, though Pythia never saw one there
     workdir = tmp_path / "run"
     posemb.evaluate_model(model, tokenizer, settings | {"eval.lengths": (32, 240)}, workdir=workdir)
     units = [unit for unit in EVALUATOR_METRICS.read(workdir) if unit["metric"] != "gap"]

@@ -26,7 +26,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     only.add_argument(
         "--dry-run",
         action="store_true",
-        help="list and check the points, with their FLOPs and memory; train nothing",
+        help="list and check the points, with their FLOPs, memory and time; write nothing",
     )
     only.add_argument("--status", action="store_true", help="show each point's progress")
     only.add_argument(
@@ -41,6 +41,7 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
     join_hosts(arguments)
     config = config_of(arguments, overrides)
     from posemb.sweeps import run, spec
+    from posemb.system import mesh
     from posemb.system.storage import locate
 
     root = locate(arguments.workdir)
@@ -53,10 +54,12 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
         run.require_own(flat, root)
     keep_compiled_programs()
     if arguments.dry_run:
+        mesh.open_cores()
         lines = run.dry_run(board, arguments.target)
         run.print_status(board)
         return show_lines(lines)
     if arguments.index is not None:
+        mesh.open_cores()
         if findings := run.do_index(board, flat, arguments.index):
             show_report(findings, root)
             show_link(run.publish(board, findings))

@@ -28,6 +28,7 @@ from posemb.evaluation.windows import Text, Windows, say_if_short
 from posemb.system import console, hosts
 
 PASSAGES, LOSSES = 50, "losses.npy"
+LOWER_CONTEXT = "Lower eval.protocol_options.longppl.short_context and block"
 Spans = Int[np.ndarray, "tokens 2"]  # each token's first character, and the one after its last
 
 
@@ -70,14 +71,14 @@ class LongPPL(Evaluator):
         require(
             most > self.first_key,
             f"Key tokens follow the first short_context + block = {self.first_key:,} tokens, and a "
-            f"passage has {most:,}. Lower {OPTION}short_context and block, or raise eval.lengths.",
+            f"passage has {most:,}. {LOWER_CONTEXT}, or raise eval.lengths.",
         )
         usable = self.evaluator_length or self._model.length
         require(
             most - 1 <= usable,
             f"The evaluator {self.evaluator} would read {most - 1:,} of its own tokens, which is "
             f"past its length of {usable:,}. Choose one that was trained longer, or lower "
-            f"eval.lengths. If it is known to use that much context, set the option evaluator_length.",
+            f"eval.lengths. If it is known to use that much, set the option evaluator_length.",
         )
         starts = self._starts
         texts = self._text.fingerprint(starts, np.full_like(starts, self._text.longest))
@@ -99,14 +100,14 @@ class LongPPL(Evaluator):
     @functools.cached_property
     def keys(self) -> Bool[np.ndarray, "passages tokens"]:
         """The tested model's key tokens. The evaluator model is run for those not yet cached."""
-        found, width = [], max(len(passage.evaluator_ids) for passage in self._passages) - 1
+        marks, width = [], max(len(passage.evaluator_ids) for passage in self._passages) - 1
         for number, passage in enumerate(self._passages, 1):
             title = f"Finding the key tokens of passage {number} of {len(self._passages)}."
             long, short = self._cached_losses(passage.evaluator_ids, width, title)
             is_key = (short - long > self.min_gain) & (long < self.max_loss)
-            found.append(inside(passage.spans, passage.evaluator_spans[self.first_key :][is_key]))
+            marks.append(inside(passage.spans, passage.evaluator_spans[self.first_key :][is_key]))
         del self._model  # its weights may need as much room as the tested model's
-        return np.array(found)
+        return np.array(marks)
 
     def _keyed(self, length: int) -> Examples:
         keys = self.keys[:, 1 : length + 1]
@@ -114,11 +115,11 @@ class LongPPL(Evaluator):
         if len(having):
             said = f"has {keys.sum():,} key tokens, in {len(having)} of {len(keys)} passages."
         elif length < self.first_key:
-            said = f"has no key tokens. Lower {OPTION}short_context and block, or drop this length."
+            said = f"has no key tokens. {LOWER_CONTEXT}, or drop this length."
         else:
             said = (
                 "has no key tokens. Choose an evaluator that gains from distant text, raise "
-                f"eval.examples, or lower the option short_context."
+                "eval.examples, or lower the option short_context."
             )
         console.note_once(f"longppl at {length:,} {said}")
         # Only the tokens from the first key one on need logits.
@@ -160,7 +161,7 @@ class LongPPL(Evaluator):
 
     @functools.cached_property
     def _passages(self) -> list[Passage]:
-        found, ours, theirs = [], self.setup.tokenizer, self._model.tokenizer
+        passages, ours, theirs = [], self.setup.tokenizer, self._model.tokenizer
         opening = self._opening
         for start in self._starts:
             ids = self._text.stream[start : start + self._text.longest + 1].astype(np.int32)
@@ -170,8 +171,8 @@ class LongPPL(Evaluator):
             own_spans = np.pad(
                 spans_of(theirs, own, text, self.evaluator), [(len(opening), 0), (0, 0)]
             )
-            found.append(Passage(ids, spans, joined(opening, own), own_spans))
-        return found
+            passages.append(Passage(ids, spans, joined(opening, own), own_spans))
+        return passages
 
     def _cached_losses(self, ids: Ids, width: int, title: str) -> Float[np.ndarray, "2 tokens"]:
         """Caches losses and not key tokens, so that new thresholds need no new pass."""
