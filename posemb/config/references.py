@@ -66,7 +66,10 @@ def layers(
 ) -> tuple[Flat, Flat]:
     """Returns the config and its overrides as two flat dicts, both checked."""
     base, changes = checked(following(config, overrides, parent)), checked(overrides or {})
-    for key, replaced in ((SOURCE, SOURCES), (SOURCES, SOURCE)):
-        if changes.get(key):
-            base.pop(replaced, None)
-    return base, changes
+    return without_replaced(base, changes), changes
+
+
+def without_replaced(flat: Flat, changes: Flat) -> Flat:
+    """Leaves out `data.source` if the changes set `data.sources`, and the other way round."""
+    replaced = {other for key, other in ((SOURCE, SOURCES), (SOURCES, SOURCE)) if changes.get(key)}
+    return {key: value for key, value in flat.items() if key not in replaced}

@@ -61,11 +61,13 @@ class Chain:
     def __getitem__(self, places: Any) -> np.ndarray:
         """A slice with no stop ends with its array, as every document in that does."""
         if isinstance(places, slice):
-            number = int(self.starts[:-1].searchsorted(places.start, "right")) - 1
-            rest = self.arrays[number][places.start - self.starts[number] :]
-            if places.stop is None or min(places.stop, len(self)) <= self.starts[number + 1]:
-                return rest[: None if places.stop is None else places.stop - places.start]
-            return np.concatenate([rest, self[self.starts[number + 1] : places.stop]])
+            start, stop, _ = places.indices(len(self))
+            number = int(self.starts[:-1].searchsorted(start, "right")) - 1
+            rest, end = self.arrays[number][start - self.starts[number] :], self.starts[number + 1]
+            if places.stop is None or stop <= end:
+                return rest[: stop - start]
+            return np.concatenate([rest, self[end:stop]])
+        places = np.asarray(places)
         numbers = self.starts.searchsorted(places, "right") - 1
         values = np.zeros(np.shape(places), np.int32)
         for number in np.unique(numbers):

@@ -71,7 +71,7 @@ class Dataset:
         ]
         notes = [
             f"The {self.split} split of {self}@{commit} has {len(files):,} file(s), with "
-            f"{sum(file.size for file in files) / 2**30:,.2f} GiB."
+            f"{sum(file.size for file in files) / 2**20:,.1f} MiB."
         ]
         if others := [name for name in sizes if format_of(name) != kind]:
             notes.append(f"Left out {len(others):,} file(s) that are not {kind}, like {others[0]}.")

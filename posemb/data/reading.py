@@ -54,6 +54,7 @@ def read_source(
     Files of token ids need the `tokenizer` that wrote them.
     """
     files, notes = source.files(cache)
+    _say(source, notes)  # they give the size of a download before it starts
     if source.holds_ids(files):
         most_ids = most_bytes and most_bytes // overlap.BYTES_PER_ID
         entry = _entry_of_ids(source, files, cache, most_ids, tokenizer)
@@ -63,10 +64,14 @@ def read_source(
     stored = open_stored(entry)
     require(stored, f"The files of {source.location} are still being written. Try again later.")
     assert stored is not None
-    if source.location != BUILTIN:
-        for note in notes + stored.notes:
-            console.note_once(printable(note))
+    _say(source, stored.notes)
     return dataclasses.replace(stored, commit=files[0].version) if source.on_hub else stored
+
+
+def _say(source: Source, notes: list[str]) -> None:
+    if source.location != BUILTIN:
+        for note in notes:
+            console.note_once(printable(note))
 
 
 def open_stored(folder: Path) -> Stored | None:

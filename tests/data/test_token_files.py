@@ -120,6 +120,7 @@ def test_a_chain_reads_as_the_joined_arrays():
         for stop in range(start, 33):
             assert chain[start:stop].tolist() == whole[start:stop].tolist()
     assert chain[whole[::-1].reshape(5, 6)].tolist() == whole[::-1].reshape(5, 6).tolist()
+    assert (chain[8], chain[:2].tolist()) == (8, [0, 1])
     assert chain[9:].tolist() == list(range(9, 19))
 
 
