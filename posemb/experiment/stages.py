@@ -109,14 +109,14 @@ def _stages(
     *earlier, last = listed or [{}]
     name = ""
     for number, own in enumerate(earlier, 1):
-        changes |= own
+        changes = references.without_replaced(changes, own) | own
         name = _folder_name(number, base, changes, name)
         path = (root or folder.path) / STAGES / name
         made.append((base, changes | {"name": None}, RunFolder(path)))
         # From here on, the stage before gives the model.
         base, changes = _without_model(base), _without_model(changes)
         changes["train.init_from"] = str(path)
-    return [*made, (base, changes | last, folder)]
+    return [*made, (base, references.without_replaced(changes, last) | last, folder)]
 
 
 def _without_model(flat: Flat) -> Flat:

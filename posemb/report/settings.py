@@ -65,13 +65,18 @@ def _name(key: str) -> str:
     return key.partition(OPTIONS)[2] or key
 
 
+def _source_name(data: Mapping[str, Any]) -> str | None:
+    mixed = (f"{PurePath(name).name}={weight:g}" for name, weight in data.get("sources") or ())
+    return ",".join(mixed) or (data.get("source") and PurePath(data["source"]).name)
+
+
 def _settings(provenance: Provenance, config: Mapping[str, Any]) -> dict[Setting, Any]:
     if provenance.outside:
         return {}
-    recipe, source = provenance.recipe, config.get("data", {}).get("source")
+    recipe, source = provenance.recipe, _source_name(config.get("data", {}))
     settings: dict[Setting, Any] = {
         ("model.preset", ""): provenance.preset,
-        ("data.source", ""): source and PurePath(source).name,
+        ("data.source", ""): source,
         ("parent", ""): provenance.parent and parse(provenance.parent.label).name,
     }
     is_one_stack = sum(key.endswith(METHOD) for key in recipe) == 1

@@ -16,6 +16,7 @@ from posemb.data.sources import short_names
 from posemb.errors import UsageError
 from posemb.experiment.plan import held_out_data
 from posemb.experiment.request import Request
+from posemb.experiment.stages import Staged
 from posemb.runs.checkpoints import Checkpoints
 from posemb.runs.corpus import prepare_corpus
 from posemb.runs.folder import RunFolder
@@ -160,6 +161,14 @@ def test_a_run_resumes_exactly_scores_each_source_and_passes_them_on(tmp_path, m
         child = Request.of({"train.init_from": "whole"} | own)
         assert str(tmp_path / "a") not in child.experiment.settings.data.weights
         assert len(child.after_parent(child.corpus()).trained_digests.inherited) == 2
+
+
+def test_a_stage_may_change_between_one_source_and_a_mixture(tmp_path):
+    stages = [{"data.source": "a"}, {"data.sources": {"a": 1, "b": 2}}, {"data.source": "c"}]
+    jobs = Staged(TINY | {"stages": stages}, None, RunFolder("run")).planned
+    weights = [job.experiment.settings.data.weights for job in jobs]
+    assert ["".join(path[-1] for path in one) for one in weights] == ["a", "ab", "c"]
+    assert len(jobs[-1].corpus.trained_digests.lineage) == 4
 
 
 def test_every_way_to_write_a_mixture_means_the_same():
