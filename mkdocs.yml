@@ -46,6 +46,8 @@ nav:
       - Experiments:
           - guides/config.md
           - guides/own-data.md
+          - guides/large-corpora.md
+          - guides/mixtures.md
           - guides/compare-methods.md
           - guides/ladders.md
           - guides/extend-context.md

@@ -13,9 +13,11 @@ import shutil
 import sys
 import tomllib
 
+import numpy as np
 import pytest
 
 from posemb.cli.main import main, parser, split_overrides
+from posemb.data.tokenizers.loading import load_tokenizer
 from tests.data.test_tfds import prepare_dataset
 from tests.harness.cases import FIXTURES, checkpoint
 from tests.harness.conftest import empty_caches  # noqa: F401
@@ -61,6 +63,11 @@ def folder(tmp_path, monkeypatch):
         config = checkpoint("llama", tmp_path / "hub" / name) / "config.json"
         longer = json.loads(config.read_text()) | {"max_position_embeddings": 2048}
         config.write_text(json.dumps(longer))
+    tokenizer = load_tokenizer(str(tmp_path / "hub" / "gpt2"))
+    for name, seeds in (("train", range(6)), ("val", [6])):
+        documents = [[*tokenizer.encode(prose(n, 2500)), tokenizer.specials.end] for n in seeds]
+        np.concatenate(documents).astype("<u2").tofile(tmp_path / f"{name}.bin")
+    shutil.copytree(tmp_path / "books", tmp_path / "hub" / "fineweb-edu" / "sample-10BT")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("DISABLE_MULTIPROC", "1")
     monkeypatch.setenv("WANDB_MODE", "disabled")  # the `server` fixture undoes this
