@@ -52,6 +52,7 @@ nav:
           - guides/ladders.md
           - guides/extend-context.md
           - guides/stages.md
+          - guides/long-rows.md
           - guides/published-model.md
           - guides/benchmarks.md
           - guides/tasks.md

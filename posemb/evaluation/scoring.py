@@ -18,7 +18,7 @@ from posemb.models.config import ModelConfig
 from posemb.models.loss import chunk_tokens
 from posemb.models.parameters import Parameters, parameters, rebuilder
 from posemb.models.transformer import Transformer
-from posemb.system import console, hosts, mesh
+from posemb.system import console, mesh
 
 CPU_BUDGET_MIB = 96  # larger batches fall out of the cache and run slower
 
@@ -63,19 +63,32 @@ class Scorer:
     def __init__(self, model: Transformer, memory_mib: int | None, split: bool = False) -> None:
         """`split` says that the weights are sharded over devices."""
         rebuild, self.config, self.memory_mib = rebuilder(model), model.config, memory_mib
-        specs = mesh.weight_specs(parameters(model), split)
+        specs, self.shards = (
+            mesh.weight_specs(parameters(model), split),
+            model.config.sequence_shards,
+        )
+        self.groups = mesh.groups(self.shards)
         self._attention: dict[object, str] = {}  # noted once for each shape, as it is traced
 
         def score(values: Parameters, batch: Batch) -> Float[Array, "batch 3 last"]:
             """For each target: its nats, whether it is scored, and whether it is correct."""
             with backends.recording() as used:
-                scored = rebuild(mesh.gathered(values, specs)).score(**batch.inputs)
+                whole = rebuild(mesh.gathered(values, specs))
+                scored = whole.score(**batch.inputs, shards=self.shards)
             self._attention[_widths(batch)] = backends.in_words(used)
             parts = jnp.stack([scored.nats, batch.scored, scored.correct], 1)
             return jnp.where(batch.scored[:, None], parts, 0)
 
         spread = mesh.per_device(score, (specs, mesh.BY_ROWS), mesh.BY_ROWS)
-        self.score = device.jit(spread, out_shardings=mesh.on_mesh(mesh.WHOLE))
+
+        def once_each(values: Parameters, batch: Batch) -> Float[Array, "batch 3 last"]:
+            parts = spread(values, batch)
+            by_device = parts.reshape(self.groups, self.shards, -1, *parts.shape[1:])
+            return by_device[:, 0].reshape(-1, *parts.shape[1:])
+
+        self.score = device.jit(
+            spread if self.shards == 1 else once_each, out_shardings=mesh.on_mesh(mesh.WHOLE)
+        )
 
     def __call__(
         self,
@@ -88,7 +101,7 @@ class Scorer:
         for rows in self.rows_to_try(examples):
             try:
                 with needing_memory("Scoring", "Use shorter windows, or a smaller model."):
-                    return self._sum(values, examples, rows * mesh.mesh().size, done, keep_tokens)
+                    return self._sum(values, examples, rows * self.groups, done, keep_tokens)
             except OutOfMemoryError:
                 if rows == 1:
                     raise
@@ -96,12 +109,19 @@ class Scorer:
 
     def rows_to_try(self, examples: Examples) -> Iterator[int]:
         """Yields batch sizes per device: the most that the budget allows, then halves of it."""
-        each = -(-len(examples) // mesh.mesh().size)
-        rows = min(batch_rows(self.config, sum(examples.widths), self.memory_mib), each)
+        each = -(-len(examples) // self.groups)
+        tokens = -(-sum(examples.widths) // self.shards)
+        rows = min(batch_rows(self.config, tokens, self.memory_mib), each)
         while rows:
             batches = -(-each // rows)
             yield -(-each // batches)
             rows //= 2
+
+    def placed(self, examples: Examples, first: int, rows: int) -> Batch:
+        def batch_of(some: slice) -> Batch:
+            return examples.batch(first + some.start, some.stop - some.start)
+
+        return mesh.place_rows(mesh.own_rows(batch_of, rows, self.shards))
 
     def _sum(
         self,
@@ -111,11 +131,8 @@ class Scorer:
         done: Done,
         keep_tokens: bool,
     ) -> Sums:
-        mine = hosts.share(rows)
-
         def start(first: int) -> Array:
-            batch = examples.batch(first + mine.start, mine.stop - mine.start)
-            return self.score(values, mesh.place_rows(batch))
+            return self.score(values, self.placed(examples, first, rows))
 
         def results() -> Iterator[Array]:
             running = start(0)

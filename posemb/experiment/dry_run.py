@@ -15,7 +15,7 @@ from posemb.models.parameters import count, parameters
 from posemb.runs.loading import LoadedModel
 from posemb.runs.published import Published
 from posemb.runs.variants import Variant
-from posemb.system import hosts, mesh
+from posemb.system import mesh
 from posemb.training import targets
 from posemb.training.memory import check_sizes, planned_bytes
 
@@ -115,7 +115,7 @@ def _memory_at_longest(experiment: Experiment, plan: Plan, dtype: str) -> Iterat
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, dtype), parameters(model))
     like = mesh.like_weights(shapes, settings.train.fsdp)
     for rows in scorer.rows_to_try(examples):
-        batch = mesh.place_rows(examples.batch(0, rows * mesh.mesh().size // hosts.count()))
+        batch = scorer.placed(examples, 0, rows * scorer.groups)
         if not (program := device.compiled(scorer.score, like, batch)):
             return  # this target has no compiler
         if planned_bytes(program) <= mesh.device_bytes():

@@ -17,6 +17,7 @@ from posemb.config.schema import Settings
 from posemb.data.batches import TrainingBatches
 from posemb.data.cache import fingerprint
 from posemb.data.corpus import Corpus
+from posemb.data.examples import Batch
 from posemb.errors import DivergedError, needing_memory, require
 from posemb.evaluation.examples import batches_of
 from posemb.evaluation.runner import Measurer
@@ -95,7 +96,7 @@ class Job:
 
     def check_devices(self) -> None:
         """Runs the checks that depend on the devices and need no compilation."""
-        parallel.check_batch(self.experiment.settings.train)
+        parallel.check_batch(self.experiment.settings)
         memory.check_weights(self.experiment)
         require(
             all(self.model.supports(*examples.widths) for examples in self.validation.values()),
@@ -239,10 +240,13 @@ class Job:
 
     @property
     def feed(self) -> Prefetcher:
-        rows, stepper = hosts.share(self.experiment.settings.train.batch_size), self.stepper
-        return Prefetcher(
-            lambda step: self.batches(step, rows), stepper.steps_per_call, stepper.place
-        )
+        settings = self.experiment.settings
+
+        def batch_at(step: int) -> Batch:
+            sizes = settings.train.batch_size, settings.model.sequence_shards
+            return mesh.own_rows(functools.partial(self.batches, step), *sizes)
+
+        return Prefetcher(batch_at, self.stepper.steps_per_call, self.stepper.place)
 
     @functools.cached_property
     def compiled_step(self) -> tuple[Any, dict[str, str]]:

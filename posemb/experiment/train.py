@@ -40,7 +40,7 @@ def checked_stages(
 ) -> Staged:
     def corpus_of(request: Request) -> Corpus:
         # These need no text, which may take minutes to prepare.
-        parallel.check_batch(request.experiment.settings.train)
+        parallel.check_batch(request.experiment.settings)
         lock.require_free(folder.path)
         return request.corpus()
 

@@ -11,11 +11,12 @@ from posemb.attention.dispatch import attend_sides, aux_means, encoded_sides
 from posemb.attention.dropout import Dropout
 from posemb.attention.hooks import KeySide, QuerySide, Weighed, take, weigh
 from posemb.attention.layout import Layout
+from posemb.attention.shards import ShardLayout, attend_shards
 from posemb.attention.softmax import Softmax
 from posemb.models.config import ModelConfig
 from posemb.models.kv_shift import KVShift, Unshifted
 from posemb.models.layers import INIT_DEVIATION, Linear, Norm
-from posemb.position import At, Hidden, Keys, Position, Queries, Values
+from posemb.position import Hidden, Keys, Position, Queries, Values
 
 Last = Float[Array, "batch last width"]
 Aux = dict[str, Float[Array, " batch"]]
@@ -67,13 +68,16 @@ class Attention(nnx.Module):
     ) -> tuple[Last, LayerCache, Aux]:
         """Returns the output, the cache with these tokens, and the method's auxiliary outputs."""
         q = self._queries(query_input)
-        k, v, unshifted = self._shifted_keys(x, layout.at, cache.unshifted if cache else None)
+        k, v, unshifted = self._shifted_keys(x, layout, cache.unshifted if cache else None)
         softmax = self._softmax(q)
         if cache is None:
             queries, keys, state = encoded_sides(method, q, k, v, x, layout, softmax=softmax)
-            out = attend_sides(
-                method, queries, keys, layout, last, self.backend, self._project, dropout
-            )
+            if isinstance(layout, ShardLayout):
+                out = attend_shards(method, queries, keys, layout, self.backend, self._project)
+            else:
+                out = attend_sides(
+                    method, queries, keys, layout, last, self.backend, self._project, dropout
+                )
             cache = LayerCache(keys, state)
         else:
             out, cache = cached_attention(method, q, k, v, x, layout, cache, self._project, softmax)
@@ -82,7 +86,7 @@ class Attention(nnx.Module):
 
     def weighed(self, x: Hidden, method: Position, layout: Layout, last: int) -> Weighed:
         """Returns the logits and weights of the `last` queries, for diagnostics."""
-        q, (k, v, _) = self._queries(x), self._shifted_keys(x, layout.at)
+        q, (k, v, _) = self._queries(x), self._shifted_keys(x, layout)
         queries, keys, _ = encoded_sides(method, q, k, v, x, layout, softmax=self._softmax(q))
         return weigh(method, take(queries, x.shape[1] - last, last), keys, self._project)
 
@@ -111,10 +115,12 @@ class Attention(nnx.Module):
         return self._heads(x, self.key, self.key_norm), self._heads(x, self.value)
 
     def _shifted_keys(
-        self, x: Hidden, at: At, before: Unshifted | None = None
+        self, x: Hidden, layout: Layout, before: Unshifted | None = None
     ) -> tuple[Keys, Values, Unshifted | None]:
         k, v = self._keys(x)
-        return self.shift(k, v, at, before) if self.shift else (k, v, None)
+        if self.shift and isinstance(layout, ShardLayout):
+            before = layout.shards.token_before(k), layout.shards.token_before(v)
+        return self.shift(k, v, layout.at, before) if self.shift else (k, v, None)
 
     def _softmax(self, q: Queries) -> Softmax:
         if self.sink is None:

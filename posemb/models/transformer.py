@@ -11,6 +11,7 @@ from posemb.attention.cross import Memory, placed, require_crossable
 from posemb.attention.dropout import NO_DROPOUT, Dropout
 from posemb.attention.layout import Layout, lay_out
 from posemb.attention.masks import visible_across
+from posemb.attention.shards import ShardLayout, Shards
 from posemb.errors import require
 from posemb.models import loss
 from posemb.models.attention import Aux
@@ -40,6 +41,8 @@ class Transformer(nnx.Module):
             return Stack(config, positions[name], rngs, name if both else "single")
 
         self.encoder, self.decoder = stack("encoder"), stack("decoder")
+        if config.sequence_shards > 1:
+            self._require_shardable()
         if self._cross_stack:
             require_crossable(self._cross_stack.position)
         # As in BERT, an encoder's head has a hidden layer.
@@ -52,6 +55,16 @@ class Transformer(nnx.Module):
         )
         outputs = config.classes or config.vocabulary
         self.head = None if config.tie_embeddings else Linear(config, config.width, outputs, rngs)
+
+    def _require_shardable(self) -> None:
+        position = self.stack.position
+        hooks = {hook for layer in range(self.config.layers) for hook in position.hooks(layer)}
+        for hook in ("mix_tokens", "aux_outputs"):
+            require(
+                hook not in hooks,
+                f"model.sequence_shards must be 1 for {type(position).__name__}, whose {hook} "
+                "needs whole rows.",
+            )
 
     @property
     def stack(self) -> Stack:
@@ -115,14 +128,20 @@ class Transformer(nnx.Module):
         targets: Int[np.ndarray | Array, "batch last"],
         key: PRNGKeyArray | None = None,
         rows: Int[np.ndarray | Array, " batch"] | None = None,
+        shards: int = 1,
         **inputs: ArrayLike | None,
     ) -> loss.Scored:
         """Computes the loss of `targets`, which belong to each row's last tokens.
 
         Only those tokens get logits. `inputs` are the other arguments of `__call__`. A `key` turns
         dropout on. A row's draws depend only on the key and on the row's number in `rows`, so a
-        batch may be split in any way.
+        batch may be split in any way. With `shards`, that many devices are given the same rows and
+        share the work, and each gets the whole result.
         """
+        if shards > 1:
+            return self._score_shards(
+                tokens, targets, key, Shards(shards, tokens.shape[1]), **inputs
+            )
         dropout = self._dropout(key, np.arange(len(tokens)) if rows is None else rows)
         # The load-balancing loss needs whole rows, even in the final layer.
         last = None if self.config.experts else targets.shape[1]
@@ -138,6 +157,25 @@ class Transformer(nnx.Module):
             penalties.append(self.config.balance_weight * aux.pop(BALANCE))
         penalty = jnp.stack(penalties).sum(0) if penalties else None
         return scored._replace(penalty=penalty, aux=aux or None)
+
+    def _score_shards(
+        self,
+        tokens: Int[np.ndarray | Array, "batch length"],
+        targets: Int[np.ndarray | Array, "batch last"],
+        key: PRNGKeyArray | None,
+        shards: Shards,
+        **inputs: ArrayLike | None,
+    ) -> loss.Scored:
+        stack, last = self.stack, targets.shape[1]
+        whole = self._layout(
+            tokens.shape, inputs.get("segments"), inputs.get("length"), key, inputs.get("prefix")
+        )
+        layouts = [ShardLayout.of(layout, shards) for layout in stack.layouts(whole)]
+        own = shards.own((tokens, jnp.pad(targets, ((0, 0), (shards.length - last, 0)))))
+        with self.config.precision():
+            states = self._head_input(stack(self.embed(own[0]), layouts).states)
+            scored = loss.score(states, self._head_kernel(), own[1], cap=self.config.output_softcap)
+        return jax.tree.map(lambda x: x[:, -last:], shards.gathered(scored))
 
     @property
     def has_aux_outputs(self) -> bool:
@@ -174,18 +212,29 @@ class Transformer(nnx.Module):
         dropout: Dropout = NO_DROPOUT,
     ) -> tuple[Float[Array, "batch last width"], list[Aux]]:
         stack, x = self.stack, self.embed(tokens)
+        layout = self._layout(x.shape, segments, length, key, prefix)
+        memory, earlier = self.read(
+            source, source_segments, layout, len(x), key, dropout.fold_in(0)
+        )
+        states, _, aux = stack(x, stack.layouts(layout), last, memory, dropout.fold_in(1))
+        return states, earlier + aux
+
+    def _layout(
+        self,
+        shape: tuple[int, ...],
+        segments: ArrayLike | None,
+        length: ArrayLike | None,
+        key: PRNGKeyArray | None,
+        prefix: ArrayLike | None,
+    ) -> Layout:
+        stack = self.stack
         if self.decoder and not stack.mask.causal:
             prefix = 0 if prefix is None else prefix
         else:
             require(
                 prefix is None, "Only a model trained with data.objective=prefix_lm takes a prefix."
             )
-        layout = lay_out(stack.position, stack.mask, x.shape, segments, length, key, prefix)
-        memory, earlier = self.read(
-            source, source_segments, layout, len(x), key, dropout.fold_in(0)
-        )
-        states, _, aux = stack(x, stack.layouts(layout), last, memory, dropout.fold_in(1))
-        return states, earlier + aux
+        return lay_out(stack.position, stack.mask, shape, segments, length, key, prefix)
 
     def read(
         self,

@@ -19,7 +19,7 @@ from posemb.report.verdicts import TOLERANCE, saved, verdict
 from posemb.runs.results import RESULTS, Row
 from posemb.system.text import printable
 
-UNLIMITED, WIDTH, NAME_WIDTH, WORDS_WIDTH = 10_000, 100, 32, 10
+UNLIMITED, WIDTH, NAME_WIDTH, WORDS_WIDTH = 10_000, 100, 32, 8
 GAP = 2  # between two columns
 
 
@@ -38,11 +38,14 @@ def print_table(
 
 def _print_within_width(title: str, header: Sequence[str], rows: Sequence[Sequence[Cell]]) -> None:
     """Wraps long words, and moves the columns that do not fit into a second table."""
-    header = [textwrap.fill(name, WORDS_WIDTH) for name in header]
-    texts = [
-        [textwrap.fill(printable(str(name)), NAME_WIDTH), *map(_narrow, cells)]
-        for name, *cells in rows
-    ]
+    header = [textwrap.fill(name, WORDS_WIDTH, break_long_words=False) for name in header]
+    for width in (NAME_WIDTH, NAME_WIDTH // 2):
+        texts = [
+            [textwrap.fill(printable(str(name)), width), *map(_narrow, cells)]
+            for name, *cells in rows
+        ]
+        if _width([header, *texts], range(len(header))) <= WIDTH:
+            break
     title, parts = textwrap.fill(title, WIDTH), [[0]]
     for column in range(1, len(header)):
         if len(parts[-1]) > 1 and _width([header, *texts], [*parts[-1], column]) > WIDTH:
@@ -56,7 +59,7 @@ def _print_within_width(title: str, header: Sequence[str], rows: Sequence[Sequen
 def _narrow(cell: Cell) -> str:
     """An interval goes under its value."""
     if isinstance(cell, Number):
-        return "\n".join(filter(None, cell.parts()))
+        return "\n".join(filter(None, cell.parts())).replace(", ", ",")
     return textwrap.fill(cell, WORDS_WIDTH, break_long_words=False)
 
 

@@ -212,17 +212,21 @@ def _check(sweep: Sweep, given: Flat) -> None:
 
 def name_of(overrides: Flat) -> str:
     """A folder's name. It depends on these overrides alone, so it outlives edits to the sweep."""
-    words = []
+    words, is_named = {}, "name" in overrides
     for key, value in sorted(overrides.items(), key=_order):
         own = stages.own_key(key)
         stage = key.removesuffix(own).removeprefix(stages.PREFIX)
         short = own.removeprefix("model.").removeprefix("train.").replace("position_options.", "")
         short = (stage + short).removesuffix("position_embedding_type").rstrip(".")
         shown = "+".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
-        words.append(f"{short}={shown}" if short else shown)
-    exact = ",".join(words)
+        words[key] = f"{short}={shown}" if short else shown
+    exact = ",".join(words.values())
+    # A point's name stands for its stages.
+    brief = ",".join(
+        w for key, w in words.items() if not (is_named and key.startswith(stages.PREFIX))
+    )
     # A path is shown by its last part.
-    name = re.sub(r"[^\w.,=+-]", "_", re.sub(r"[^,=]*/", "", exact), flags=re.ASCII).lstrip(".-")
+    name = re.sub(r"[^\w.,=+-]", "_", re.sub(r"[^,=]*/", "", brief), flags=re.ASCII).lstrip(".-")
     if name == exact and len(name) <= LONGEST_NAME:
         return name
     digest = hashlib.sha256(exact.encode(errors="surrogatepass"))  # a path need not be UTF-8

@@ -17,7 +17,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 from jaxtyping import Array
 
 from posemb.errors import require
-from posemb.system import cores
+from posemb.system import cores, hosts
 
 CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 AXIS = "devices"
@@ -179,6 +179,25 @@ def place_weights(tree: Any, split: bool) -> Any:
         return read_weight(host.shape, split, lambda part: host[part].copy())
 
     return jax.tree.map(place, tree)
+
+
+def groups(shards: int) -> int:
+    """How many groups of devices take different rows, if each row is split into `shards`."""
+    size = mesh().size
+    require(
+        size % shards == 0,
+        f"model.sequence_shards={shards} needs a multiple of that many devices, and there are "
+        f"{size}. Set it to a divisor of {size}.",
+    )
+    return size // shards
+
+
+def own_rows(batch_of: Callable[[slice], Any], rows: int, shards: int) -> Any:
+    """This host's part of a batch of `rows`, in which each group's devices all get its rows."""
+    by_group = np.arange(rows).reshape(groups(shards), -1)
+    numbers = np.repeat(by_group, shards, 0).ravel()[hosts.share(rows * shards)]
+    batch = batch_of(slice(first := int(numbers.min()), int(numbers.max()) + 1))
+    return batch if shards == 1 else jax.tree.map(lambda x: x[numbers - first], batch)
 
 
 def place_rows(tree: Any, axis: int = 0) -> Any:

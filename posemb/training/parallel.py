@@ -11,7 +11,7 @@ from jaxtyping import Array, Int, PRNGKeyArray
 from posemb.attention import device
 from posemb.config.plugin_options import OPTIMIZER
 from posemb.config.resolve import Experiment
-from posemb.config.schema import Train
+from posemb.config.schema import Settings
 from posemb.data.examples import Batch, Widths
 from posemb.errors import require
 from posemb.models.parameters import Parameters, parameters, rebuilder
@@ -27,11 +27,12 @@ LEAST_TOKENS_PER_CORE = 256
 WIDEST_SPLIT = 512  # XLA shares a wider model's products well enough by itself
 
 
-def check_batch(train: Train) -> None:
-    devices = mesh.mesh().size
+def check_batch(settings: Settings) -> None:
+    train, shards = settings.train, settings.model.sequence_shards
+    devices, kind = mesh.groups(shards), "groups of devices" if shards > 1 else "devices"
     require(
         train.batch_size % (devices * train.micro_batches) == 0,
-        f"train.batch_size={train.batch_size} must be a multiple of the {devices} devices x "
+        f"train.batch_size={train.batch_size} must be a multiple of the {devices} {kind} x "
         f"train.micro_batches={train.micro_batches}. Change either, or make fewer devices visible.",
     )
 
@@ -44,6 +45,7 @@ class OnMesh:
     def __init__(self, model: Transformer, experiment: Experiment) -> None:
         train, seed = experiment.settings.train, experiment.settings.seed
         self.rebuild, self.train = rebuilder(model), train
+        self.shards = model.config.sequence_shards
         optimizer = Optimizer(experiment.plugins[OPTIMIZER], train, parameters(model))
         self._initial_state = lambda values: State(jnp.int32(0), values, optimizer.init(values))
         self.has_aux_outputs = model.has_aux_outputs
@@ -71,7 +73,8 @@ class OnMesh:
             return x if mesh.AXIS in spec else jax.lax.psum(x, mesh.AXIS)
 
         first_row = jax.lax.axis_index(mesh.AXIS) * len(batch.tokens)
-        sums = summed(rebuild, values, batch, key, parts, first_row)
+        # Each shard of a row counts all its targets, so the sums and their divisor grow alike.
+        sums = summed(rebuild, values, batch, key, parts, first_row, self.shards)
         gradients = jax.tree.map(total, sums.gradients, specs)
         return jax.tree.map(total, sums._replace(gradients={}))._replace(gradients=gradients)
 
@@ -175,7 +178,7 @@ class Pmapped(OnMesh):
 
 def stepper(model: Transformer, experiment: Experiment) -> OnMesh:
     train = experiment.settings.train
-    check_batch(train)
+    check_batch(experiment.settings)
     # pmap needs attached devices. It does the same work on each as the other kind.
     if train.parallelism == "pmap" and not mesh.target():
         return Pmapped(model, experiment)

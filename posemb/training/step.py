@@ -52,11 +52,12 @@ def summed(
     key: PRNGKeyArray,
     micro_batches: int = 1,
     first_row: int | Int[Array, ""] = 0,
+    shards: int = 1,
 ) -> Sums:
     """Sums the loss and gradient over `batch`, which starts at `first_row` of the global batch."""
 
     def objective(values: Parameters, batch: Batch, rows: Array) -> tuple[Array, Any]:
-        scored = rebuild(values).score(**batch.inputs, key=key, rows=rows)
+        scored = rebuild(values).score(**batch.inputs, key=key, rows=rows, shards=shards)
         loss_sum = jnp.where(batch.scored, scored.nats, 0).sum()
         penalty, aux = jax.tree.map(
             lambda means: (means * batch.scored.sum(1)).sum(), (scored.penalty, scored.aux or {})

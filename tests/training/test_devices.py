@@ -44,7 +44,7 @@ SPREADS = {
 }
 
 
-def assert_same_run(found, expected):
+def assert_same_weights(found, expected):
     for name in ("loss", "gradient_norm", "validation_loss"):
         a, b = ([line.get(name, 0) for line in Metrics(run).read()] for run in (found, expected))
         assert len(b) == 20
@@ -56,6 +56,10 @@ def assert_same_run(found, expected):
     )
     assert min(abs(x).max() for k, x in named(b["mu"]).items() if ".position." in k) > 1e-6
     close(a["mu"], b["mu"], 1e-6)
+
+
+def assert_same_run(found, expected):
+    assert_same_weights(found, expected)
     (row,), (wanted,) = RESULTS.read(found), RESULTS.read(expected)
     assert (row["examples"], row["tokens"], row["label"]) == (5, wanted["tokens"], wanted["label"])
     assert row["loss"] == pytest.approx(wanted["loss"], abs=1e-5)

@@ -208,13 +208,15 @@ def _draw_gains(axes: Axes, comparison: Comparison) -> None:
     for verdict in comparison.verdicts:
         gains = {n: one.gain for n, one in verdict.gains.items() if one.gain}
         lines.append(({verdict.curve.train_length: Estimate(0, 0, 0)} | gains, verdict.curve.look))
-    for gains, look in lines:
-        axes.plot(list(gains), [gain.value for gain in gains.values()], **look)
-        lows, highs = [g.low for g in gains.values()], [g.high for g in gains.values()]
-        axes.fill_between(list(gains), lows, highs, color=look["color"], alpha=0.13, linewidth=0)
     values = [gain.value for gains, _ in lines for gain in gains.values()]
     top = max(*values, 0.02)
-    axes.set_ylim(max(min(values), -0.5 * max(top, 0.2)) - 0.08 * top, 1.25 * top)
+    bottom = max(min(values), -0.5 * max(top, 0.2))
+    for gains, look in lines:
+        own, lows, highs = zip(*gains.values(), strict=True) if gains else ((), (), ())
+        axes.plot(list(gains), own, **look)
+        if own and min(own) >= bottom:  # the band of a collapse would cover the others
+            axes.fill_between(list(gains), lows, highs, color=look["color"], alpha=0.13, lw=0)
+    axes.set_ylim(bottom - 0.08 * top, 1.25 * top)
     axes.axhline(0, color="black", linewidth=0.5, zorder=1.5)
     axes.set(xlabel=_x_label(comparison.panel), ylabel="gain, in nats per target")
     _length_axis(axes, comparison.panel, most_ticks=7)
