@@ -99,8 +99,8 @@ def test_every_row_that_a_run_scores_begins_with_it(tiny, tmp_path, monkeypatch)
         assert (batch.tokens[:, 0] == 256).all()
         assert batch.tokens[:, 1:].max() < 256 > batch.targets.max()
     plain = checked_job(config, tmp_path / "plain", None).plan.protocols["fixed_targets"].series
-    for batch in seen[1:3]:
-        np.testing.assert_array_equal(batch.targets, plain.at(8).batch(0, 32).targets)
+    for batch, windows in zip(seen[1:3], map(plain.at, (8, 32)), strict=True):
+        np.testing.assert_array_equal(batch.targets, windows.batch(0, len(windows)).targets)
     prompts = []
     monkeypatch.setattr(
         "posemb.cli.writing.stream", lambda model, ids, *a, **k: prompts.extend(ids) or iter([[[]]])
