@@ -73,9 +73,24 @@ def _with_model(settings: Settings) -> Settings:
         not model.cross_position or model.architecture == "encoder_decoder",
         "Only model.architecture=encoder_decoder has cross-attention. Unset model.cross_position.",
     )
+    _check_shards(model)
     _check_masks(model)
     _check_position_layers(model)
     return settings
+
+
+def _check_shards(model: Model) -> None:
+    obstacles = {
+        "it serves only a decoder": model.architecture != "decoder",
+        "model.dropout and model.attention_dropout draw for whole rows": model.dropout
+        or model.attention_dropout,
+        "model.experts are balanced over whole rows": model.experts,
+    }
+    for reason, applies in obstacles.items():
+        require(
+            model.sequence_shards == 1 or not applies,
+            f"model.sequence_shards must be 1 here, since {reason}.",
+        )
 
 
 def _check_masks(model: Model) -> None:
@@ -355,7 +370,7 @@ def _with_evaluation(settings: Settings) -> Settings:
     # Enough for an interval, also where a few long windows would hold the usual number.
     enough = [TARGETS, WINDOWS * (options.targets_per_window or shortest // 4)]
     if objective in ("causal_lm", "prefix_lm") and not options.targets_per_window:
-        enough += [SPAN_TARGETS, WINDOWS * scored_per_window(lengths[-1], train.length)]
+        enough = [SPAN_TARGETS, WINDOWS * scored_per_window(lengths[-1], train.length)]
     if {"nonoverlapping", "sliding"} & set(protocols):
         enough.append(WHOLE_WINDOWS * lengths[-1])
     defaults = {

@@ -60,7 +60,7 @@ def _narrow(cell: Cell) -> str:
     """An interval goes under its value."""
     if isinstance(cell, Number):
         return "\n".join(filter(None, cell.parts())).replace(", ", ",")
-    return textwrap.fill(cell, WORDS_WIDTH, break_long_words=False)
+    return cell if cell[:1].isdigit() else textwrap.fill(cell, WORDS_WIDTH, break_long_words=False)
 
 
 def _width(rows: Sequence[Sequence[str]], columns: Sequence[int]) -> int:

@@ -1,6 +1,7 @@
 """Four ways to reach 256 tokens, on equal tokens: three extend a model that was trained at 64.
 
-posemb sweep --config configs/extension.py --workdir runs/extension --config.data.source=BOOKS
+posemb sweep --config configs/sweeps/extension.py --workdir runs/extension \\
+    --config.data.source=FOLDER_OF_BOOKS
 """
 
 import posemb
