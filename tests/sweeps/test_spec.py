@@ -2,6 +2,7 @@ import pytest
 
 import posemb.sweeps.run  # loaded under capsys, submitit would close the stream that absl logs to
 from posemb.cli.main import main
+from posemb.config import stages
 from posemb.config.load import read_config
 from posemb.config.resolve import resolve
 from posemb.sweeps import processes
@@ -112,5 +113,7 @@ def test_cpu_workers_fill_the_cores_as_far_as_memory_allows(monkeypatch):
 def test_shipped_sweeps_are_valid_and_state_their_command(path):
     sweep = parse(merged(read_config(path), {}))
     for point in sweep.points:
-        resolve(sweep.base, point)
+        changes, listed = stages.split(point)
+        for stage in listed or [{}]:
+            resolve(sweep.base, changes := changes | stage)
     assert f"--config configs/sweeps/{path.name}" in path.read_text()
