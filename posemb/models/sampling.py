@@ -6,7 +6,7 @@ from numbers import Integral
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from posemb.errors import require
 
@@ -49,10 +49,27 @@ class Sampling:
             return logits.argmax()
         # With the peak at 0, no temperature is so low that it overflows.
         scaled = jnp.where(logits == logits.max(), 0, (logits - logits.max()) / self.temperature)
-        if self.top_k is None and self.top_p is None:
-            return jax.random.categorical(key, scaled)
-        scaled, tokens = jax.lax.top_k(scaled, min(self.top_k or len(logits), len(logits)))
+        tokens = jnp.arange(len(logits))
+        if self.top_k is not None:
+            scaled, tokens = jax.lax.top_k(scaled, min(self.top_k, len(logits)))
         if self.top_p is not None and self.top_p < 1:
-            likelier = jnp.cumsum(jax.nn.softmax(scaled))[:-1]
-            scaled = scaled.at[1:].set(jnp.where(likelier < self.top_p, scaled[1:], -jnp.inf))
+            scaled = jnp.where(_nucleus(jax.nn.softmax(scaled), self.top_p), scaled, -jnp.inf)
         return tokens[jax.random.categorical(key, scaled)]
+
+
+def _nucleus(chances: Float[Array, " tokens"], share: float) -> Bool[Array, " tokens"]:
+    """Marks the fewest tokens whose chances sum to `share`. Among equals, the first are kept.
+
+    Sorting a vocabulary takes a CPU longer than a model's step. So this finds the least chance to
+    keep, a bit at a time: positive floats are in the same order as their bits.
+    """
+    bits = jax.lax.bitcast_convert_type(chances.astype(jnp.float32), jnp.int32)
+
+    def try_bit(step: Int[Array, ""], least: Int[Array, ""]) -> Int[Array, ""]:
+        higher = least | (1 << (29 - step))  # 1.0 has no higher bit
+        return jnp.where(chances.sum(where=bits >= higher) >= share, higher, least)
+
+    least = jax.lax.fori_loop(0, 30, try_bit, jnp.int32(0))
+    above, equal = bits > least, bits == least
+    before = chances.sum(where=above) + (jnp.cumsum(equal) - 1) * chances
+    return (above | (equal & (before < share))).at[chances.argmax()].set(True)

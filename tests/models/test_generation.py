@@ -147,6 +147,16 @@ def test_tokens_are_drawn_with_the_right_frequencies(sampling, weights):
     assert (np.abs(found - expected) <= 4 * np.sqrt(expected * (1 - expected) / draws)).all()
 
 
+@pytest.mark.parametrize("share", [1e-50, 0.2, 0.55, 0.9])
+def test_top_p_draws_from_the_tokens_that_sorting_keeps_even_among_ties(share):
+    logits = np.random.default_rng(0).integers(4, size=40).astype(np.float32) / 2
+    order = np.argsort(-logits, kind="stable")
+    chances = np.exp(logits[order].astype(float)) / np.exp(logits.astype(float)).sum()
+    choose = jax.jit(jax.vmap(Sampling(1.0, top_p=share).choose, (None, 0)))
+    chosen = choose(jnp.asarray(logits), jax.random.split(jax.random.key(0), 3000))
+    assert set(chosen.tolist()) == set(order[np.cumsum(chances) - chances < share])
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
