@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Int, PRNGKeyArray
 
@@ -22,9 +23,10 @@ from posemb.training.optimizer import Optimizer
 from posemb.training.step import State, Stats, Sums, make_step, summed
 
 CALL_FLOPS, MOST_STEPS_PER_CALL = 5e11, 10
-# Every core repeats the optimiser's work, which this many tokens of its own make up for.
-LEAST_TOKENS_PER_CORE = 256
-WIDEST_SPLIT = 512  # XLA shares a wider model's products well enough by itself
+# Every core repeats the optimiser's work, so it needs enough tokens of its own to make up for that.
+LEAST_TOKENS_PER_CORE, ELEMENTWISE = 256, ("adamw", "sgd")
+LEAST_TOKENS_PER_CHANNEL = 32  # for an optimiser that may multiply matrices, as Muon does
+WIDEST_SPLIT = 384  # XLA shares a wider model's products well enough by itself
 
 
 def check_batch(train: Train) -> None:
@@ -67,12 +69,14 @@ class OnMesh:
         def rebuild(some: Parameters) -> Transformer:
             return self.rebuild(mesh.gathered(some, specs))
 
+        first_row = jax.lax.axis_index(mesh.AXIS) * len(batch.tokens)
+        return self._over_devices(summed(rebuild, values, batch, key, parts, first_row))
+
+    def _over_devices(self, sums: Sums) -> Sums:
         def total(x: Array, spec: PartitionSpec = mesh.WHOLE) -> Array:
             return x if mesh.AXIS in spec else jax.lax.psum(x, mesh.AXIS)
 
-        first_row = jax.lax.axis_index(mesh.AXIS) * len(batch.tokens)
-        sums = summed(rebuild, values, batch, key, parts, first_row)
-        gradients = jax.tree.map(total, sums.gradients, specs)
+        gradients = jax.tree.map(total, sums.gradients, self.specs.parameters)
         return jax.tree.map(total, sums._replace(gradients={}))._replace(gradients=gradients)
 
     def start(self, values: Parameters) -> State:
@@ -121,6 +125,12 @@ class OnCores(OnMesh):
     def __init__(self, model: Transformer, experiment: Experiment, parts: int) -> None:
         super().__init__(model, experiment)
         self.parts = parts
+
+    def _over_devices(self, sums: Sums) -> Sums:
+        """Sums all the floats as one array, since the cores wait for each other at every sum."""
+        flat, unflatten = ravel_pytree((sums.loss_sum, sums.gradients, sums.aux))
+        loss_sum, gradients, aux = unflatten(jax.lax.psum(flat, mesh.AXIS))
+        return Sums(loss_sum, jax.lax.psum(sums.targets, mesh.AXIS), gradients, aux)
 
     def place(self, batches: Batch) -> Batch:
         with mesh.on_cores(self.parts):
@@ -192,7 +202,10 @@ def core_parts(experiment: Experiment, cores: int) -> int:
     if cores == 1 or train.fsdp or model.width > WIDEST_SPLIT:
         return 1
     rows = train.batch_size // train.micro_batches
-    most = min(cores, train.batch_size * sum(experiment.objective.widths) // LEAST_TOKENS_PER_CORE)
+    least = LEAST_TOKENS_PER_CORE
+    if train.optimizer not in ELEMENTWISE:
+        least = max(least, LEAST_TOKENS_PER_CHANNEL * model.width)
+    most = min(cores, train.batch_size * sum(experiment.objective.widths) // least)
     for parts in range(most, 1, -1):
         if rows % parts == 0 and memory.likely_bytes(experiment, parts) <= memory.spare_bytes():
             return parts

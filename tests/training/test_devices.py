@@ -129,6 +129,8 @@ def test_a_command_splits_the_batch_over_cores_and_resumes_exactly(tmp_path):
         ({"train.batch_size": 11}, 1),
         ({"train.micro_batches": 8}, 2),
         ({"train.length": 32}, 2),
+        ({"train.optimizer": "muon"}, 1),
+        ({"train.optimizer": "muon", "train.length": 512}, 2),
         ({"train.fsdp": True}, 1),
         ({"model.width": 2048}, 1),
         ({"model.layers": 100}, 1),  # its copies would crowd the memory
