@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from posemb import products
 from posemb.errors import UsageError
 
 HOOKS = (
@@ -30,7 +31,10 @@ FORMS = (
     "score_as_bias",
     "bias_as_slopes",
     "bias_as_product",
+    "weights_as_sticks",
 )
+# `pairwise` gives these hooks the forms `score_as_pairs` and `mix_as_pairs`, which have no code.
+BY_PAIRS = ("score", "mix")
 DECLARATIONS = (
     "bidirectional",
     "causal_reason",
@@ -121,7 +125,7 @@ class Strip:
 
     A strip holds every key that its queries see, oldest first. It may also hold hidden keys, so
     consult `mask`, and sum along a row over the visible keys only. Under a window with sinks, the
-    keys need not be consecutive tokens.
+    keys need not be consecutive tokens. For a `pairwise` method, it may hold only some of the keys.
     """
 
     q: Queries
@@ -142,12 +146,62 @@ class Strip:
     """Where the keys are."""
     project: Project | None = None
     """A function that gives the layer's q and k for any `[batch, tokens, width]` input."""
+    _on_tiles: bool = False  # where only reverse-mode gradients are taken
+    # The first query's position less the first key's, if both sides' positions are consecutive.
+    # `dataclasses.replace` resets it, so it cannot outlive the positions that it describes.
+    _offset: int | Int[Array, ""] | None = dataclasses.field(default=None, init=False)
 
     @property
     def distance(self) -> Int[Array, "#batch queries keys"]:
         """Query minus key position, as `[batch or 1, queries, keys]`. Hidden pairs have 0."""
         difference = self.q_at.position[:, :, None] - self.k_at.position[:, None, :]
         return jnp.where(self.mask[:, 0], difference, 0)
+
+    def by_distance(
+        self,
+        vectors: Float[Array, "batch tokens heads width"],
+        table: Float[Array, "rows *heads width"],
+        row: Callable[[Distances], Distances] = lambda distance: distance,
+        of_keys: bool = False,
+    ) -> Scores:
+        """Multiplies each query's vector by a table's row for its distance from each key.
+
+        Where positions are consecutive it needs no lookup for each pair, so it is much faster than
+        indexing by `distance`. `shaw` is an example.
+
+        Args:
+            vectors: One vector for each query and head, as `[batch, queries, heads, width]`.
+            table: `[rows, width]`, or `[rows, heads, width]` to give each head its own.
+            row: A function from integer distances, which may be negative, to rows. A row below 0
+                or past the table's end gives a product of 0. By default it is the distance itself.
+            of_keys: Whether the vectors belong to the keys instead.
+
+        Returns:
+            The products, as `[batch, heads, queries, keys]`. Those of hidden pairs mean nothing.
+        """
+        queries, keys = self.mask.shape[2:]
+        table = table if table.ndim == 3 else table[:, None]
+        if self._offset is None:
+            rows = _or_past(row(self.distance), len(table))[:, None]
+            per_row = self._products(vectors, table[None])
+            terms = jnp.take_along_axis(per_row, rows.mT if of_keys else rows, 3, fill_value=0)
+        else:
+            steps = jnp.arange(queries + keys)
+            rows = row(self._offset + (steps - keys if of_keys else queries - steps))
+            table = jnp.take(table, _or_past(rows, len(table)), axis=0, fill_value=0)
+            skewed = products.reverse_skewed if self._on_tiles else products.skewed
+            terms = skewed(self._products(vectors, table[None]))
+        return terms.mT if of_keys else terms
+
+    def _products(self, a: Array, b: Array) -> Float[Array, "batch heads a_tokens b_tokens"]:
+        """Both are [batch, tokens, heads, width], but `b` may share its rows or heads."""
+        b = jnp.broadcast_to(per_query_head(b, a.shape[2]), (len(a), b.shape[1], *a.shape[2:]))
+        return products.reverse_inner(a, b) if self._on_tiles else products.inner(a, b)
+
+
+def _or_past(rows: Distances, count: int) -> Distances:
+    """Moves negative rows past the end, since JAX would count them from there."""
+    return jnp.where(rows < 0, count, rows)
 
 
 class Frozen(nnx.Param):
@@ -158,7 +212,7 @@ class Frozen(nnx.Param):
 
 
 class KernelForms(nnx.Module):
-    """Restates a method's `score` or `bias` in a form that a faster backend can take.
+    """Restates a method's `score`, `bias` or `weights` in a form that a faster backend can take.
 
     Every `Position` has these methods, and none needs to define one. The hook remains the
     definition: `posemb.testing.check` compares the two, and a form is no longer used once a
@@ -217,6 +271,18 @@ class KernelForms(nnx.Module):
         """
         raise NotImplementedError
 
+    def weights_as_sticks(self, strip: Strip, scores: Scores) -> Scores:
+        """Define this if each key takes a share of what later keys left, as in `stick_breaking`.
+
+        The shares must treat each pair alone. The method can then run on tiles, which stop once
+        every query's stick is spent.
+
+        Returns:
+            The logarithm of the share that each key passes on, in the shape of `scores`. It is
+            never above 0, and it is 0 for a hidden key.
+        """
+        raise NotImplementedError
+
 
 class Position(KernelForms):
     """The base class of every position method.
@@ -230,11 +296,10 @@ class Position(KernelForms):
 
     Attention chooses its backend from the hooks that are overridden. A method that needs only
     `embed`, `mix_tokens`, `encode` and `bias` runs on a fused GPU kernel with no more work. One
-    that overrides `score`, `weights` or `mix` runs in strips, which is slower, and on a TPU a
-    `bias` runs in tiles.
+    that overrides `score`, `weights` or `mix` runs in strips, which is slower, or in tiles if it is
+    `pairwise`. On a TPU a `bias` runs in tiles.
 
-    If your `score` or `bias` has one of the `KernelForms`, also define that method to reach a
-    faster backend.
+    If your hook has one of the `KernelForms`, also define that method to reach a faster backend.
 
     A subclass is built as `Method(dims, rngs, **options)`:
 
@@ -272,6 +337,13 @@ class Position(KernelForms):
     """Whether the method acts on a mask's sinks. If `model.sinks` is unset, it gets such a mask."""
     needs_qk_norm: bool = False
     """Whether the method assumes logits of unit variance. A new model then gets `model.qk_norm`."""
+    pairwise: bool = False
+    """Whether `score` treats each pair of a query and a key alone, so that tiles can call it.
+
+    It may combine a pair's heads, but not read along a row, as a sum over keys does. If the class
+    overrides `mix`, that must add up each pair's weight times a vector. A subclass that overrides
+    either hook must declare this again.
+    """
 
     def __init__(self, dims: Dims, rngs: nnx.Rngs) -> None:
         self.dims = dims
@@ -294,8 +366,8 @@ class Position(KernelForms):
         return own_hooks(type(self), Position)
 
     def kernel_forms(self, layer: int) -> frozenset[str]:
-        """Returns the names of the `score_as_*` and `bias_as_*` methods that hold at this layer."""
-        return own_forms(type(self), Position)
+        """Returns the names of the `KernelForms` that hold at this layer, with `pairwise`'s."""
+        return own_forms(type(self), Position) | own_pairwise_forms(self, Position)
 
     def positions(self, index: PerToken, key: PRNGKeyArray | None) -> PerToken:
         """Chooses each token's position, once per stack. `pose` is an example.
@@ -397,9 +469,7 @@ class Position(KernelForms):
             Float32 logits, as `[batch, heads, queries, keys]`. By default they are the products of
             q and k, times `dims.scale`.
         """
-        k = per_query_head(strip.k, strip.q.shape[2])
-        products = jnp.einsum("bqhd,bkhd->bhqk", strip.q, k, preferred_element_type=jnp.float32)
-        return products * self.dims.scale
+        return strip._products(strip.q, strip.k) * self.dims.scale
 
     def weights(self, strip: Strip, scores: Scores) -> Scores:
         """Turns a strip's logits into attention weights. `stick_breaking` is an example.
@@ -441,11 +511,26 @@ def own_hooks(cls: type, base: type) -> frozenset[str]:
 
 def own_forms(cls: type, base: type) -> frozenset[str]:
     """Returns the forms that `cls` defines, unless a subclass has since changed their hook."""
+    return frozenset(form for form in FORMS if _covers(cls, base, form, hook_of(form)))
+
+
+def own_pairwise_forms(method: Position, base: type) -> frozenset[str]:
+    """As `own_forms`, for the hooks that the method's `pairwise` speaks of."""
+    cls, on_instance = type(method), "pairwise" in vars(method)
+    return frozenset(
+        f"{hook}_as_pairs"
+        for hook in own_hooks(cls, base).intersection(BY_PAIRS)
+        if method.pairwise and (on_instance or _covers(cls, base, "pairwise", hook))
+    )
+
+
+def _covers(cls: type, base: type, name: str, hook: str) -> bool:
+    """Whether a hook was overridden below `base`, and not again after `name` was last defined."""
 
     def depth(name: str) -> int:
         return next(n for n, owner in enumerate(cls.__mro__) if name in vars(owner))
 
-    return frozenset(f for f in FORMS if depth(f) <= depth(hook_of(f)) < cls.__mro__.index(base))
+    return depth(name) <= depth(hook) < cls.__mro__.index(base)
 
 
 def hook_of(form: str) -> str:

@@ -13,6 +13,7 @@ LastToken = Float[Array, "batch 1 *rest"]
 Square = Float[Array, "*batch size size"]
 
 SUMMED_AT_ONCE = 1024  # tokens per parallel scan, whose compiled size grows with their number
+BLOCK = 32
 
 
 def shift(x: Tokens, at: At, state: LastToken | None) -> tuple[Tokens, LastToken]:
@@ -74,6 +75,20 @@ def _sums(
     start = jnp.zeros_like(x[:, :1]) + (0 if state is None else state)
     state, sums = jax.lax.scan(block, start, (cut(_starts(at, x)), cut(x)))
     return sums.swapaxes(0, 1).reshape(len(x), -1, *x.shape[2:])[:, :length], state
+
+
+def later_sums(terms: Float[Array, "*rows n"]) -> Float[Array, "*rows n"]:
+    """Sums the terms after each one.
+
+    It sums within blocks by a product, since on a CPU `cumsum` alone is several times slower.
+    """
+    *rows, n = terms.shape
+    unpadded = [(0, 0)] * len(rows)
+    blocks = jnp.pad(terms, [*unpadded, (0, -n % BLOCK)]).reshape(*rows, -1, BLOCK)
+    within = jnp.matmul(blocks, jnp.tri(BLOCK, k=-1, dtype=terms.dtype), precision="highest")
+    next_totals = jnp.pad(blocks.sum(-1)[..., 1:], [*unpadded, (0, 1)])
+    beyond = jax.lax.cumsum(next_totals, axis=len(rows), reverse=True)
+    return (within + beyond[..., None]).reshape(*rows, -1)[..., :n]
 
 
 @jax.custom_jvp

@@ -13,18 +13,21 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
+from posemb.attention import backends
 from posemb.attention.device import true_precision
 from posemb.attention.dispatch import aux_means, can_tile, encoded_sides, self_attention
 from posemb.attention.hooks import one_strip
 from posemb.attention.layout import Layout, lay_out
 from posemb.attention.masks import Mask
 from posemb.attention.operands import Operands, dense_reference, with_terms
-from posemb.attention.spec import SUMMED
+from posemb.attention.spec import HOOKED, SUMMED, Spec
 from posemb.attention.tile_schedule import Tiling
 from posemb.config.method_options import checked_options, construct, find_method
 from posemb.models.cache_check import gaps
 from posemb.models.parameters import Parameters, named, parameters, rebuilder
 from posemb.position import Dims, Frozen, Hidden, Position, hook_of
+from posemb.system import mesh
+from posemb.training import targets
 
 __all__ = ["check"]
 
@@ -40,9 +43,16 @@ DIMS = Dims(
 )
 SHIFT = 100
 WITH_SINKS = Mask(causal=True, window=5, sinks=2)
+LONG = 4096
+DEVICES = {
+    "CPU": ("cpu", "float32"),
+    "GPU in bfloat16": ("gpu", "bfloat16"),
+    "GPU in float32": ("gpu", "float32"),
+    "TPU in bfloat16": ("tpu", "bfloat16"),
+}
 
 
-def check(method: type[Position] | str, /, dims: Dims = DIMS, **options: Any) -> None:
+def check(method: type[Position] | str, /, dims: Dims = DIMS, **options: Any) -> dict[str, str]:
     """Tests that a position method follows the interface's rules and does what it declares.
 
     The method is run on random inputs under a causal mask, and again without one if it is
@@ -50,12 +60,12 @@ def check(method: type[Position] | str, /, dims: Dims = DIMS, **options: Any) ->
 
     - Strips and tiles equal dense attention, in values and gradients. They are compared with a
       random `key`, as in training.
-    - Each `score_as_*` or `bias_as_*` form agrees with its hook.
+    - Each of the `KernelForms` agrees with its hook.
     - Decoding from a cache equals one full pass.
     - Nothing leaks in from future tokens, padding or other documents.
     - Every parameter gets a gradient, and no `Frozen` one does.
     - Outputs are finite up to 16 times the training length, and similar in bfloat16.
-    - The declarations, such as `shift_invariant`, are true.
+    - The declarations, such as `shift_invariant` and `pairwise`, are true.
 
     It cannot tell whether the formula is the one that you meant, so also compare the method with a
     known value.
@@ -66,17 +76,28 @@ def check(method: type[Position] | str, /, dims: Dims = DIMS, **options: Any) ->
             8, and a training length of 16.
         **options: The method's options.
 
+    Returns:
+        For each kind of device, the backend that the method gets on 4,096 tokens of one document
+        under a causal mask. If its layers differ, it names each of their backends.
+
     Raises:
         AssertionError: A check failed. The message says which.
     """
     cls = find_method(method).factory if isinstance(method, str) else method
     options = checked_options(cls.__name__, cls, options)
-    for causal in (True, False):
-        built = construct(cls, dataclasses.replace(dims, causal=causal), nnx.Rngs(0), options)
+
+    def checked(causal: bool) -> _Checker:
+        checker = _Checker(
+            construct(cls, dataclasses.replace(dims, causal=causal), nnx.Rngs(0), options)
+        )
         with true_precision(jnp.float32):
-            _Checker(built).run()
-        if not built.bidirectional:
-            break
+            checker.run()
+        return checker
+
+    decoder = checked(causal=True)
+    if decoder.method.bidirectional:
+        checked(causal=False)
+    return {device: decoder.backends_on(*kind) for device, kind in DEVICES.items()}
 
 
 class _Checker:
@@ -139,7 +160,7 @@ class _Checker:
         method = self.rebuild(values)
         layout = lay_out(method, mask or Mask(self.dims.causal), x.shape, segments, key=key)
         moved = dataclasses.replace(layout.at, position=layout.at.position + shift)
-        layout = dataclasses.replace(layout, at=moved)
+        layout = dataclasses.replace(layout, at=moved, placed=jnp.ndim(shift) > 0)
         q, k, v, x = (
             jnp.where(rounded, jax.lax.reduce_precision(y, 8, 7), y).astype(dtype)
             for y in self.project(method, x, layout)
@@ -154,6 +175,23 @@ class _Checker:
 
     def evaluate(self, x: Hidden, **how: Any) -> np.ndarray:
         return np.asarray(self.compiled(self.values, x, **how))
+
+    def backends_on(self, platform: str, dtype: str) -> str:
+        mask, method = Mask(causal=True), self.method
+
+        def encoded(layer: int) -> tuple[Array, ...]:
+            layout = lay_out(method, mask, self.x.shape).for_layer(layer)
+            q, k, v, x = self.project(method, self.x, layout)
+            queries, keys, _ = encoded_sides(method, q, k, v, x, layout)
+            return queries.q, keys.k, keys.v
+
+        def backend(layer: int) -> str:
+            heads = tuple(x.shape[2:] for x in jax.eval_shape(lambda: encoded(layer)))
+            hooks = method.hooks(layer) | method.kernel_forms(layer)
+            with mesh.targeting(targets.unspecified(platform, 1)):
+                return backends.route(Spec(mask, hooks, LONG, LONG, heads, dtype))[0]
+
+        return " and ".join(dict.fromkeys(map(backend, range(self.dims.layers))))
 
     def run(self) -> None:
         plain = self.evaluate(self.x, shift=0)
@@ -170,7 +208,7 @@ class _Checker:
             layers = range(self.dims.layers)
             cached = gaps(self.method, [Mask(causal=True) for _ in layers]).cached
             self.expect(cached <= 1e-4, "cached decoding differs from one full pass")
-            if not all(can_tile(self.method, layer, WITH_SINKS) for layer in layers):
+            if any(self.method.hooks(layer) & {"score", "weights", "mix"} for layer in layers):
                 dense, strips = (
                     self.evaluate(self.x, path=path, mask=WITH_SINKS)
                     for path in ("dense", self.length // 2)
@@ -203,9 +241,12 @@ class _Checker:
             else:
                 self.expect(np.abs(gradient).max() > 1e-5, f"the parameter {name} gets no gradient")
         self.expect_same(results(self.length // 2 + 1), dense, "strips differ from dense attention")
-        mask = Mask(self.dims.causal)
-        if any(can_tile(self.method, layer, mask) for layer in range(self.dims.layers)):
-            self.expect_same(results(Tiling(8)), dense, "tiles differ from dense attention")
+        mask, layers = Mask(self.dims.causal), range(self.dims.layers)
+        if any(can_tile(self.method, layer, mask) for layer in layers):
+            problem = "tiles differ from dense attention"
+            if any(form.endswith("_pairs") for n in layers for form in self.method.kernel_forms(n)):
+                problem = f"it declares `pairwise`, but {problem}, so a pair depends on others"
+            self.expect_same(results(Tiling(8)), dense, problem)
 
     def check_forms(self) -> None:
         """Some forms run only on accelerators, so a wrong one would otherwise go unnoticed."""
@@ -221,8 +262,8 @@ class _Checker:
 
         for layer in range(self.dims.layers):
             hooks = self.method.hooks(layer)
-            # Only tiles use reflections, and `check_paths_and_gradients` has compared tiles.
-            for form in self.method.kernel_forms(layer) - {"score_as_reflections"}:
+            # Only tiles use some forms, and `check_paths_and_gradients` has compared tiles.
+            for form in self.method.kernel_forms(layer) - {"score_as_reflections", *HOOKED}:
                 alone = not hooks & {"score", "weights", "mix"} - {hook_of(form)}
                 holds = self.dims.causal or form not in SUMMED
                 if alone and holds and "positions" not in hooks:

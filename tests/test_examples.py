@@ -15,7 +15,7 @@ from posemb.runs.checkpoints import Checkpoints
 from posemb.runs.metrics import Metrics
 from posemb.runs.results import DOCUMENTS, EVALUATOR_METRICS, RESULTS
 from posemb.tracking import tracker
-from tests.helpers import ROOT, SMALL, flags
+from tests.helpers import ROOT, SMALL, close, flags, make, normal, perturbed, softmax
 
 EXAMPLES = ROOT / "examples"
 pytestmark = pytest.mark.slow
@@ -115,3 +115,20 @@ def test_extrapolation_against_tokens_seen(run, tiny, tmp_path):
         posemb.evaluate(workdir, step=5)
     with pytest.raises(posemb.UsageError, match="would delete some"):
         posemb.train(tiny, workdir)
+
+
+def test_inkling_is_the_guide_s_example_and_equals_its_formula():
+    code = (EXAMPLES / "inkling.py").read_text().split("\n\n", 1)[1]
+    assert code in (ROOT / "docs/guides/write-a-method.md").read_text()
+    method = perturbed(make(runpy.run_path(EXAMPLES / "inkling.py")["Inkling"], extent=90))
+    (q, k, v), x = normal(3, 1, 200, 4, 8), normal(1, 200, 32)
+    mixtures = np.einsum("tw,whp->htp", x[0].astype(float), method.projection[0])
+    logits = np.einsum("ihd,jhd->hij", q[0].astype(float), k[0]) * method.dims.scale
+    table = np.asarray(method.table[0])
+    for i, j in np.ndindex(200, 200):
+        if j > i:
+            logits[:, i, j] = -np.inf
+        elif i - j < 90:
+            logits[:, i, j] += mixtures[:, i] @ table[i - j]
+    expected = np.einsum("hij,jhd->ihd", softmax(logits), v[0])
+    close(posemb.attend(method, q, k, v, x, backend="tiles")[0], expected, 1e-4)

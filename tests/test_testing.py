@@ -66,6 +66,10 @@ class CountsHiddenKeys(posemb.Position):
         return super().score(strip) - 0.2 * jnp.cumsum(earlier, -1)[:, None]
 
 
+class FalselyPairwise(posemb.methods.cope.CoPE):
+    pairwise = True
+
+
 class DrawsPastItsTable(posemb.methods.learned_absolute.LearnedAbsolute):
     def positions(self, index, key):
         return index if key is None else index + jax.random.randint(key, (), 8, 16)
@@ -86,6 +90,7 @@ class Orderless(posemb.Position):
         (SecretlyLengthDependent, "length_dependent"),
         (BiasFromItsShape, "strips differ"),
         (ForgetsTheCache, "cached decoding"),
+        pytest.param(FalselyPairwise, "declares `pairwise`", marks=pytest.mark.slow),
         pytest.param(CausalFormula, "not finite.*bidirectional = False", marks=pytest.mark.slow),
         pytest.param(SecretlyPositional, "reads_positions", marks=pytest.mark.slow),
         pytest.param(CountsHiddenKeys, "a window hides", marks=pytest.mark.slow),
@@ -120,5 +125,7 @@ def test_a_bias_without_a_head_axis_is_refused():
 @pytest.mark.slow
 def test_the_command_passes_a_sound_method_and_names_a_fault(capsys):
     assert main(["methods", "--check", "alibi"]) == 0
+    backends = [line.split()[-1] for line in capsys.readouterr().out.splitlines()[-4:]]
+    assert backends == ["tiles", "pallas", "tiles", "splash"]
     assert main(["methods", "--check", f"{__file__}:IdleParameter"]) == 1
     assert "unused" in capsys.readouterr().err

@@ -12,10 +12,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
+from posemb.attention import chunks
 from posemb.attention.dispatch import encoded_sides
 from posemb.attention.hooks import KeySide, one_strip
 from posemb.attention.layout import Layout
 from posemb.attention.masks import Mask
+from posemb.attention.skipping import norms
 from posemb.attention.softmax import PLAIN, Softmax
 from posemb.position import (
     Hidden,
@@ -37,6 +39,7 @@ class WholeCache:
 
     keys: KeySide
     filled: Int[Array, ""]
+    key_norms: chunks.KeyNorms | None = None  # if it is to be read by chunks
 
     def add(self, new: KeySide) -> tuple["WholeCache", KeySide]:
         """Returns the updated cache, and all the keys that the new tokens may attend to."""
@@ -46,7 +49,10 @@ class WholeCache:
             _squeezed(new),
         )
         whole = jax.tree.map(lambda x, like: x.reshape(*like.shape[:-1], -1), keys, new)
-        return WholeCache(keys, self.filled + _size(new)), whole
+        key_norms = self.key_norms
+        if key_norms is not None:
+            key_norms = lax.dynamic_update_slice_in_dim(key_norms, norms(new.k.mT), self.filled, -1)
+        return WholeCache(keys, self.filled + _size(new), key_norms), whole
 
 
 @jax.tree_util.register_dataclass
@@ -80,8 +86,9 @@ def start_cache(prompt: LayerCache, mask: Mask, capacity: int) -> LayerCache:
     assert isinstance(prompt.keys, KeySide)
     length, sinks, keys = prompt.keys.k.shape[1], mask.sinks or 0, _stored(prompt.keys)
     if mask.reach is None or sinks + mask.reach >= capacity:
-        keys = _squeezed(_join(keys, _empty(keys, capacity - length)))
-        return prompt._replace(keys=WholeCache(keys, jnp.asarray(length)))
+        keys = _join(keys, _empty(keys, capacity - length))
+        key_norms = norms(keys.k.mT) if chunks.suit(prompt.keys.k, mask, capacity) else None
+        return prompt._replace(keys=WholeCache(_squeezed(keys), jnp.asarray(length), key_norms))
     empty = RollingCache(_empty(keys, mask.reach), _empty(keys, sinks))
     return prompt._replace(keys=empty.add(keys)[0])
 
@@ -102,7 +109,12 @@ def cached_attention(
     queries, new, state = encoded_sides(method, q, k, v, x, layout, cache.state, softmax)
     longer, stored = cache.keys.add(_stored(new))
     keys = jax.tree.map(lambda x: jnp.moveaxis(x, -1, 1), stored)
-    return one_strip(method, queries, keys, project, _indices(keys)), LayerCache(longer, state)
+    key_norms = longer.key_norms if isinstance(longer, WholeCache) else None
+    if key_norms is not None and chunks.serve(method, layout.at.layer):
+        out = chunks.attend(method, queries, new.k, keys, key_norms, _indices(keys))
+    else:
+        out = one_strip(method, queries, keys, project, _indices(keys))
+    return out, LayerCache(longer, state)
 
 
 def by_index(whole: Layout) -> Layout:

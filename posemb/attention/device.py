@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -93,8 +94,13 @@ def strip_size(batch: int, heads: int, keys: int) -> int:
     return _power_of_two(fitting, SMALLEST_STRIP, LARGEST_STRIP)
 
 
-def tiling(batch: int, heads: int, key_heads: int, queries: int, reach: int) -> Tiling:
-    """Chooses the tiling for this device. `reach` is the most keys that one query sees."""
+def tiling(
+    batch: int, heads: int, key_heads: int, queries: int, reach: int, by_head: bool = False
+) -> Tiling:
+    """Chooses the tiling for this device. `reach` is the most keys that one query sees.
+
+    `by_head` says that heads may keep different keys, and so should seldom share a step.
+    """
     step, shared = budget().step, heads // key_heads
     # Tiles that the mask cuts through are partly wasted, so aim for several across the reach.
     size = _power_of_two(reach // 4, SMALLEST_TILE, LARGEST_TILE)
@@ -107,9 +113,17 @@ def tiling(batch: int, heads: int, key_heads: int, queries: int, reach: int) -> 
         size //= 2
     tiles = max(step // (shared * size**2), 1)
     rows = _largest_divisor(batch, tiles)
-    groups = _largest_divisor(key_heads, tiles // rows)
+    # A run wastes half its length on each diagonal, so only long rows can fill a step with one.
+    run = min(tiles // rows, -(-queries // size) // 16) if by_head else 1
+    groups = _largest_divisor(key_heads, tiles // (rows * max(run, 1)))
     run = min(tiles // (rows * groups), -(-queries // size) // 8)
     return Tiling(size, rows, groups, max(run, 1))
+
+
+def hooked_tile_size(batch: int, heads: int, reach: int) -> int:
+    """Chooses the size of tiles that hooks are called on, which hold every row and head."""
+    fitting = math.isqrt(budget().step // (batch * heads))
+    return _power_of_two(reach // 4, SMALLEST_TILE, max(fitting, SMALLEST_TILE))
 
 
 def _power_of_two(value: int, low: int, high: int) -> int:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from posemb.attention import backends
+from posemb.attention import backends, skipping
 from posemb.attention.cross import no_positions
 from posemb.attention.dropout import NO_DROPOUT, Dropout
 from posemb.attention.hooks import KeySide, QuerySide, take
@@ -159,9 +159,15 @@ def attend_sides(
         capped=queries.softmax.cap is not None,
         learned_sinks=queries.softmax.sink is not None,
         partitioned=mesh.partitions(q),
+        typed=_has_sharded_type(q),
     )
-    call = Call(method, queries, keys, spec.mask, project)
+    call = Call(method, queries, keys, spec.mask, project, "positions" not in hooks)
     return _attend(call, spec, backend)[:, -spec.queries :]
+
+
+def _has_sharded_type(x: Array) -> bool:
+    kind = jax.typeof(x)
+    return bool(kind.manual_axis_type.varying) or any(kind.sharding.spec)
 
 
 def _attend(call: Call, spec: Spec, choice: Choice) -> Outputs:
@@ -171,7 +177,7 @@ def _attend(call: Call, spec: Spec, choice: Choice) -> Outputs:
     )
     name = backends.choose(spec, wanted)
     backend, sizes = backends.named(name), [] if isinstance(choice, str) else [choice]
-    if backend.with_hooks:
+    if backend.with_hooks and backend.calls_hooks(spec):
         if spec.few_queries:
             call = call._replace(queries=take(queries, spec.keys - spec.queries, spec.queries))
         return backend.with_hooks(call, *sizes)
@@ -181,4 +187,7 @@ def _attend(call: Call, spec: Spec, choice: Choice) -> Outputs:
         q, k = q.astype(v.dtype), k.astype(v.dtype)
     segments = keys.at.segment if spec.segmented else None
     x = Operands(q, k, v, queries.visible, spec.mask, method.dims.scale, segments, queries.softmax)
-    return backend.kernel(with_terms(x, method, backend.forms_for(spec), queries, keys), *sizes)
+    x = with_terms(x, method, backend.forms_for(spec), queries, keys)
+    if skipping.worthwhile(spec.mask, spec.keys):
+        x = skipping.with_kept_keys(x)
+    return backend.kernel(x, *sizes)

@@ -24,6 +24,9 @@ from posemb.position import (
     Strip,
 )
 
+# The first query's slot less the first key's, if a visible pair's distance is that of its slots.
+Offset = int | Int[Array, ""] | None
+
 
 class QuerySide(NamedTuple):
     q: Array
@@ -67,14 +70,31 @@ class Weighed(NamedTuple):
 
 
 def as_strip(
-    queries: QuerySide, keys: KeySide, project: Project | None = None, slots: PerToken | None = None
+    queries: QuerySide,
+    keys: KeySide,
+    project: Project | None = None,
+    slots: PerToken | None = None,
+    offset: Offset = None,
+    on_tiles: bool = False,
 ) -> Strip:
     """Builds the `Strip` for the hooks. `slots` locates the keys if they do not start the row."""
     slots = jnp.arange(keys.k.shape[1])[None] if slots is None else slots
     mask = queries.visible.of(slots)[:, None]
-    return Strip(
-        queries.q, keys.k, keys.v, keys.extras, queries.extras, mask, queries.at, keys.at, project
-    )
+    arrays = queries.q, keys.k, keys.v, keys.extras, queries.extras, mask
+    strip = Strip(*arrays, queries.at, keys.at, project, on_tiles)
+    object.__setattr__(strip, "_offset", offset)
+    return strip
+
+
+def biased_scores(
+    method: Position, strip: Strip, cap: float | None
+) -> tuple[Scores, Scores | None]:
+    """Returns the logits, and the bias that is part of them."""
+    scores, layer = soft_capped(method.score(strip), cap), strip.k_at.layer
+    if "bias" not in method.hooks(layer):
+        return scores, None
+    bias = checked_bias(method, strip.distance, layer).swapaxes(0, 1)
+    return scores + bias, bias
 
 
 def weigh(
@@ -83,12 +103,10 @@ def weigh(
     keys: KeySide,
     project: Project | None = None,
     slots: PerToken | None = None,
+    offset: Offset = None,
 ) -> Weighed:
-    strip = as_strip(queries, keys, project, slots)
-    scores, bias = soft_capped(method.score(strip), queries.softmax.cap), None
-    if "bias" in method.hooks(keys.at.layer):
-        bias = checked_bias(method, strip.distance, keys.at.layer).swapaxes(0, 1)
-        scores += bias
+    strip = as_strip(queries, keys, project, slots, offset)
+    scores, bias = biased_scores(method, strip, queries.softmax.cap)
     weights = method.weights(strip, scores)
     if queries.softmax.sink is not None:
         weights *= share_of_keys(scores, strip.mask, queries.softmax.sink)
@@ -101,9 +119,10 @@ def one_strip(
     keys: KeySide,
     project: Project | None = None,
     slots: PerToken | None = None,
+    offset: Offset = None,
 ) -> Outputs:
     """Computes attention through the method's hooks. On whole inputs, this is dense attention."""
-    strip, _, _, weights = weigh(method, queries, keys, project, slots)
+    strip, _, _, weights = weigh(method, queries, keys, project, slots, offset)
     if queries.noise and keys.noise:
         weights = drop_weights(weights, queries.noise, keys.noise)
     return method.mix(strip, weights).astype(keys.v.dtype)

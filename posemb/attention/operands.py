@@ -46,6 +46,9 @@ class Operands:
     factors: tuple[Channels, Channels] | None = None  # a pair gets their inner product
     pair_bias: Float[Array, "1 heads queries keys"] | None = None
     reflections: Reflections | None = None  # q passes through those after the key, up to its own
+    # The part of `visible`, sinks aside, that has any weight, as [batch, heads, queries] arrays.
+    # A backend may skip the rest.
+    kept: Visible | None = None
 
 
 def with_terms(

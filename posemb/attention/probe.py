@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from posemb.attention import skipping
 from posemb.attention.masks import find_documents, visible_across, visible_within
 from posemb.attention.operands import Operands, dense_reference
 from posemb.attention.softmax import Softmax
@@ -31,16 +32,19 @@ def probe(kernel: Kernel, spec: Spec, forms: frozenset[str], precision: str | No
     # A sum of gates loses precision as it grows, so the probe's starts near the real one's end.
     gated = forms & SUMMED
     start = 1 << spec.keys.bit_length() if gated else 0
-    return _in_another_thread(kernel, small, start, precision)
+    skips = skipping.worthwhile(spec.mask, spec.keys)
+    return _in_another_thread(kernel, small, start, skips, precision)
 
 
 @functools.cache
-def _in_another_thread(kernel: Kernel, spec: Spec, start: int, precision: str | None) -> str | None:
+def _in_another_thread(
+    kernel: Kernel, spec: Spec, start: int, skips: bool, precision: str | None
+) -> str | None:
     """Compares in a new thread, which escapes any jit trace so that the probe really runs."""
 
     def as_in_a_model(x: Operands) -> Outputs:
         with jax.default_matmul_precision(precision):  # the backward pass is traced outside this
-            return kernel(x)
+            return kernel(skipping.with_kept_keys(x) if skips else x)
 
     def compare() -> str | None:
         errors = relative_errors(as_in_a_model, dense_reference, sample(spec, start))
@@ -71,7 +75,8 @@ def sample(spec: Spec, start: int = 0) -> Operands:
     prefix = jnp.full((1, 1), keys // 4) if spec.prefix else None
     terms: dict[str, Any] = {}
     if "bias" in spec.hooks:
-        terms["table"] = normal(heads, queries + keys - 1)
+        slopes = np.arange(heads)[:, None] % 2 / 4  # so that only some heads skip keys
+        terms["table"] = normal(heads, queries + keys - 1) - slopes * abs(np.r_[1 - keys : queries])
     if spec.hooks & SUMMED:
         terms["log_gates"] = jax.nn.log_sigmoid(normal(2, keys, heads) + 2).at[:, 0].add(-start)
     if "bias_as_product" in spec.hooks:

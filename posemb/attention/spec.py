@@ -2,15 +2,16 @@
 
 import dataclasses
 from collections.abc import Callable, Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from posemb.attention.hooks import KeySide, QuerySide
+from posemb.attention.hooks import KeySide, Offset, QuerySide
 from posemb.attention.masks import Mask
 from posemb.attention.operands import Operands
 from posemb.position import Outputs, Position, Project, hook_of
 
 SUMMED = frozenset({"score_as_gates", "bias_as_slopes"})  # the forms that give log gates
-CHAINED = SUMMED | {"score_as_reflections"}  # these need causal, consecutive keys
+CHAINED = SUMMED | {"score_as_reflections", "weights_as_sticks"}  # need causal, consecutive keys
+HOOKED = frozenset({"score_as_pairs", "mix_as_pairs", "weights_as_sticks"})  # these call the hooks
 ON_PAIRS = frozenset({"bias", "score", "weights", "mix"})
 # What a layer may need besides causal or full attention, and why a backend without it refuses.
 FEATURES = {
@@ -22,6 +23,7 @@ FEATURES = {
     "prefix": "it has no mask of a prefix",
     "cross": "it has no cross attention",
     "automatic_sharding": "on a mesh it must be called under jax.shard_map with check_vma=False",
+    "typed_sharding": "it cannot run on explicit mesh axes, or under check_vma=True",
     "packing": "it has no padding or packing",
     "causal_window": "it has no window",
     "two_sided_window": "its windows look only back",
@@ -45,6 +47,7 @@ class Spec:
     capped: bool = False
     learned_sinks: bool = False
     partitioned: bool = False  # whether JAX shards it automatically, or checks its sharding
+    typed: bool = False  # whether its sharding is part of its type, which loops would have to keep
 
     @property
     def plain(self) -> bool:
@@ -71,6 +74,7 @@ class Spec:
             "prefix": self.prefix,
             "cross": self.cross,
             "automatic_sharding": self.partitioned,
+            "typed_sharding": self.typed,
             "packing": self.segmented,
             "causal_window": mask.window and mask.causal,
             "two_sided_window": mask.window and not mask.causal,
@@ -99,6 +103,12 @@ class Call(NamedTuple):
     keys: KeySide
     mask: Mask
     project: Project | None
+    consecutive: bool  # whether each document's positions are
+
+    def offset(self, first_query: Any = 0, first_key: Any = 0) -> Offset:
+        """For a strip that starts this far into the queries and keys. The queries end the row."""
+        unwanted = self.keys.k.shape[1] - self.queries.q.shape[1]
+        return unwanted + first_query - first_key if self.consecutive else None
 
 
 Kernel = Callable[[Operands], Outputs]
@@ -109,7 +119,8 @@ class Backend:
     """What a file of `backends/` can run. Whatever it does not declare here is refused.
 
     It has either `with_hooks`, which serves every method, or a `kernel`, which takes the method's
-    terms as arrays and so serves only those that have one of its `forms`.
+    terms as arrays and so serves only those that have one of its `forms`. One with both uses
+    `with_hooks` for the forms in `HOOKED`.
     """
 
     platforms: Collection[str]
@@ -128,18 +139,22 @@ class Backend:
             usable -= CHAINED
         return frozenset({hook_of(form): form for form in sorted(usable)}.values())
 
+    def calls_hooks(self, spec: Spec) -> bool:
+        return not self.kernel or bool(self.forms_for(spec) & HOOKED)
+
     def refusal(self, spec: Spec, platform: str) -> str | None:
         """Returns the first reason why it cannot run this layer, or None if it can."""
-        forms = self.forms_for(spec)
+        forms, calls_hooks = self.forms_for(spec), self.calls_hooks(spec)
         if platform not in self.platforms:
             return f"it does not run on a {platform.upper()}"
         if self.kernel and (unmet := (spec.hooks & ON_PAIRS) - set(map(hook_of, forms))):
             return f"it cannot run the method's `{min(unmet)}` hook"
-        if "positions" in spec.hooks and forms - {"score_as_gates", "score_as_reflections"}:
+        placeless = {"score_as_gates", "score_as_reflections"}
+        if "positions" in spec.hooks and not calls_hooks and forms - placeless:
             return "it needs consecutive positions for a bias"
         if lacking := [feature for feature in spec.features if feature not in self.features]:
             return FEATURES[lacking[0]]
-        if self.kernel and spec.capped and "score" in spec.hooks:
+        if not calls_hooks and spec.capped and "score" in spec.hooks:
             return "it cannot cap the method's `score` hook"
         if self.dtypes and spec.dtype not in self.dtypes:
             return f"it needs model.dtype={' or '.join(self.dtypes)}"

@@ -34,14 +34,17 @@ class Step(NamedTuple):
 class Span(NamedTuple):
     """One interval of keys per query, and the diagonals that each step needs for it."""
 
-    first: Int[Array, "batch tile size"]
-    last: Int[Array, "batch tile size"]
+    first: Int[Array, "batch tile #groups #shared size"]
+    last: Int[Array, "batch tile #groups #shared size"]
     lowest: Int[Array, "row_groups runs"]
     highest: Int[Array, "row_groups runs"]
 
 
 class Walk:
-    """Cuts arrays into tiles, and visits only the steps in which some query sees some key."""
+    """Cuts arrays into tiles, and visits only the steps in which some query sees some key.
+
+    `visible` may give each head its own keys, as [batch, queries, groups, shared] arrays.
+    """
 
     def __init__(self, tiling: Tiling, visible: Visible, batch: int, keys: int) -> None:
         self.tiling = tiling
@@ -53,20 +56,20 @@ class Walk:
 
     def _span(self, visible: Visible, batch: int) -> Span:
         size, rows = self.tiling.size, self.tiling.rows
-        padding = ((0, 0), (0, self.query_tiles * size - self.queries))
         blind = visible.last < visible.first
-        first, last = (
-            jnp.broadcast_to(
-                jnp.pad(jnp.where(blind, empty, x), padding, constant_values=empty),
-                (batch, self.query_tiles * size),
-            ).reshape(batch, -1, size)
-            for x, empty in ((visible.first, self.keys), (visible.last, -1))
-        )
-        tile = jnp.arange(self.query_tiles)
-        sees = (last >= 0).any(-1)
+
+        def cut(edge: Array, empty: int) -> Array:
+            edge = jnp.where(blind, empty, edge)
+            edge = _pad_tokens(edge, 0, self.query_tiles * size - self.queries, empty)
+            edge = edge.reshape(len(edge), -1, size, *(edge.shape[2:] or (1, 1)))
+            return jnp.moveaxis(jnp.broadcast_to(edge, (batch, *edge.shape[1:])), 2, -1)
+
+        first, last = cut(visible.first, self.keys), cut(visible.last, -1)
+        earliest, latest = first.min((2, 3, 4)), last.max((2, 3, 4))
+        tile, sees = jnp.arange(self.query_tiles), latest >= 0
         by_step = (batch // rows, rows, -1, self.tiling.run)
-        lowest = jnp.where(sees, tile - last.max(-1) // size, self.query_tiles).reshape(by_step)
-        highest = jnp.where(sees, tile - first.min(-1) // size, -self.key_tiles).reshape(by_step)
+        lowest = jnp.where(sees, tile - latest // size, self.query_tiles).reshape(by_step)
+        highest = jnp.where(sees, tile - earliest // size, -self.key_tiles).reshape(by_step)
         return Span(first, last, lowest.min((1, 3)), highest.max((1, 3)))
 
     def over_diagonals(self, visit: Callable[[Scalar, Carry], Carry], carry: Carry) -> Carry:
@@ -128,10 +131,10 @@ class Walk:
     def add(self, x: Array, corner: tuple[Scalar, Scalar], value: Array) -> Array:
         return self.write(x, corner, self.read(x, corner) + value)
 
-    def mask(self, step: Step) -> Bool[Array, "rows run size size"]:
+    def mask(self, step: Step) -> Bool[Array, "rows run #groups #shared size size"]:
         size, corner = self.tiling.size, self.query_corner(step)
         key_tile = step.query_tile - step.diagonal + jnp.arange(self.tiling.run)
-        slot = key_tile[:, None, None] * size + jnp.arange(size)
+        slot = key_tile.reshape(-1, 1, 1, 1, 1) * size + jnp.arange(size)
         edges = [(self.read(s.first, corner), self.read(s.last, corner)) for s in self.spans]
         return _any((slot >= first[..., None]) & (slot <= last[..., None]) for first, last in edges)
 
@@ -166,8 +169,8 @@ def _any(conditions: Iterable[Array]) -> Array:
     return functools.reduce(jnp.logical_or, conditions)
 
 
-def _pad_tokens(x: Array, before: int, after: int) -> Array:
-    return jnp.pad(x, ((0, 0), (before, after)) + ((0, 0),) * (x.ndim - 2))
+def _pad_tokens(x: Array, before: int, after: int, value: int = 0) -> Array:
+    return jnp.pad(x, ((0, 0), (before, after)) + ((0, 0),) * (x.ndim - 2), constant_values=value)
 
 
 def _start(x: Array, corner: tuple[Scalar, Scalar]) -> tuple[Scalar | int, ...]:

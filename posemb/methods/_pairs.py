@@ -9,9 +9,10 @@ from jaxtyping import Array, Float
 
 from posemb.errors import require_positive
 from posemb.position import Scores, Strip
+from posemb.sequence import later_sums
 
-MOST_HIDDEN_VALUES = 1 << 21  # 8 MiB at a time
-BLOCK = 32
+# How many of the hidden layer's values are held at once. A CPU wants them in its cache.
+MOST_ON_CPU, MOST_ELSEWHERE = 1 << 17, 1 << 21
 
 
 def sum_after(strip: Strip, terms: Float[Array, "batch heads #queries keys"]) -> Scores:
@@ -20,18 +21,7 @@ def sum_after(strip: Strip, terms: Float[Array, "batch heads #queries keys"]) ->
     Each row is summed from its query backwards. A difference of two sums from the document's
     start would lose the nearest keys' small totals to rounding in a long document.
     """
-    return _later_sums(jnp.where(strip.mask, terms, 0))
-
-
-def _later_sums(terms: Float[Array, "*rows n"]) -> Float[Array, "*rows n"]:
-    """Sums within blocks by a product, since on a CPU `cumsum` alone is several times slower."""
-    *rows, n = terms.shape
-    unpadded = [(0, 0)] * len(rows)
-    blocks = jnp.pad(terms, [*unpadded, (0, -n % BLOCK)]).reshape(*rows, -1, BLOCK)
-    within = jnp.matmul(blocks, jnp.tri(BLOCK, k=-1, dtype=terms.dtype), precision="highest")
-    next_totals = jnp.pad(blocks.sum(-1)[..., 1:], [*unpadded, (0, 1)])
-    beyond = jax.lax.cumsum(next_totals, axis=len(rows), reverse=True)
-    return (within + beyond[..., None]).reshape(*rows, -1)[..., :n]
+    return later_sums(jnp.where(strip.mask, terms, 0))
 
 
 class PairNetwork(nnx.Module):
@@ -59,12 +49,14 @@ class PairNetwork(nnx.Module):
         hidden, offset, output = self.hidden[layer], self.offset[layer], self.output[layer]
 
         @jax.checkpoint
-        def apply(x: Array) -> Array:
-            return activation(x @ hidden + offset) @ output
+        def apply(x: Float[Array, "inputs rows size keys"]) -> Array:
+            x = activation(jnp.tensordot(hidden.T, x, 1) + offset[:, None, None, None])
+            return jnp.tensordot(output.T, x, 1)
 
         # Strips are sized for one value per head, so the wider hidden layer runs in chunks.
-        rows, _, queries, keys = features.shape
-        fitting = max(MOST_HIDDEN_VALUES // (rows * keys * len(offset)), 1)
+        rows, inputs, queries, keys = features.shape
+        most = MOST_ON_CPU if jax.default_backend() == "cpu" else MOST_ELSEWHERE
+        fitting = max(most // (rows * keys * len(offset)), 1)
         size = max(n for n in range(1, min(queries, fitting) + 1) if queries % n == 0)
-        parts = features.reshape(rows, -1, queries // size, size, keys).transpose(2, 0, 3, 4, 1)
-        return jax.lax.map(apply, parts).transpose(1, 4, 0, 2, 3).reshape(rows, -1, queries, keys)
+        parts = features.reshape(rows, inputs, -1, size, keys).transpose(2, 1, 0, 3, 4)
+        return jax.lax.map(apply, parts).transpose(2, 1, 0, 3, 4).reshape(rows, -1, queries, keys)

@@ -140,6 +140,7 @@ class Remapped(Rotary):
 
     bidirectional = False
     causal_reason = "its source defines distances to the left only"
+    pairwise = True
 
     def __init__(
         self, dims: Dims, rngs: nnx.Rngs, original_length: int | None = None, **options: Any

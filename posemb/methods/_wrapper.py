@@ -35,6 +35,7 @@ from posemb.position import (
     hook_of,
     own_forms,
     own_hooks,
+    own_pairwise_forms,
 )
 
 Inner = str | type[Position]
@@ -110,8 +111,16 @@ class Wrapper(Position):
         return self.serving(layer).hooks(layer) | own_hooks(type(self), Wrapper)
 
     def kernel_forms(self, layer: int) -> frozenset[str]:
-        inner, own = self.serving(layer).kernel_forms(layer), own_hooks(type(self), Wrapper)
-        return own_forms(type(self), Wrapper) | {form for form in inner if hook_of(form) not in own}
+        served, own = self.serving(layer), own_hooks(type(self), Wrapper)
+        inner = served.kernel_forms(layer)
+        # The wrapper's hook calls the inner one, so both must treat each pair alone.
+        pairwise = {
+            form
+            for form in own_pairwise_forms(self, Wrapper)
+            if form in inner or hook_of(form) not in served.hooks(layer)
+        }
+        forwarded = {form for form in inner if hook_of(form) not in own}
+        return own_forms(type(self), Wrapper) | pairwise | forwarded
 
     def positions(self, index: PerToken, key: PRNGKeyArray | None) -> PerToken:
         return self.inner.positions(index, key)
@@ -159,6 +168,9 @@ class Wrapper(Position):
 
     def bias_as_product(self, at: At) -> tuple[Channels, Channels]:
         return self.serving(at.layer).bias_as_product(at)
+
+    def weights_as_sticks(self, strip: Strip, scores: Scores) -> Scores:
+        return self.serving(strip.q_at.layer).weights_as_sticks(strip, scores)
 
 
 def innermost(method: Position) -> Position:

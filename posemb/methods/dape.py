@@ -27,6 +27,8 @@ from posemb.position import Dims, Position, Scores, Strip
 
 
 class DAPE(Wrapper):
+    pairwise = True
+
     def __init__(
         self,
         dims: Dims,

@@ -35,6 +35,7 @@ from posemb.position import Dims, Distances, Position, Scores, Strip, per_query_
 
 class DeBERTa(Position):
     shift_invariant = True
+    pairwise = True
 
     def __init__(
         self,
@@ -69,6 +70,9 @@ class DeBERTa(Position):
         bucket = jnp.asarray(of_distance.astype(np.int32))[jnp.minimum(jnp.abs(distance), n[-1])]
         return jnp.sign(distance) * bucket
 
+    def _row(self, distance: Distances) -> Distances:
+        return jnp.clip(self.bucket(distance) + self.span, 0, 2 * self.span - 1)
+
     def _projected(self, strip: Strip) -> list[Float[Array, "1 rows heads head_width"]]:
         table, layer = self.norm(self.table[...])[None], strip.q_at.layer
         if not self.share_att_key:
@@ -83,10 +87,7 @@ class DeBERTa(Position):
 
     def score(self, strip: Strip) -> Scores:
         queries, keys = self._projected(strip)
-        row = jnp.clip(self.bucket(strip.distance) + self.span, 0, 2 * self.span - 1)[:, None]
-        to_position = jnp.einsum("bqhd,rhd->bhqr", strip.q, keys[0])
-        to_content = jnp.einsum(
-            "rhd,bkhd->bhrk", queries[0], per_query_head(strip.k, self.dims.heads)
-        )
-        terms = jnp.take_along_axis(to_position, row, 3) + jnp.take_along_axis(to_content, row, 2)
+        k = per_query_head(strip.k, self.dims.heads)
+        terms = strip.by_distance(strip.q, keys[0], self._row)
+        terms += strip.by_distance(k, queries[0], self._row, of_keys=True)
         return (super().score(strip) + self.dims.scale * terms) / 3**0.5

@@ -35,6 +35,7 @@ class DualChunk(Rotary):
     bidirectional = False
     causal_reason = "its source defines distances to the left only"
     shift_invariant = False
+    pairwise = True
 
     def __init__(
         self,

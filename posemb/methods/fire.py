@@ -41,6 +41,10 @@ class FIRE(Position):
             self.threshold_multiplier = nnx.Param(jnp.ones(dims.layers))
         self.network = PairNetwork(dims.layers, 1, mlp_width, dims.heads, rngs)
 
+    @property
+    def pairwise(self) -> bool:  # type: ignore[override]
+        return self.dims.causal  # otherwise it looks along the row for the farthest key
+
     def score(self, strip: Strip) -> Scores:
         return super().score(strip) + self.score_as_bias(strip)
 
@@ -50,7 +54,9 @@ class FIRE(Position):
         def psi_over_rate(x: Array) -> Array:
             return x * _log1p_over_x(jnp.abs(self.rate[layer] * x))
 
-        span = jnp.maximum(strip.q_at.position, jnp.abs(distance).max(-1))
+        span = strip.q_at.position
+        if not self.dims.causal:
+            span = jnp.maximum(span, jnp.abs(distance).max(-1))
         multiplier = self.threshold_multiplier[layer] if self.dims.causal else 1.0
         span = jnp.maximum(span, jnp.abs(multiplier * self.threshold))
         share = psi_over_rate(distance) / psi_over_rate(jnp.maximum(span, 1))[..., None]

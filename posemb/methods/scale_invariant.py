@@ -25,6 +25,8 @@ from posemb.position import Dims, Scores, Strip
 
 
 class ScaleInvariant(Wrapper):
+    pairwise = True
+
     def __init__(
         self, dims: Dims, rngs: nnx.Rngs, inner: Inner = "p_rope", tau: float = 10.0, **options: Any
     ) -> None:

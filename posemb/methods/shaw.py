@@ -17,14 +17,14 @@ Checked against: transformers (Wav2Vec2-BERT); float64 for the value term
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
 
 from posemb.errors import require_positive
-from posemb.position import Dims, Outputs, Position, Scores, Strip
+from posemb.position import Dims, Distances, Outputs, Position, Scores, Strip
 
 
 class Shaw(Position):
     shift_invariant = True
+    pairwise = True
 
     def __init__(
         self, dims: Dims, rngs: nnx.Rngs, max_distance: int | None = None, value_term: bool = True
@@ -40,26 +40,19 @@ class Shaw(Position):
         if value_term:
             self.value_table = nnx.Param(init(rngs.params(), size))
 
-    def _rows(self, strip: Strip) -> Int[Array, "#batch 1 queries keys"]:
-        reach = self.max_distance
-        return jnp.clip(-strip.distance, -reach, reach)[:, None] + reach
+    def _row(self, distance: Distances) -> Distances:
+        return jnp.clip(-distance, -self.max_distance, self.max_distance) + self.max_distance
 
     def score(self, strip: Strip) -> Scores:
-        per_row = jnp.einsum("bqhd,rd->bhqr", strip.q, self.key_table[strip.q_at.layer])
-        return super().score(strip) + self.dims.scale * _look_up(per_row, self._rows(strip))
+        term = strip.by_distance(strip.q, self.key_table[strip.q_at.layer], self._row)
+        return super().score(strip) + self.dims.scale * term
 
     def mix(self, strip: Strip, weights: Scores) -> Outputs:
         out = super().mix(strip, weights)
         if not self.value_term:
             return out
-        table, rows = self.value_table[strip.q_at.layer], self._rows(strip)
-        # Summing the weights that share a row is the transpose of looking that row up.
-        like = jax.ShapeDtypeStruct((*weights.shape[:3], len(table)), weights.dtype)
-        (per_row,) = jax.linear_transpose(lambda x: _look_up(x, rows), like)(weights)
-        return out + jnp.einsum("bhqr,rd->bqhd", per_row, table)
-
-
-def _look_up(
-    per_row: Float[Array, "batch heads queries rows"], rows: Int[Array, "#batch 1 queries keys"]
-) -> Scores:
-    return jnp.take_along_axis(per_row, rows, axis=3, mode="promise_in_bounds")
+        table = self.value_table[strip.q_at.layer]
+        # Summing the rows by their weights is the transpose of multiplying a vector by each row.
+        zeros = jnp.zeros_like(out, jnp.float32)
+        _, summed = jax.vjp(lambda x: strip.by_distance(x, table, self._row), zeros)
+        return out + summed(weights)[0]

@@ -12,14 +12,13 @@ unless `attend_current` is set, so by default the first token's output is 0.
 Checked against: flash-linear-attention
 """
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jaxtyping import Array, Bool
 
-from posemb.methods._pairs import sum_after
 from posemb.position import Dims, Position, Scores, Strip
+from posemb.sequence import later_sums
 
 
 class StickBreaking(Position):
@@ -33,9 +32,14 @@ class StickBreaking(Position):
         self.attend_current = attend_current
 
     def weights(self, strip: Strip, scores: Scores) -> Scores:
-        if not self.attend_current:
-            earlier = strip.k_at.index[:, None, :] < strip.q_at.index[:, :, None]
-            strip = dataclasses.replace(strip, mask=strip.mask & earlier[:, None])
-        passed_on = jax.nn.log_sigmoid(-scores)
+        passed_on = self.weights_as_sticks(strip, scores)
         taken = scores + passed_on  # ln sigmoid(z), without a second logarithm
-        return jnp.where(strip.mask, jnp.exp(taken + sum_after(strip, passed_on)), 0)
+        return jnp.exp(jnp.where(self._takers(strip), taken + later_sums(passed_on), -jnp.inf))
+
+    def weights_as_sticks(self, strip: Strip, scores: Scores) -> Scores:
+        return jnp.where(self._takers(strip), jax.nn.log_sigmoid(-scores), 0)
+
+    def _takers(self, strip: Strip) -> Bool[Array, "#batch 1 queries keys"]:
+        if self.attend_current:
+            return strip.mask
+        return strip.mask & (strip.k_at.index[:, None, :] < strip.q_at.index[:, :, None])[:, None]

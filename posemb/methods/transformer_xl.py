@@ -30,6 +30,7 @@ from posemb.position import Dims, Position, Scores, Strip
 
 class TransformerXL(Position):
     shift_invariant = True
+    pairwise = True
 
     def __init__(self, dims: Dims, rngs: nnx.Rngs, clamp_len: int | None = None) -> None:
         super().__init__(dims, rngs)

@@ -33,6 +33,7 @@ class XPos(Position):
     bidirectional = False
     causal_reason = "it would amplify the keys to the right instead of damping them"
     shift_invariant = True
+    pairwise = True
 
     def __init__(
         self,

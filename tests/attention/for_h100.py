@@ -15,6 +15,7 @@ from posemb.system import mesh
 from posemb.training import targets
 
 PTXAS = next(path for root in nvidia.__path__ for path in Path(root).glob("*/bin/ptxas"))
+ARCHITECTURES = {"a100": "sm_80", "l4": "sm_89", "h100": "sm_90a"}
 
 
 def lowered_for(target, layer):
@@ -27,9 +28,9 @@ def lowered_for(target, layer):
         return function.lower(mesh.like_weights(inputs, split=False))
 
 
-def compiled(layer):
+def compiled(layer, card="h100"):
     """The scratch of both passes, and each of our programs' instructions and spills."""
-    lowered, programs = lowered_for(H100, layer), {}
+    lowered, programs = lowered_for(targets.named(card), layer), {}
     with tempfile.TemporaryDirectory() as folder:
         # The pattern matches no pass, but turns on the dump of PTX.
         program = lowered.compile({"xla_dump_to": folder, "xla_dump_emitter_re": "ptx"})
@@ -39,7 +40,7 @@ def compiled(layer):
                     command = [
                         PTXAS,
                         "-v",
-                        "-arch=sm_90a",
+                        f"-arch={ARCHITECTURES[card]}",
                         f"--entry={name[0]}",
                         path,
                         "-o",
@@ -54,7 +55,7 @@ def compiled(layer):
 
 
 if __name__ == "__main__":
-    H100, sizes = targets.named("h100"), {"rows": 1, "heads": 12, "kv_heads": 12}
+    sizes = {"rows": 1, "heads": 12, "kv_heads": 12}
     layers = {
         "learned": Layer("kerple", 1 << 14, **sizes),
         "long": Layer("kerple", 1 << 20, **sizes),

@@ -59,10 +59,11 @@ def absent(platform, capability=None):
         ("relative", {"length": 512}, "pallas", "dense"),
         ("fox", {}, "pallas", "splash"),
         ("fox", {"mask": Mask(True, 8, sinks=2)}, "strips", "strips"),
-        ("fire", {"length": 2048}, "cudnn", "strips"),
-        ("fire", {"length": 2047}, "strips", "strips"),
-        ("fire", {}, "strips", "strips"),
-        ("xpos", {}, "strips", "strips"),
+        ("fire", {"length": 2048}, "cudnn", "tiles"),
+        ("fire", {"length": 2047}, "tiles", "tiles"),
+        ("fire", {}, "tiles", "tiles"),
+        ("xpos", {}, "tiles", "tiles"),
+        ("cope", {}, "strips", "strips"),
     ],
     ids=str,
 )
@@ -166,7 +167,7 @@ def test_the_public_check_finds_a_wrong_form():
     ("backend", "name", "how", "reason"),
     [
         ("cudnn", "rope", {}, "does not run on a CPU"),
-        ("tiles", "xpos", {}, "cannot run the method's `score` hook"),
+        ("tiles", "cope", {}, "cannot run the method's `score` hook"),
         ("pallas", "rope", {"mask": Mask(True, 8, sinks=2)}, "no sinks"),
         ("splash", "kerple", {}, "cannot run the method's `bias` hook"),
         ("splash", "rope", {"mask": Mask(True, block=8)}, "no mask of blocks"),
@@ -363,6 +364,24 @@ def test_a_kernel_serves_on_a_mesh_only_where_each_device_has_its_own_call(sprea
         x = jax.ShapeDtypeStruct((2, 256, 2, 64), jnp.bfloat16, sharding=mesh.on_mesh(mesh.BY_ROWS))
         device.compiled(jax.jit(attend), x)
     assert used == {"causal+bias": "splash" if spread == "plain shard_map" else "dense"}
+
+
+@pytest.mark.parametrize("name", ["alibi", "shaw", "dape"])
+@pytest.mark.parametrize("spread", ["explicit axes", "checked shard_map"])
+def test_long_attention_has_a_gradient_where_sharding_is_part_of_a_type(name, spread):
+    method, rows = make(name), jax.sharding.PartitionSpec("rows")
+    kind = jax.sharding.AxisType.Explicit if "explicit" in spread else jax.sharding.AxisType.Auto
+    devices = jax.sharding.AbstractMesh((2,), ("rows",), (kind,))
+
+    def attend(x):
+        return posemb.attend(method, x, x, x)
+
+    if spread == "checked shard_map":
+        attend = jax.shard_map(attend, mesh=devices, in_specs=rows, out_specs=rows)
+    x = jax.ShapeDtypeStruct((2, 256, 4, 8), "f", sharding=jax.NamedSharding(devices, rows))
+    with jax.sharding.use_abstract_mesh(devices), backends.recording() as used:
+        jax.jit(jax.grad(lambda x: attend(x).sum())).trace(x)
+    assert [*used.values()] == ["strips"]
 
 
 def test_a_kernel_takes_queries_that_a_method_has_promoted():

@@ -59,7 +59,7 @@ def test_the_path_follows_from_the_hooks():
         def weights(self, strip, scores):
             return scores
 
-    methods = (OwnBias, "rope", "fox", Remapped, OwnSoftmax, "xpos")
+    methods = (OwnBias, "rope", "fox", Remapped, OwnSoftmax, "cope")
     paths = [backend_of(make(method)) for method in methods]
     assert paths == ["tiles", "tiles", "tiles", "strips", "strips", "strips"]
     assert backend_of(make(OwnBias), 64) == "dense"

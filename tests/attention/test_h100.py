@@ -1,4 +1,4 @@
-"""XLA, Triton and ptxas compile for an H100 and an L4 on a machine that has neither."""
+"""XLA, Triton and ptxas compile for an H100, an A100 and an L4 on a machine that has none."""
 
 import json
 import os
@@ -31,6 +31,11 @@ def test_the_kernel_uses_tensor_cores_spills_nothing_and_is_linear_in_memory():
     assert found["wide"]["programs"].keys() == found["float32"]["programs"].keys() == four.keys()
     assert found["learned"]["scratch"] < 128 << 20  # one byte per pair and head would be 3 GiB
     assert found["long"]["scratch"] <= 1.1 * 64 * found["learned"]["scratch"]
+
+
+def test_the_kernel_spills_nothing_on_an_a100_or_an_l4():
+    said = finish(launch(module="tests.attention.for_older_cards", env=WITH_PLUGIN))
+    assert list(json.loads(said.splitlines()[-1]).values()) == [0] * 2 * (4 + 3), said
 
 
 def test_the_kernel_fits_a_card_with_little_shared_memory():

@@ -13,8 +13,8 @@ from jaxtyping import Array, Int
 
 from posemb.attention.masks import Visible
 
-PerTile = Int[Array, "#batch tiles"]
-Ranges = Int[Array, "#batch programs 4"]
+PerTile = Int[Array, "*heads tiles"]
+Ranges = Int[Array, "*heads programs 4"]
 FAR = 1 << 30
 
 
@@ -28,13 +28,13 @@ class Extent(NamedTuple):
 
 
 def _extent(visible: Visible, size: int) -> Extent:
-    first, last = (x.reshape(len(x), -1, size) for x in (visible.first, visible.last))
+    first, last = (x.reshape(*x.shape[:-1], -1, size) for x in (visible.first, visible.last))
     sees = first <= last
     return Extent(
-        first.min(2, where=sees, initial=FAR),
-        last.max(2, where=sees, initial=-FAR),
-        first.max(2, where=sees, initial=-FAR),
-        last.min(2, where=sees, initial=FAR),
+        first.min(-1, where=sees, initial=FAR),
+        last.max(-1, where=sees, initial=-FAR),
+        first.max(-1, where=sees, initial=-FAR),
+        last.min(-1, where=sees, initial=FAR),
     )
 
 
@@ -47,12 +47,13 @@ def _in_order(begin: Array, whole: Array, cut: Array, end: Array) -> Ranges:
 
 def _first_reaching(values: PerTile, levels: Int[Array, " programs"]) -> Array:
     """For each level, the first tile whose value is at least that, or the number of tiles."""
-    peaks = jax.lax.cummax(values, 1)
-    return jax.vmap(lambda row: jnp.searchsorted(row, levels, method="scan_unrolled"))(peaks)
+    peaks = jax.lax.cummax(values.reshape(-1, values.shape[-1]), 1)
+    tiles = jax.vmap(lambda row: jnp.searchsorted(row, levels, method="scan_unrolled"))(peaks)
+    return tiles.reshape(*values.shape[:-1], -1)
 
 
 def _after_last_reaching(values: PerTile, levels: Int[Array, " programs"]) -> Array:
-    return values.shape[1] - _first_reaching(values[:, ::-1], levels)
+    return values.shape[-1] - _first_reaching(values[..., ::-1], levels)
 
 
 def by_query_tile(visible: Visible, queries: int, keys: int) -> Ranges:
@@ -81,7 +82,7 @@ def by_key_tile(visible: Visible, queries: int, keys: int, length: int) -> Range
 def by_diagonal(visible: Visible, size: int, diagonals: Int[Array, " programs"]) -> Ranges:
     """Returns the range of query tiles on each diagonal, which is query tile minus key tile."""
     seen = _extent(visible, size)
-    tile = jnp.arange(seen.some_first.shape[1])
+    tile = jnp.arange(seen.some_first.shape[-1])
     bounds = (
         (tile - seen.some_first // size, diagonals),
         (seen.some_last // size - tile, -diagonals),

@@ -38,7 +38,7 @@ def _limit(spec: Spec, forms: frozenset[str]) -> str | None:
 
 BACKEND = Backend(
     platforms={"gpu"},
-    features={"causal_window", "automatic_sharding"},
+    features={"causal_window", "automatic_sharding", "typed_sharding"},
     kernel=attend,
     forms={"bias", "score_as_bias"},
     dtypes={"bfloat16"},

@@ -60,8 +60,12 @@ def default_schedule(x: Operands) -> Schedule:
         return Schedule.of(Blocks(16, 16, warps=4, stages=1))
     if size > 128:
         return Schedule.of(Blocks(64, 32, warps=8))
-    short = max(x.q.shape[1], x.k.shape[1]) <= 64
-    return Schedule.of(Blocks(64, 64, warps=4) if short else Blocks(128, 64, warps=8))
+    if max(x.q.shape[1], x.k.shape[1]) <= 64:
+        return Schedule.of(Blocks(64, 64, warps=4))
+    schedule = Schedule.of(Blocks(128, 64, warps=8))
+    if x.log_gates is not None and device.capability() == (8, 0):  # it would spill a register
+        return schedule._replace(dkv=Blocks(128, 32, warps=8))
+    return schedule
 
 
 def attend(x: Operands, schedule: Schedule | None = None) -> Outputs:
@@ -93,7 +97,8 @@ def _padded(plan: Plan, x: Operands) -> Outputs:
         sink = pad(jnp.broadcast_to(sink, x.q.shape[:3]))[..., None]
         if "fine" in arrays:  # the programs leave out the query's remainder, so the sink must too
             sink -= jax.lax.stop_gradient(_natural(arrays["fine"]))
-    visible = Visible(pad(x.visible.first), pad(x.visible.last, -1))
+    first, last, _ = x.kept or jax.tree.map(lambda edge: edge[:, None], x.visible)
+    visible = Visible(pad(first.mT).mT, pad(last.mT, -1).mT)  # [batch or 1, heads or 1, queries]
     return _attend(plan, arrays, sink, visible)[:, : x.q.shape[1], :, : x.v.shape[3]]
 
 
@@ -114,15 +119,15 @@ def _call(
     batch, queries, heads, _ = arrays["q"].shape
     own, step, *_ = how.blocks
     assert queries % max(own, step) == arrays["k"].shape[1] % max(own, step) == 0
-    by_row = {"first": visible.first, "last": visible.last, "ranges": tile_ranges}
-    inputs = arrays | by_row
+    intervals = {"first": visible.first, "last": visible.last, "ranges": tile_ranges}
+    inputs = arrays | intervals
 
     def spec(name: str, x: Array) -> pl.BlockSpec:
         if name == "table":
             return pl.BlockSpec((None, x.shape[1]), lambda n, h, b: (h, 0))
-        if name in by_row:  # the batch axis may have size 1
-            rest = (0,) * (x.ndim - 1)
-            return pl.BlockSpec((None, *x.shape[1:]), lambda n, h, b: (b % x.shape[0], *rest))
+        if name in intervals:  # rows may share them, and so may heads
+            block, rest = (None, None, *x.shape[2:]), (0,) * (x.ndim - 2)
+            return pl.BlockSpec(block, lambda n, h, b: (b % x.shape[0], h % x.shape[1], *rest))
         if x.ndim == 3:
             return pl.BlockSpec((None, None, x.shape[2]), lambda n, h, b: (b, h, 0))
         block, sharing = (None, x.shape[1], None, x.shape[3]), heads // x.shape[2]
@@ -135,7 +140,7 @@ def _call(
     outputs = pl.pallas_call(
         with_names,
         [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results.values()],
-        grid=(tile_ranges.shape[1], heads, batch),
+        grid=(tile_ranges.shape[2], heads, batch),
         in_specs=[spec(*item) for item in inputs.items()],
         out_specs=[spec(*item) for item in results.items()],
         compiler_params=triton.compiler_params(how.blocks),

@@ -15,18 +15,27 @@ from jax import lax
 from jaxtyping import Array
 
 from posemb.attention import device
+from posemb.attention.backends import _hooked
 from posemb.attention.backends._reflected import in_reflected_tiles
+from posemb.attention.masks import Visible
 from posemb.attention.operands import Operands, running_sum
 from posemb.attention.softmax import LOWEST, sink_gradient, soft_capped, with_sink
-from posemb.attention.spec import FEATURES, Backend, Spec
+from posemb.attention.spec import FEATURES, HOOKED, Backend, Spec
 from posemb.attention.tile_schedule import Scalar, Step, Tiling, Walk, toeplitz
-from posemb.position import Outputs
+from posemb.position import Outputs, per_query_head
+
+# Gates seldom keep more keys than this, so on long rows they are tiled as such a window would be.
+GATES_REACH, LONG_GATED = 1024, 32768
 
 
 def attend(x: Operands, tiling: Tiling | None = None) -> Outputs:
     if x.reflections:
         return in_reflected_tiles(x, x.reflections, tiling)
-    (batch, length, heads, width), key_heads = x.q.shape, x.k.shape[2]
+    batch, length, heads, width = x.q.shape
+    if x.kept and not tiling and device.platform() == "cpu":
+        # Heads that shared their keys would share their steps, and wait for the farthest-seeing.
+        x = dataclasses.replace(x, k=per_query_head(x.k, heads), v=per_query_head(x.v, heads))
+    key_heads = x.k.shape[2]
     q, biases, sums = x.q.reshape(batch, length, key_heads, -1, width), None, None
     # Every array has its key heads on the same axis.
     if x.table is not None:
@@ -39,7 +48,9 @@ def attend(x: Operands, tiling: Tiling | None = None) -> Outputs:
         if sums:  # `_logits` leaves out the query's remainder, so the sink must too
             sink -= lax.stop_gradient(sums[1])[..., None]
     plan = _Plan(tiling or _default_tiling(x), x.scale, x.softmax.cap, device.precision(x.v.dtype))
-    return _attend(plan, q, x.k, x.v, biases, sums, sink, x.visible).reshape(*x.q.shape[:3], -1)
+    kept = jax.tree.map(lambda edge: edge.mT.reshape(q.shape[:4]), x.kept)
+    out = _attend(plan, q, x.k, x.v, biases, sums, sink, kept, x.visible)
+    return out.reshape(*x.q.shape[:3], -1)
 
 
 class _Plan(NamedTuple):
@@ -52,7 +63,9 @@ class _Plan(NamedTuple):
 def _default_tiling(x: Operands) -> Tiling:
     (batch, queries, heads, _), (_, keys, key_heads, _) = x.q.shape, x.k.shape
     reach = min(queries, keys, keys if x.mask.reach is None else x.mask.reach + 1)
-    tiling = device.tiling(batch, heads, key_heads, queries, reach)
+    if x.kept and x.log_gates is not None and queries >= LONG_GATED and device.platform() == "cpu":
+        reach = GATES_REACH
+    tiling = device.tiling(batch, heads, key_heads, queries, reach, x.kept is not None)
     if not x.mask.sinks:
         return tiling
     # Every diagonal has a tile of sinks, and pays for a whole run to reach it.
@@ -88,15 +101,20 @@ def _logits(walk: Walk, step: Step, scores: Array, bias: Array | None, sums: Any
         coarse, fine = (walk.read(x, walk.key_corner(step))[..., None, :] for x in sums[1:])
         own = walk.read(sums[0], walk.query_corner(step)).reshape(*logits.shape[:-1], 1)
         logits += (own - coarse) - fine
-    return jnp.where(walk.mask(step)[:, :, None, None], logits, -jnp.inf).reshape(stacked)
+    return jnp.where(walk.mask(step), logits, -jnp.inf).reshape(stacked)
 
 
 def _diagonal_biases(walk: Walk, biases: Array, diagonal: Scalar) -> Array:
     return lax.dynamic_slice_in_dim(biases, walk.bias_start(diagonal), 2 * walk.tiling.size - 1, -1)
 
 
-def _forward(walk: Walk, plan: _Plan, *arrays: Any) -> Any:
-    q, k, v, biases, sums = arrays
+def _walk(plan: _Plan, visible: Visible, kept: Visible | None, k: Array) -> Walk:
+    return Walk(plan.tiling, kept._replace(sinks=visible.sinks) if kept else visible, *k.shape[:2])
+
+
+def _forward(plan: _Plan, visible: Visible, *arrays: Any) -> Any:
+    q, k, v, biases, sums, kept = arrays
+    walk = _walk(plan, visible, kept, k)
     q, k, v, sums = walk.cut_queries(q), walk.cut_keys(k), walk.cut_keys(v), _cut_sums(walk, sums)
     biases = None if biases is None else walk.pad_biases(biases)
 
@@ -125,9 +143,10 @@ def _forward(walk: Walk, plan: _Plan, *arrays: Any) -> Any:
     return walk.join_queries(out), walk.join_queries(log_total)
 
 
-def _backward(walk: Walk, plan: _Plan, *arrays: Any) -> Any:
-    q, k, v, biases, sums, out, log_total, d_out = arrays
-    expected = (out.astype(jnp.float32) * d_out).sum(-1, keepdims=True)
+def _backward(plan: _Plan, visible: Visible, *arrays: Any) -> Any:
+    q, k, v, biases, sums, kept, out, log_total, d_out = arrays
+    walk = _walk(plan, visible, kept, k)
+    expected = jnp.einsum("...d,...d", out, d_out, preferred_element_type=jnp.float32)[..., None]
     q, d_out, log_total, expected = map(walk.cut_queries, (q, d_out, log_total, expected))
     k, v, sums = walk.cut_keys(k), walk.cut_keys(v), _cut_sums(walk, sums)
     biases = None if biases is None else walk.pad_biases(biases)
@@ -208,27 +227,27 @@ def _over_key_heads(function: Callable[..., Any], groups: int, arrays: Any, resu
 
 
 def _attend_and_save(plan: _Plan, *inputs: Any) -> tuple[Array, Any]:
-    *arrays, sink, visible = inputs
-    q, k, v = arrays[:3]
-    forward = functools.partial(_forward, Walk(plan.tiling, visible, *k.shape[:2]), plan)
+    *arrays, sink, kept, visible = inputs
+    q, _, v = arrays[:3]
+    forward = functools.partial(_forward, plan, visible)
     empty = jnp.zeros((*q.shape[:-1], v.shape[-1]), v.dtype), jnp.zeros((*q.shape[:-1], 1), "f")
     with jax.default_matmul_precision(plan.precision):
-        out, log_total = _over_key_heads(forward, plan.tiling.groups, arrays, empty)
+        out, log_total = _over_key_heads(forward, plan.tiling.groups, (*arrays, kept), empty)
     if sink is not None:
         out, log_total = with_sink(out, log_total, sink)
     return out, (inputs, out, log_total)
 
 
 def _gradients(plan: _Plan, saved: Any, d_out: Array) -> Any:
-    (*arrays, sink, visible), out, log_total = saved
-    walk = Walk(plan.tiling, visible, *arrays[1].shape[:2])
-    backward = functools.partial(_backward, walk, plan)
+    (*arrays, sink, kept, visible), out, log_total = saved
+    backward = functools.partial(_backward, plan, visible)
     empty = jax.tree.map(jnp.zeros_like, tuple(arrays))
     with jax.default_matmul_precision(plan.precision):
-        found = _over_key_heads(
-            backward, plan.tiling.groups, (*arrays, out, log_total, d_out), empty
+        gradients = _over_key_heads(
+            backward, plan.tiling.groups, (*arrays, kept, out, log_total, d_out), empty
         )
-    return *found, None if sink is None else sink_gradient(out, log_total, sink, d_out), None
+    d_sink = None if sink is None else sink_gradient(out, log_total, sink, d_out)
+    return *gradients, d_sink, None, None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -242,13 +261,18 @@ _attend.defvjp(_attend_and_save, _gradients)
 def _limit(spec: Spec, forms: frozenset[str]) -> str | None:
     if {"bias", "score_as_reflections"} <= forms:
         return "it cannot combine a bias with reflections"
+    if forms & HOOKED and forms - HOOKED - {"bias"}:
+        return "it can call the method's hooks only if its `score` is pairwise"
+    if "weights_as_sticks" in forms and spec.learned_sinks:
+        return "it cannot combine sticks with learned sinks"
     return None
 
 
 BACKEND = Backend(
     platforms={"cpu", "gpu", "tpu"},
-    features=FEATURES.keys() - {"dropout"},
+    features=FEATURES.keys() - {"dropout", "typed_sharding"},
+    with_hooks=_hooked.attend,
     kernel=attend,
-    forms={"bias", "score_as_gates", "score_as_reflections"},
+    forms={"bias", "score_as_gates", "score_as_reflections", *HOOKED},
     limit=_limit,
 )

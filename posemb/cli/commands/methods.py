@@ -23,10 +23,13 @@ def check(method: str) -> None:
     from posemb import testing
 
     try:
-        testing.check(method)
+        backends = testing.check(method)
     except AssertionError as fault:
         raise RunError(str(fault)) from None
     print(f"{method} passes the checks. Also compare its formula with a known value.")
+    print(f"Its attention backend at {testing.LONG:,} tokens:")
+    for device, backend in backends.items():
+        print(f"  {device:<17}{backend}")
 
 
 def run(arguments: Namespace, overrides: Overrides) -> None:
