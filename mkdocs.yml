@@ -46,8 +46,12 @@ nav:
       - Experiments:
           - guides/config.md
           - guides/own-data.md
+          - guides/large-corpora.md
+          - guides/mixtures.md
           - guides/compare-methods.md
+          - guides/ladders.md
           - guides/extend-context.md
+          - guides/stages.md
           - guides/published-model.md
           - guides/benchmarks.md
           - guides/tasks.md

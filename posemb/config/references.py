@@ -9,7 +9,7 @@ from ml_collections import FieldReference
 from posemb.config import config_dict, presets
 from posemb.config.declaring import Flat
 from posemb.config.load import checked, dereferenced, flatten
-from posemb.config.schema import KEYS, SWEEP
+from posemb.config.schema import KEYS, SOURCE, SOURCES, SWEEP
 from posemb.config.values import fit
 from posemb.errors import require
 
@@ -65,4 +65,11 @@ def layers(
     config: Any, overrides: Mapping[str, Any] | None, parent: Flat | None = None
 ) -> tuple[Flat, Flat]:
     """Returns the config and its overrides as two flat dicts, both checked."""
-    return checked(following(config, overrides, parent)), checked(overrides or {})
+    base, changes = checked(following(config, overrides, parent)), checked(overrides or {})
+    return without_replaced(base, changes), changes
+
+
+def without_replaced(flat: Flat, changes: Flat) -> Flat:
+    """Leaves out `data.source` if the changes set `data.sources`, and the other way round."""
+    replaced = {other for key, other in ((SOURCE, SOURCES), (SOURCES, SOURCE)) if changes.get(key)}
+    return {key: value for key, value in flat.items() if key not in replaced}

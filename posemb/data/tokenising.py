@@ -2,14 +2,15 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 
 from posemb.data.cache import Cache, entry_name, fingerprint
 from posemb.data.documents import Documents, Offsets, Pairs, decoded, digest_of, mapped
-from posemb.data.tokenizers.base import ByteTokenizer, Tokenizer
+from posemb.data.examples import Ids
+from posemb.data.tokenizers.base import ByteTokenizer, Tokenizer, is_spelling
 from posemb.data.tokenizers.pieces import Piece
 from posemb.errors import UsageError
 from posemb.system import console
@@ -23,16 +24,16 @@ BATCH_CHARACTERS, BATCH_PIECES = 1 << 20, 1 << 12
 def tokenised(
     text: Documents, tokenizer: Tokenizer, cache: Cache, most: int | None = None
 ) -> Documents:
-    """Tokenises the documents. `most` keeps only that many tokens, in the source's order."""
+    """Tokenises documents that are text. `most` keeps that many tokens, in the source's order."""
     order, index = np.argsort(text.starts, kind="stable"), text.index.copy()
     stream, reading, digest = text.stream, _reading(tokenizer), tokenizer.digest
-    if len(text) and not isinstance(tokenizer, ByteTokenizer):
+    if len(text) and text.is_text and not isinstance(tokenizer, ByteTokenizer):
         limit = most and fingerprint([most, digest_of(order.tobytes())])
         folder = cache.entry(
             entry_name("tokens", text.fingerprint, tokenizer.digest, limit, *reading),
             lambda empty: _write(text, tokenizer, most, cache, empty),
         )
-        stream, places = mapped(folder / TOKENS, _dtype(tokenizer)), mapped(folder / PLACES, PLACE)
+        stream, places = mapped(folder / TOKENS, tokenizer.dtype), mapped(folder / PLACES, PLACE)
         for name in ("start", "size", "exact"):
             index[name] = places[name]
         # Any other text has the same ids either way, so its scores stay comparable.
@@ -57,14 +58,10 @@ def _reading(tokenizer: Tokenizer) -> list[object]:
     return [sorted(tokenizer.markers.items()), tokenizer.metadata.spaces_each_stretch]
 
 
-def _dtype(tokenizer: Tokenizer) -> np.dtype:
-    return np.dtype("<u2" if tokenizer.vocabulary_size <= 1 << 16 else "<u4")
-
-
 def _write(
     text: Documents, tokenizer: Tokenizer, most: int | None, cache: Cache, folder: Path
 ) -> None:
-    start, dtype = next(decoded(text[0]))[: 1 << 14], _dtype(tokenizer)
+    start, dtype = next(decoded(text[0]))[: 1 << 14], tokenizer.dtype
     rate = len(tokenizer.encode(start)) / len(start.encode())
     cache.require_room(min(int(rate * text.total), most or text.total) * dtype.itemsize)
     order = np.argsort(text.starts, kind="stable")
@@ -73,21 +70,24 @@ def _write(
     exact[:] = True
     markers = tokenizer.markers if tokenizer.reads_specials else {}
     spells_marker = re.compile("|".join(map(re.escape, markers))).search
+    encode, spell = tokenizer.piece_encoder(text.total), _speller(tokenizer)
     with (
         (folder / TOKENS).open("wb") as file,
         console.counting_bytes("Tokenising", text.total) as advance,
     ):
         for numbers, pieces in _batches(text, order, tokenizer):
-            found = tokenizer.encode_pieces(pieces)
-            for number, piece, ids in zip(numbers, pieces, found, strict=True):
+            encoded = encode(pieces)
+            for number, piece, ids, spelled in zip(
+                numbers, pieces, encoded, spell(encoded), strict=True
+            ):
                 if markers and spells_marker(piece.text):
                     _require_rows(tokenizer, ids)
                     (folder / HAS_SPECIALS).touch()
-                if exact[number] and not tokenizer.spells(ids, piece.text, not sizes[number]):
+                if exact[number] and not is_spelling(spelled, piece.text, not sizes[number]):
                     exact[number] = False
                 sizes[number] += len(ids)
                 written += len(ids)
-                file.write(np.array(ids, dtype).tobytes())
+                file.write(ids.astype(dtype).data)
             advance(sum(len(piece.text.encode()) for piece in pieces))
             if most is not None and written >= most:
                 break
@@ -95,9 +95,24 @@ def _write(
     places.tofile(folder / PLACES)
 
 
-def _require_rows(tokenizer: Tokenizer, ids: list[int]) -> None:
+def _speller(tokenizer: Tokenizer) -> Callable[[list[Ids]], list[bytes]]:
+    """Returns a function that gives the bytes which each row of ids spells."""
+    import pyarrow
+    from pyarrow import compute
+
+    spellings = pyarrow.array([*tokenizer.spellings, b""])  # the last is for any id past them
+
+    def spell(rows: list[Ids]) -> list[bytes]:
+        tokens = spellings.take(np.minimum(np.concatenate(rows), len(spellings) - 1))
+        ends = np.cumsum([0, *map(len, rows)])
+        return compute.binary_join(pyarrow.ListArray.from_arrays(ends, tokens), b"").to_pylist()
+
+    return spell
+
+
+def _require_rows(tokenizer: Tokenizer, ids: Ids) -> None:
     """A checkpoint can add tokens beyond its SentencePiece model, and they spell no bytes."""
-    if (last := max(ids, default=0)) >= tokenizer.vocabulary_size:
+    if (last := int(ids.max(initial=0))) >= tokenizer.vocabulary_size:
         raise UsageError(
             f"The text holds {tokenizer.decode([last])!r}, which is not in the SentencePiece model "
             "itself. Use the tokenizer as a tokenizer.json, or set data.special_tokens=false."
@@ -118,4 +133,5 @@ def _batches(
             if size >= BATCH_CHARACTERS or len(pieces) >= BATCH_PIECES:
                 yield numbers, pieces
                 numbers, pieces, size = [], [], 0
-    yield numbers, pieces
+    if pieces:
+        yield numbers, pieces

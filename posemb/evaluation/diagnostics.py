@@ -104,15 +104,15 @@ def diagnose(
         values: Parameters, tokens: Array, targets: Array
     ) -> tuple[AttentionSums, Array]:
         whole = rebuild(mesh.gathered(values, specs))
-        found = examine(whole, tokens, targets[0, -1], queries, edges)
-        return jax.tree.map(lambda x: x[None], found)
+        measured = examine(whole, tokens, targets[0, -1], queries, edges)
+        return jax.tree.map(lambda x: x[None], measured)
 
     spread = mesh.per_device(one_window, (specs, mesh.BY_ROWS, mesh.BY_ROWS), mesh.BY_ROWS)
     program = device.jit(spread, out_shardings=mesh.on_mesh(mesh.WHOLE))
-    mine, parts = hosts.share(jax.device_count()), []
+    mine, parts = hosts.share(mesh.mesh().size), []
     try:
         with needing_memory("Diagnosis"):
-            for first in range(0, len(windows), jax.device_count()):
+            for first in range(0, len(windows), mesh.mesh().size):
                 batch = windows.batch(first + mine.start, mine.stop - mine.start)
                 inputs = mesh.place_rows((batch.tokens, batch.targets))
                 parts.append(jax.device_get(program(values, *inputs)))

@@ -3,15 +3,16 @@
 import dataclasses
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from posemb.config import references
 from posemb.config.declaring import Change, Flat
-from posemb.config.plugin_options import OPTIMIZER, Find
+from posemb.config.plugin_options import OPTIMIZER, Find, find_plugin
 from posemb.config.resolve import Experiment, resolve
 from posemb.config.rules import objective_of
-from posemb.config.schema import DEFAULTS, Settings, change_of
+from posemb.config.schema import DEFAULTS, SOURCE, SOURCES, Settings, change_of
 from posemb.data.contamination import Trained
+from posemb.data.corpus import Corpus
 from posemb.data.tokenizers.base import Tokenizer
 from posemb.errors import require
 from posemb.models.parameters import Parameters, parameters
@@ -47,7 +48,7 @@ class Parent:
     settings: Settings
     tokenizer: Tokenizer
     lineage: tuple[Trained, ...]  # the text that it and its ancestors were trained on
-    source: WeightSource | None = None  # None once its child has a checkpoint of its own
+    source: WeightSource | None = None  # None if it is only planned, or its child has a checkpoint
     gives_data: bool = False
 
     def require_same_text(self, child: Experiment) -> None:
@@ -66,8 +67,25 @@ class Parent:
         return values, dataclasses.replace(self.source.identity(), config=config)
 
 
+class Planned(NamedTuple):
+    """A parent that may have no weights yet, such as an earlier stage."""
+
+    experiment: Experiment
+    corpus: Corpus
+
+    def as_parent(self) -> tuple[Parent, Find]:
+        settings = self.experiment.settings.replace(eval=DEFAULTS.eval, wandb=DEFAULTS.wandb)
+        return Parent(
+            settings, self.corpus.tokenizer, self.corpus.trained_digests.lineage
+        ), find_plugin
+
+
 def fine_tuning(
-    given: Flat, config: Any, overrides: Mapping[str, Any] | None, folder: RunFolder | None
+    given: Flat,
+    config: Any,
+    overrides: Mapping[str, Any] | None,
+    folder: RunFolder | None,
+    planned: Planned | None,
 ) -> tuple[Parent, Flat]:
     """Returns the parent and the child's config. `given` is `config` with its `overrides`."""
     wanted = Settings.of(given)
@@ -78,7 +96,10 @@ def fine_tuning(
     )
     name = str(wanted.train.init_from)
     name = name if name.startswith("hf:") else str(storage.locate(name))
-    parent, find = _recorded(folder, name, given) or _opened(folder, name, given)
+    if planned:
+        parent, find = planned.as_parent()
+    else:
+        parent, find = _recorded(folder, name, given) or _opened(folder, name, given)
     trained = parent.settings
     # References can only now follow the parent's keys.
     base, changes = references.layers(config, overrides, trained.flat)
@@ -107,12 +128,16 @@ def fine_tuning(
     own = {key: value for key, value in given.items() if not key.startswith("model.")}
     child = _of_model(trained.replace(model=model).flat) | _inherited(trained, own) | own
     child["data.objective"] = objective_of(Settings.of(child), trained.data.objective)
-    parent = dataclasses.replace(parent, gives_data="data.source" not in own)
+    parent = dataclasses.replace(parent, gives_data=not _sources_in(own))
     return parent, child | {"train.init_from": name}
 
 
 def _of_model(flat: Flat) -> Flat:
     return {key: value for key, value in flat.items() if key.startswith("model.")}
+
+
+def _sources_in(flat: Flat) -> set[str]:
+    return {*dict(flat.get(SOURCES) or ()), *filter(None, [flat.get(SOURCE)])}
 
 
 def _names_same_tokenizer(given: str | None, trained: str) -> bool:
@@ -125,7 +150,7 @@ def _names_same_tokenizer(given: str | None, trained: str) -> bool:
 def _inherited(trained: Settings, own: Flat) -> Flat:
     """The defaults, outside `model`, that a child with the keys `own` takes from its parent."""
     keys, is_run = ["train.length", *TOKENIZER_KEYS, *TOKEN_KEYS], trained.train.steps > 0
-    if "data.source" not in own:
+    if not _sources_in(own):
         require(
             is_run,
             "A published model's training data is unknown. Set data.source to a text to train on.",
@@ -138,7 +163,7 @@ def _inherited(trained: Settings, own: Flat) -> Flat:
             and change_of(key) != Change.ANY_TIME
             and (keeps_objective or key not in OBJECTIVE_KEYS)
         ]
-    elif is_run and own["data.source"] == trained.data.source:
+    elif is_run and _sources_in(own) & trained.data.weights.keys():
         keys += SPLIT_KEYS  # or its test text was trained on
     # Rounded, so that it is 3e-4 and not 3.0000001e-4.
     rate = float(f"{RATE_SHARE * trained.train.learning_rate:.12g}") if is_run else PUBLISHED_RATE
@@ -156,9 +181,7 @@ def _opened(folder: RunFolder | None, name: str, given: Flat) -> tuple[Parent, F
         source.use_tokenizer(given.get("data.tokenizer"))
         settings = source.experiment({}).settings
     settings = settings.replace(eval=DEFAULTS.eval, wandb=DEFAULTS.wandb)
-    named = {
-        key: value for key, value in given.items() if key.startswith(("model.", "data.source"))
-    }
+    named = {key: value for key, value in given.items() if key.startswith(("model.", SOURCE))}
     return Parent(settings, source.tokenizer, source.trained.lineage, source), source.finder(named)
 
 

@@ -22,7 +22,7 @@ from posemb.runs.corpus import write_record
 from posemb.runs.labels import differences, label_of, recipe_keys, training_code
 from posemb.runs.metrics import Metrics
 from posemb.runs.provenance import Origin, Provenance, environment
-from posemb.runs.results import RESULTS, TABLES, TOKEN_LOSSES
+from posemb.runs.results import RESULTS, STAGES, TABLES, TOKEN_LOSSES
 from posemb.system import console, hosts, storage
 from posemb.system.user_code import UserCode, read_user_code
 
@@ -98,11 +98,11 @@ class RunFolder:
 
     def check(self, experiment: Experiment, corpus: Corpus) -> None:
         """Refuse, changing nothing, unless this experiment may start or resume here."""
-        source = Path(experiment.settings.data.source)
-        require(
-            not (source.is_absolute() and self.path.is_relative_to(source.resolve())),
-            "The workdir is inside the corpus. Move one of them.",
-        )
+        for source in map(Path, experiment.settings.data.weights):
+            require(
+                not (source.is_absolute() and self.path.is_relative_to(source.resolve())),
+                "The workdir is inside the corpus. Move one of them.",
+            )
         self.check_empty_or_run()
         if not self.holds_run:
             return
@@ -130,14 +130,14 @@ class RunFolder:
         )
         require(
             provenance.corpus_fingerprint == corpus.fingerprint,
-            f"The corpus {experiment.settings.data.source} differs from the one this run began "
-            f"with, which was read from {saved.data.source}. Choose another workdir, or "
+            f"The corpus {experiment.settings.data.described} differs from the one this run began "
+            f"with, which was read from {saved.data.described}. Choose another workdir, or "
             "restore that corpus.",
         )
 
     def check_empty_or_run(self) -> None:
         require(not self.path.is_file(), f"The workdir {self.path} is a file. Name a folder.")
-        others = {path.name for path in storage.children(self.path)}
+        others = {path.name for path in storage.children(self.path)} - {STAGES}
         require(
             self.holds_run or not others or self._was_being_created(others),
             f"{self.path} holds other files and no run. Choose a new or empty workdir.",

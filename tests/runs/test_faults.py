@@ -14,7 +14,7 @@ import pytest
 from posemb.cli.main import exit_code, main
 from posemb.evaluation import scorers
 from posemb.evaluation.scoring import Scorer
-from posemb.experiment import train as run
+from posemb.experiment import job as run
 from posemb.runs import checkpoints
 from posemb.runs.checkpoints import Checkpoints
 from posemb.runs.metrics import Metrics
@@ -66,7 +66,11 @@ class Scenario:
             "extend": ["train", *workdir, *flags(config | {"train.steps": 8})],
             "eval": ["eval", *workdir, *flags({"eval.lengths": "8,16", "eval.controls": True})],
             "corpus": ["train", *workdir, *flags(config | own_text)],
-            "sweep": ["sweep", *workdir, *flags(config | {"sweep.seeds": "0,1"})],
+            "sweep": [
+                "sweep",
+                *workdir,
+                *flags(config | {"sweep.seeds": "0,1", "sweep.workers": 1}),
+            ],
         }[name]
         if name in ("resume", "extend", "eval"):
             assert main(train) == 0

@@ -7,11 +7,10 @@ import pytest
 import posemb
 from posemb.cli.main import main
 from posemb.config.load import checked
-from posemb.experiment.train import checked_job
 from posemb.models.parameters import rebuilder
 from posemb.runs.loading import open_for_evaluation
 from posemb.runs.stored import open_weights
-from tests.helpers import METHOD, OPTION, close
+from tests.helpers import METHOD, OPTION, checked_job, close
 from tests.pretrained.checkpoints import TOLERANCE, expected
 from tests.pretrained.round_trips import checkpoint
 
@@ -126,6 +125,7 @@ def test_fine_tuning_starts_from_those_layers_scaled_and_exports_them_so(tiny, t
     config = {key: value for key, value in tiny.items() if not key.startswith("model.")}
     parent = checkpoint("chat_json", "gemma3_text", tmp_path / "parent")
     config |= YARN | {"train.init_from": parent, "train.length": 32, "train.steps": 2}
+    config["train.learning_rate"] = 3e-3
     job = checked_job(config, run, None)
     first = rebuilder(job.model)(job.inheritance()[0])
     close(logits(first, case), expected(case)["logits"], TOLERANCE)

@@ -24,7 +24,7 @@ class ByLength(Evaluator):
     @functools.cached_property
     def series(self) -> Series:
         setup, count = self.setup, self.setup.examples or 0
-        seq2seq_examples.require_room(count, setup.lengths, "eval.examples or eval.lengths")
+        seq2seq_examples.require_room(count, setup.lengths, "Lower eval.examples or eval.lengths.")
         objective, task = setup.objective, setup.objective.task
         assert task is not None
         made = {
@@ -66,11 +66,11 @@ def greedy_exact_match(
         return None
     count = len(examples)
     batches = -(-count // batch_rows(model.config, sum(examples.widths), memory_mib))
-    rows, found = -(-count // batches), []
+    rows, matches = -(-count // batches), []
     for first in range(0, count, rows):
         batch = examples.batch(first, rows)
         size = int(batch.scored[0].sum())
         prompts = batch.tokens[:, : batch.tokens.shape[1] - size + 1]
         written = generate(model, prompts, size, sources=batch.source)
-        found.append((np.stack(written) == batch.targets[:, -size:]).all(1))
-    return np.concatenate(found)[:count]
+        matches.append((np.stack(written) == batch.targets[:, -size:]).all(1))
+    return np.concatenate(matches)[:count]
