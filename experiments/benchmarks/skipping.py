@@ -38,6 +38,7 @@ from posemb.benchmark.timing import median_seconds
 
 Row = dict[str, object]
 ROOT = Path(__file__).parents[2]
+LEAST_SECONDS = 10  # a machine's speed drifts, so a quick side is timed as long as a slow one
 
 
 def score_once(run: str, length: int, out: str) -> None:
@@ -59,9 +60,11 @@ def score_once(run: str, length: int, out: str) -> None:
 
     compiled = device.jit(losses).lower(state, tokens).compile()
     nats = np.asarray(compiled(state, tokens))  # also warms up
-    began = time.perf_counter()
-    jax.block_until_ready(compiled(state, tokens))
-    np.savez(out, seconds=time.perf_counter() - began, nats=nats)
+    began, calls = time.perf_counter(), 0
+    while time.perf_counter() - began < LEAST_SECONDS:
+        jax.block_until_ready(compiled(state, tokens))
+        calls += 1
+    np.savez(out, seconds=(time.perf_counter() - began) / calls, nats=nats)
 
 
 def scored_by(checkout: Path, run: Path, length: int) -> dict[str, np.ndarray]:

@@ -51,8 +51,9 @@ def own_logits(q: Queries, k: Keys, scale: float, cap: float | None) -> PerHead:
 
 
 def with_kept_keys(x: Operands) -> Operands:
-    """Sets `kept` for self-attention. Without a bias or gates, nothing can be dropped."""
-    if (x.table is None and x.log_gates is None) or x.reflections:
+    """Sets `kept` for self-attention, if its logits have a bias or gates and no other term."""
+    unbounded = x.reflections or x.factors or x.pair_bias is not None
+    if unbounded or (x.table is None and x.log_gates is None):
         return x
     return dataclasses.replace(x, kept=_kept(lax.stop_gradient(x)))
 
