@@ -147,9 +147,9 @@ class Strip:
     project: Project | None = None
     """A function that gives the layer's q and k for any `[batch, tokens, width]` input."""
     _on_tiles: bool = False  # where only reverse-mode gradients are taken
-    # The first query's position less the first key's, if both sides' positions are consecutive.
+    # On a tile of consecutive positions, the first query's position less the first key's.
     # `dataclasses.replace` resets it, so it cannot outlive the positions that it describes.
-    _offset: int | Int[Array, ""] | None = dataclasses.field(default=None, init=False)
+    _offset: Int[Array, ""] | None = dataclasses.field(default=None, init=False)
 
     @property
     def distance(self) -> Int[Array, "#batch queries keys"]:
@@ -166,7 +166,7 @@ class Strip:
     ) -> Scores:
         """Multiplies each query's vector by a table's row for its distance from each key.
 
-        Where positions are consecutive it needs no lookup for each pair, so it is much faster than
+        On tiles of consecutive positions it needs no lookup for each pair, so it is faster than
         indexing by `distance`. `shaw` is an example.
 
         Args:
@@ -189,8 +189,7 @@ class Strip:
             steps = jnp.arange(queries + keys)
             rows = row(self._offset + (steps - keys if of_keys else queries - steps))
             table = jnp.take(table, _or_past(rows, len(table)), axis=0, fill_value=0)
-            skewed = products.reverse_skewed if self._on_tiles else products.skewed
-            terms = skewed(self._products(vectors, table[None]))
+            terms = products.reverse_skewed(self._products(vectors, table[None]))
         return terms.mT if of_keys else terms
 
     def _products(self, a: Array, b: Array) -> Float[Array, "batch heads a_tokens b_tokens"]:

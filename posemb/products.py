@@ -18,7 +18,7 @@ def inner(a: Left, b: Right) -> Pairs:
     return jnp.einsum("bnhd,bmhd->bhnm", a, b, preferred_element_type=jnp.float32)
 
 
-def skewed(x: Unskewed) -> Pairs:
+def _skewed(x: Unskewed) -> Pairs:
     """result[i, j] = x[i, n - i + j], for n + m columns."""
     n, columns = x.shape[-2:]
     return _windows(x, n - jnp.arange(n), columns - n)
@@ -31,7 +31,7 @@ def _windows(x: Unskewed, starts: Array, size: int) -> Pairs:
 
 # JAX's own gradients would transpose and scatter every pair. These do neither, but they allow only
 # reverse-mode differentiation.
-reverse_inner, reverse_skewed = jax.custom_vjp(inner), jax.custom_vjp(skewed)
+reverse_inner, reverse_skewed = jax.custom_vjp(inner), jax.custom_vjp(_skewed)
 
 
 def _inner_gradients(inputs: tuple[Left, Right], d_pairs: Pairs) -> tuple[Left, Right]:
@@ -48,4 +48,4 @@ def _skewed_gradient(_: Any, d_pairs: Pairs) -> tuple[Unskewed]:
 
 
 reverse_inner.defvjp(lambda a, b: (inner(a, b), (a, b)), _inner_gradients)
-reverse_skewed.defvjp(lambda x: (skewed(x), None), _skewed_gradient)
+reverse_skewed.defvjp(lambda x: (_skewed(x), None), _skewed_gradient)

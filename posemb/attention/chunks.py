@@ -22,6 +22,7 @@ from posemb.system import mesh
 
 SIZE = 512
 FEWEST = 8  # a smaller cache is quicker to read whole
+MOST_NEEDED = 0.25  # so is one that needs a larger share of its chunks
 
 KeyNorms = Float[Array, "batch kv_heads slots"]
 
@@ -60,23 +61,29 @@ def attend(
     bound = soft_capped(largest, cap) + _by_chunk(terms) - own
     needed = ~(bound < NEGLIGIBLE - math.log(length)).all(1)
 
+    def over(q: Array, k: Array, v: Array, terms: Array) -> tuple[Array, Array]:
+        products = jnp.matmul(q, k, preferred_element_type=jnp.float32)
+        logits = soft_capped(scale * products, cap) + terms
+        return _softmax(logits, lambda weights: _mixed(weights, v))
+
     def read(head: Int[Array, ""], chunk: Int[Array, ""]) -> tuple[Array, Array]:
         start = jnp.minimum(chunk * SIZE, length - SIZE)  # so the last overlaps the one before
         some_k, some_v, some_terms = (
             lax.dynamic_slice(x, (head, 0, start), (1, x.shape[1], SIZE))[0] for x in (k, v, terms)
         )
-        products = jnp.matmul(q[head], some_k, preferred_element_type=jnp.float32)
-        logits = soft_capped(scale * products, cap) + some_terms
-        logits = jnp.where(start + jnp.arange(SIZE) >= chunk * SIZE, logits, -jnp.inf)
-        return _softmax(logits, lambda weights: _mixed(weights, some_v))
+        unread = start + jnp.arange(SIZE) >= chunk * SIZE
+        return over(q[head], some_k, some_v, jnp.where(unread, some_terms, -jnp.inf))
 
     def visit(place: tuple[Array, Array, Bool[Array, ""]]) -> tuple[Array, Array]:
         nothing = jnp.zeros((q.shape[1], v.shape[1]), "f"), jnp.full((q.shape[1], 1), LOWEST, "f")
         return lax.cond(place[2], read, lambda *_: nothing, *place[:2])
 
-    parts = lax.map(visit, (*jnp.divmod(jnp.arange(needed.size), chunks), needed.ravel()))
-    outs, log_totals = (x.reshape(len(q), chunks, *x.shape[1:]) for x in parts)
-    merged = _softmax(log_totals[..., 0].mT, lambda w: jnp.einsum("nqc,ncqd->nqd", w, outs))
+    def by_chunks() -> tuple[Array, Array]:
+        parts = lax.map(visit, (*jnp.divmod(jnp.arange(needed.size), chunks), needed.ravel()))
+        outs, log_totals = (x.reshape(len(q), chunks, *x.shape[1:]) for x in parts)
+        return _softmax(log_totals[..., 0].mT, lambda w: jnp.einsum("nqc,ncqd->nqd", w, outs))
+
+    merged = lax.cond(needed.mean() <= MOST_NEEDED, by_chunks, lambda: over(q, k, v, terms))
     out, log_total = (x.reshape(batch, heads, count, -1).swapaxes(1, 2) for x in merged)
     if queries.softmax.sink is not None:
         out, _ = with_sink(out, log_total, queries.softmax.sink[..., None])
@@ -102,8 +109,12 @@ def _by_chunk(x: Float[Array, "heads rows slots"]) -> Float[Array, "heads rows c
     return x.reshape(*x.shape[:2], -1, SIZE).max(-1)
 
 
-def _mixed(weights: Float[Array, "queries keys"], v: Float[Array, "width keys"]) -> Array:
-    return jnp.einsum("qk,dk->qd", weights.astype(v.dtype), v, preferred_element_type=jnp.float32)
+def _mixed(
+    weights: Float[Array, "*heads queries keys"], v: Float[Array, "*heads width keys"]
+) -> Array:
+    return jnp.einsum(
+        "...qk,...dk->...qd", weights.astype(v.dtype), v, preferred_element_type=jnp.float32
+    )
 
 
 def _softmax(logits: Array, mix: Callable[[Array], Array]) -> tuple[Array, Array]:

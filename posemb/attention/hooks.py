@@ -25,7 +25,7 @@ from posemb.position import (
 )
 
 # The first query's slot less the first key's, if a visible pair's distance is that of its slots.
-Offset = int | Int[Array, ""] | None
+Offset = Int[Array, ""] | None
 
 
 class QuerySide(NamedTuple):
@@ -103,9 +103,8 @@ def weigh(
     keys: KeySide,
     project: Project | None = None,
     slots: PerToken | None = None,
-    offset: Offset = None,
 ) -> Weighed:
-    strip = as_strip(queries, keys, project, slots, offset)
+    strip = as_strip(queries, keys, project, slots)
     scores, bias = biased_scores(method, strip, queries.softmax.cap)
     weights = method.weights(strip, scores)
     if queries.softmax.sink is not None:
@@ -119,10 +118,9 @@ def one_strip(
     keys: KeySide,
     project: Project | None = None,
     slots: PerToken | None = None,
-    offset: Offset = None,
 ) -> Outputs:
     """Computes attention through the method's hooks. On whole inputs, this is dense attention."""
-    strip, _, _, weights = weigh(method, queries, keys, project, slots, offset)
+    strip, _, _, weights = weigh(method, queries, keys, project, slots)
     if queries.noise and keys.noise:
         weights = drop_weights(weights, queries.noise, keys.noise)
     return method.mix(strip, weights).astype(keys.v.dtype)

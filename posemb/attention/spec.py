@@ -2,11 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from posemb.attention.hooks import KeySide, Offset, QuerySide
 from posemb.attention.masks import Mask
 from posemb.attention.operands import Operands
+from posemb.attention.tile_schedule import Scalar
 from posemb.position import Outputs, Position, Project, hook_of
 
 SUMMED = frozenset({"score_as_gates", "bias_as_slopes"})  # the forms that give log gates
@@ -105,8 +106,8 @@ class Call(NamedTuple):
     project: Project | None
     consecutive: bool  # whether each document's positions are
 
-    def offset(self, first_query: Any = 0, first_key: Any = 0) -> Offset:
-        """For a strip that starts this far into the queries and keys. The queries end the row."""
+    def offset(self, first_query: Scalar, first_key: Scalar) -> Offset:
+        """For a tile that starts this far into the queries and keys. The queries end the row."""
         unwanted = self.keys.k.shape[1] - self.queries.q.shape[1]
         return unwanted + first_query - first_key if self.consecutive else None
 

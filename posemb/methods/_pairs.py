@@ -11,8 +11,7 @@ from posemb.errors import require_positive
 from posemb.position import Scores, Strip
 from posemb.sequence import later_sums
 
-# How many of the hidden layer's values are held at once. A CPU wants them in its cache.
-MOST_ON_CPU, MOST_ELSEWHERE = 1 << 17, 1 << 21
+MOST_HIDDEN_VALUES = 1 << 20  # 4 MiB at a time
 
 
 def sum_after(strip: Strip, terms: Float[Array, "batch heads #queries keys"]) -> Scores:
@@ -55,8 +54,7 @@ class PairNetwork(nnx.Module):
 
         # Strips are sized for one value per head, so the wider hidden layer runs in chunks.
         rows, inputs, queries, keys = features.shape
-        most = MOST_ON_CPU if jax.default_backend() == "cpu" else MOST_ELSEWHERE
-        fitting = max(most // (rows * keys * len(offset)), 1)
+        fitting = max(MOST_HIDDEN_VALUES // (rows * keys * len(offset)), 1)
         size = max(n for n in range(1, min(queries, fitting) + 1) if queries % n == 0)
         parts = features.reshape(rows, inputs, -1, size, keys).transpose(2, 1, 0, 3, 4)
         return jax.lax.map(apply, parts).transpose(2, 1, 0, 3, 4).reshape(rows, -1, queries, keys)

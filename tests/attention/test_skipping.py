@@ -195,6 +195,7 @@ def test_attend_skips_by_itself_on_long_inputs():
 @pytest.fixture
 def small_chunks(monkeypatch):
     monkeypatch.setattr(chunks, "SIZE", 16)
+    monkeypatch.setattr(chunks, "MOST_NEEDED", 1)
 
 
 def decoded(x, count, segments=None):
@@ -227,6 +228,12 @@ def test_decoding_by_chunks_equals_dense_attention(small_chunks, count, given):
     x = operands(segments=segments, **{"table": DECAYING, "log_gates": GATES} | given)
     ours = jax.jit(lambda x: decoded(x, count, segments))(x).astype(float)
     close(ours, dense_reference(x)[:, -count:].astype(float), 0.03 if "dtype" in given else 2e-5)
+
+
+def test_decoding_reads_a_cache_whole_if_it_needs_most_of_it(monkeypatch):
+    monkeypatch.setattr(chunks, "SIZE", 16)
+    x = operands(table=DECAYING, log_gates=GATES, softmax=with_sink_logits(cap=9.0))
+    close(jax.jit(lambda x: decoded(x, 2))(x), dense_reference(x)[:, -2:], 2e-5)
 
 
 def test_decoding_leaves_far_chunks_unread(small_chunks):

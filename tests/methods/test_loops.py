@@ -163,7 +163,7 @@ def test_fire(causal):
 
 @pytest.mark.parametrize("inner", ["kerple", "fire"])
 def test_dape(inner, monkeypatch):
-    monkeypatch.setattr(_pairs, "MOST_ON_CPU", 5 * LENGTH * 32)  # so it works in parts
+    monkeypatch.setattr(_pairs, "MOST_HIDDEN_VALUES", 5 * LENGTH * 32)  # so it works in parts
     method = built("dape", inner=inner)
     weights = weights_of(method)
 

@@ -6,7 +6,7 @@ from posemb.position import Outputs
 
 
 def attend(call: Call) -> Outputs:
-    return one_strip(call.method, call.queries, call.keys, call.project, offset=call.offset())
+    return one_strip(call.method, call.queries, call.keys, call.project)
 
 
 BACKEND = Backend(platforms=("cpu", "gpu", "tpu"), features=FEATURES, with_hooks=attend)

@@ -39,7 +39,7 @@ def attend(call: Call, size: int | None = None) -> Outputs:
         def step(first_query: Int[Array, ""]) -> Outputs:
             some, band_keys = take(queries, first_query, size), _move_tokens(stored, -1, 1)
             if width == seen:
-                return one_strip(method, some, band_keys, project, None, call.offset(first_query))
+                return one_strip(method, some, band_keys, project)
             first_key = jnp.clip(offset + first_query - (mask.reach or 0), 0, seen - width)
             near, slots = take(band_keys, first_key, width), first_key + jnp.arange(width)[None]
             if mask.sinks and some.visible.sinks:
@@ -47,10 +47,7 @@ def attend(call: Call, size: int | None = None) -> Outputs:
                 sinks = some.visible.sinks.first[:, :1] + jnp.arange(mask.sinks)
                 hidden_if_near = jnp.where(sinks < first_key, sinks, -1)
                 near, slots = _join((_pick(band_keys, sinks), hidden_if_near), (near, slots))
-                return one_strip(method, some, near, project, slots)
-            return one_strip(
-                method, some, near, project, slots, call.offset(first_query, first_key)
-            )
+            return one_strip(method, some, near, project, slots)
 
         outputs = lax.map(step, start + size * jnp.arange(strips)).swapaxes(0, 1)
         return outputs.reshape(outputs.shape[0], strips * size, *outputs.shape[3:])
