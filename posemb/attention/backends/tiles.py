@@ -24,6 +24,9 @@ from posemb.attention.spec import FEATURES, HOOKED, Backend, Spec
 from posemb.attention.tile_schedule import Scalar, Step, Tiling, Walk, toeplitz
 from posemb.position import Outputs, per_query_head
 
+# Gates seldom keep more keys than this, so on long rows they are tiled as such a window would be.
+GATES_REACH, LONG_GATED = 1024, 32768
+
 
 def attend(x: Operands, tiling: Tiling | None = None) -> Outputs:
     if x.reflections:
@@ -60,6 +63,8 @@ class _Plan(NamedTuple):
 def _default_tiling(x: Operands) -> Tiling:
     (batch, queries, heads, _), (_, keys, key_heads, _) = x.q.shape, x.k.shape
     reach = min(queries, keys, keys if x.mask.reach is None else x.mask.reach + 1)
+    if x.kept and x.log_gates is not None and queries >= LONG_GATED and device.platform() == "cpu":
+        reach = GATES_REACH
     tiling = device.tiling(batch, heads, key_heads, queries, reach, x.kept is not None)
     if not x.mask.sinks:
         return tiling
