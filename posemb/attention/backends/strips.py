@@ -20,7 +20,7 @@ BANDS = 4
 
 def attend(call: Call, size: int | None = None) -> Outputs:
     """Computes self-attention in strips of `size` queries. They must be the row's last tokens."""
-    method, queries, keys, mask, project = call
+    method, queries, keys, mask, project, _ = call
     batch, _, heads, _ = queries.q.shape
     size = size or device.strip_size(batch, heads, keys.k.shape[1])
     count, key_count = queries.q.shape[1], keys.k.shape[1]
