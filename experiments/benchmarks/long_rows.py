@@ -49,7 +49,7 @@ def write_stand_in(folder):
 
 with tempfile.TemporaryDirectory() as scratch:
     write_stand_in(Path(scratch))
-    for shards in map(int, sys.argv[2:] or (8, 4, 2, 1)):
+    for shards in map(int, sys.argv[2:] or (8, 4, 2)):
         keys = {"train.init_from": scratch, "data.source": sys.argv[1], "train.length": LENGTH}
         keys |= {"model.sequence_shards": shards, "train.batch_size": DEVICES // shards}
         keys |= {"train.fsdp": True, "model.remat": True, "model.dtype": "bfloat16"}

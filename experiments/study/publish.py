@@ -11,7 +11,7 @@ from drawings import both_axes, curves_alone, exact_matches, headline
 from flip_flop import beside_the_paper
 from sweeps import RANKINGS, TASKS
 
-from posemb.report import markup, records
+from posemb.report import csv_rows, markup
 from posemb.report.curves import panels
 from posemb.report.findings import findings_of
 from posemb.report.keys import stored
@@ -91,7 +91,7 @@ def write_pages(name, findings, out):
     if name == "passkey":
         write_rows(out / "passkey_distances.csv", findings.tables[DISTANCES.name])
     write_tables(out / f"{name}.md", findings.cautions, sections)
-    write_rows(out / f"{name}.csv", records.scores(findings.comparisons))
+    write_rows(out / f"{name}.csv", csv_rows.scores(findings.comparisons))
     write_rows(out / f"{name}_seeds.csv", findings.rows)
 
 

@@ -14,9 +14,9 @@ from posemb.errors import require
 from posemb.evaluation.examples import LazyExamples, Series
 from posemb.evaluation.windows import (
     SCORED_PART,
-    FixedTargets,
     Nonoverlapping,
     Sliding,
+    TargetSpans,
     Text,
     say_if_short,
 )
@@ -73,9 +73,7 @@ class OnText:
         return "" if self.targets else self.text().digest
 
     def fixed(self) -> Series:
-        fixed = FixedTargets(
-            self.text(), self.targets, self.objective.length, self.given_per_window
-        )
+        fixed = TargetSpans(self.text(), self.targets, self.objective.length, self.given_per_window)
         self._say_if_short(fixed.count)
         prefixed = self.objective.name == "prefix_lm"
         return Series(

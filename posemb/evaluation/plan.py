@@ -14,7 +14,7 @@ from posemb.errors import require
 from posemb.evaluation import seq2seq_examples
 from posemb.evaluation.evaluator import Evaluator, Setup
 from posemb.evaluation.examples import Examples, Series, batches_of
-from posemb.evaluation.windows import FixedTargets, Nonoverlapping, say_if_short
+from posemb.evaluation.windows import Nonoverlapping, TargetSpans, say_if_short
 from posemb.plugins import Plugin
 
 
@@ -55,7 +55,7 @@ class Plan:
     setup: Setup
     protocols: dict[str, Protocol]
     by_position: Nonoverlapping | None = None
-    diagnosed: FixedTargets | None = None
+    diagnosed: TargetSpans | None = None
 
     def with_windows(self, by_position: int | None, diagnosed: int | None) -> "Plan":
         """Adds this many windows for the loss by position, and for diagnostics."""
@@ -65,7 +65,7 @@ class Plan:
             say_if_short("The loss by position", len(spans.starts), by_position, "windows")
         if diagnosed:
             last = self.setup.targets_per_window or max(self.setup.lengths[0] // 4, 1)
-            targets = FixedTargets(
+            targets = TargetSpans(
                 self.setup.text.text(), diagnosed * last, self.setup.objective.length, last
             )
             say_if_short("Diagnosis", len(targets.ends), diagnosed, "windows")

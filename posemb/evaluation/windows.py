@@ -128,7 +128,7 @@ class Text:
         return digest.hexdigest()[:12]
 
 
-class FixedTargets:
+class TargetSpans:
     """Spans of targets, each the end of a longest window. Shorter windows cover a span in turn."""
 
     def __init__(

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from etils.epath import Path
 
 from posemb.errors import UsageError, require
-from posemb.report import markup, records
+from posemb.report import csv_rows, markup
 from posemb.report.findings import Findings, findings_of
 from posemb.report.keys import stored
 from posemb.report.page import page
@@ -79,8 +79,8 @@ def report(
         findings.tables, findings.comparisons, ("png", "pdf", "svg"), findings.ladder
     )
     tables = [(table, stored(findings.tables[table.name])) for table in (*TABLES, TRAINING)]
-    tables.append((SCORES, list(records.scores(findings.by_size))))
-    tables.append((VERDICTS, list(records.verdicts(findings.by_size, tolerance))))
+    tables.append((SCORES, list(csv_rows.scores(findings.by_size))))
+    tables.append((VERDICTS, list(csv_rows.verdicts(findings.by_size, tolerance))))
     texts = {
         PAGE: page(printable(out.name), findings, drawn),
         "tables.md": markup.markdown(

@@ -1,4 +1,4 @@
-"""The one check of which keys may be given to a model that already has weights."""
+"""Checks which keys may be given to a model that already has weights."""
 
 import dataclasses
 from collections.abc import Iterable

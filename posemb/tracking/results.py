@@ -7,7 +7,7 @@ from typing import Any
 
 from etils import epath
 
-from posemb.report import records
+from posemb.report import csv_rows
 from posemb.report.curves import grouped
 from posemb.report.findings import findings_of
 from posemb.report.plots.pictures import IN_A_RUN, drawn_in
@@ -62,7 +62,7 @@ def results_of(
     def is_wanted(row: Row) -> bool:
         return (row["variant"], row["protocol"], row["targets"].partition(", ")[0]) in curves
 
-    for row in filter(is_wanted, records.scores([c for c in findings.comparisons if c.verdicts])):
+    for row in filter(is_wanted, csv_rows.scores([c for c in findings.comparisons if c.verdicts])):
         if row["length"] in scores and row["length"] > row["train_length"]:
             scores[row["length"]] |= {name(row["protocol"], row, size): row[size] for size in SIZES}
     lines = [
@@ -80,7 +80,7 @@ def results_of(
     summary: dict[str, Any] = {
         f"{key}/{length}": value for length, some in scores.items() for key, value in some.items()
     }
-    for row in filter(is_wanted, records.verdicts(findings.comparisons, tolerance)):
+    for row in filter(is_wanted, csv_rows.verdicts(findings.comparisons, tolerance)):
         summary |= {name(row["protocol"], row, column): row[column] for column in VERDICTS}
     return lines, summary
 

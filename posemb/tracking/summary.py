@@ -15,7 +15,7 @@ from urllib.parse import quote
 from etils import epath
 
 from posemb.intervals import Estimate
-from posemb.report import records
+from posemb.report import csv_rows
 from posemb.report.answer import headlines
 from posemb.report.comparison import Comparison
 from posemb.report.curves import Curve, Panel, panels
@@ -78,7 +78,7 @@ def _ladder_charts(ladder: Ladder) -> Iterator[tuple[str, Any]]:
     y, rows = _field(metric.title), []
     for point in ladder.points():
         row = {x: point.x, "curve": point.line, y: point.score and metric.shown(point.score.value)}
-        rows.append(row | records.columns("gain", point.gain))
+        rows.append(row | csv_rows.columns("gain", point.gain))
     length = ladder.comparison.panel.deciding_length
     for column in (y, "gain") if any(row["gain"] is not None for row in rows) else (y,):
         for name, table in _in_parts(_key(f"ladder_{column}"), rows):
@@ -99,9 +99,11 @@ def _key(name: str) -> str:
 def _ranking(comparison: Comparison, tolerance: float) -> Iterator[Row]:
     """One row for each model, best first, with its verdicts and its score at each length."""
     metric, ranked = comparison.panel.metric, comparison.ranked
-    verdicts = {row["model"]: row for row in records.verdicts([comparison], tolerance)}
+    verdicts = {row["model"]: row for row in csv_rows.verdicts([comparison], tolerance)}
     longest = comparison.panel.deciding_length
-    scores = {row["model"]: row for row in records.scores([comparison]) if row["length"] == longest}
+    scores = {
+        row["model"]: row for row in csv_rows.scores([comparison]) if row["length"] == longest
+    }
     last = [entry.curve.points[longest] for entry in ranked]  # equal scores share a rank
     for entry in comparison.entries:
         curve = entry.curve
@@ -125,7 +127,7 @@ def _as_numbers(table: Table) -> list[Row]:
                 status = {f"{name}_status": cell} if cell else {}
                 row |= {name: cell} if n in table.words else {name: None} | status
             elif isinstance(cell.value, Estimate):
-                row |= records.columns(name, cell.value)
+                row |= csv_rows.columns(name, cell.value)
             else:
                 row[name] = cell.value
     return rows

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import posemb
 from posemb.data.documents import INDEX, Documents
 from posemb.evaluation.controls import Swapped, far_repeats
-from posemb.evaluation.windows import FixedTargets, Text
+from posemb.evaluation.windows import TargetSpans, Text
 from posemb.runs.results import ATTENTION, DOCUMENTS, RECEPTIVE_FIELD, RESULTS
 from tests.evaluation.constructed import PERIOD, evaluated, write_text
 from tests.helpers import METHOD, OPTION
@@ -124,7 +124,7 @@ def windows_of(stream, sizes, length, last, count):
     index["size"], index["start"] = sizes, np.cumsum(sizes) - sizes
     index["line"] = np.arange(len(sizes))
     text = Text(Documents(np.array(stream), index, ["text"]), length, "test", "eval.lengths")
-    return FixedTargets(text, count * last, 8, last).windows(length)
+    return TargetSpans(text, count * last, 8, last).windows(length)
 
 
 @pytest.mark.parametrize("sizes", [(100, 400, 70), (600,)], ids=["several", "one"])

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import posemb
 from posemb.data.documents import INDEX, Documents
 from posemb.evaluation import yardsticks
-from posemb.evaluation.windows import FixedTargets, Text
+from posemb.evaluation.windows import TargetSpans, Text
 from posemb.runs.results import DOCUMENTS
 from tests.report.simulated import Report
 
@@ -125,7 +125,7 @@ def fixed_targets(stream, sizes, longest, targets, trained):
     index["size"], index["start"] = sizes, np.cumsum(sizes) - sizes
     index["line"] = np.arange(len(sizes))
     text = Text(Documents(np.array(stream), index, ["text"]), longest, "test", "eval.lengths")
-    return FixedTargets(text, targets, trained)
+    return TargetSpans(text, targets, trained)
 
 
 @given(

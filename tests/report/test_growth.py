@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import posemb.report
-from posemb.report import markup, records
+from posemb.report import csv_rows, markup
 from posemb.report.findings import findings_of
 from tests.report.simulated import write_run
 
@@ -32,7 +32,7 @@ def lines_run(runs):
     try:
         findings = findings_of(runs)
         markup.markdown(findings.cautions, findings.sections)
-        list(records.scores(findings.comparisons))
+        list(csv_rows.scores(findings.comparisons))
     finally:
         sys.settrace(before)
     return count
