@@ -3,7 +3,8 @@
     python experiments/benchmarks/training.py
 
 Both sides have 256 tokens, a feed-forward width of 4x without biases, and AdamW with clipping.
-The peer runs with and without its fused attention, each eagerly and through torch.compile.
+The peer runs eagerly and through torch.compile, with its fused attention wherever it allows that.
+The first run spends most of its time in torch.compile, which keeps a cache for later ones.
 """
 
 import argparse
@@ -12,19 +13,25 @@ from collections.abc import Callable
 
 import common
 import torch
+import torch._functorch.config
 from x_transformers import Decoder, TransformerWrapper
 
 from posemb.benchmark import work
 from posemb.benchmark.timing import matmul_rate, median_seconds
 from posemb.config.resolve import resolve
+from posemb.system import mesh
+
+# PyTorch 2.13 reads this model's views wrongly from that cache. Its kernels are still cached.
+torch._functorch.config.enable_autograd_cache = False
 
 WIDTH, LAYERS, HEADS, VOCABULARY = 256, 4, 4, 256
+BATCHES = ((8, 256), (1, 2048))
 PEER_OPTIONS = {
     "rope": {"rotary_pos_emb": True, "rotary_emb_dim": WIDTH // HEADS},
     "alibi": {"alibi_pos_bias": True},
     "relative": {"rel_pos_bias": True},
 }
-PEER_STEPS = 3  # per timed call, so that the peer too runs with warm caches
+PEER_STEPS = 2  # per timed call, so that the peer too runs with warm caches
 
 
 def peer(method: str, rows: int, length: int, flash: bool, compiled: bool) -> Callable[[], None]:
@@ -58,14 +65,26 @@ def peer(method: str, rows: int, length: int, flash: bool, compiled: bool) -> Ca
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument(
         "--untuned",
         action="store_true",
         help="only T5's bias at 2,048 tokens, eagerly, with the system's allocator",
     )
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        metavar="METHOD:LENGTH",
+        choices=[f"{method}:{length}" for _, length in BATCHES for method in PEER_OPTIONS],
+        help="only these cases, such as rope:256",
+    )
     arguments = parser.parse_args()
-    cases = list(itertools.product(((8, 256), (1, 2048)), PEER_OPTIONS))
+    mesh.open_cores()  # as `posemb train` does
+    cases = [
+        ((rows, length), method)
+        for (rows, length), method in itertools.product(BATCHES, PEER_OPTIONS)
+        if not arguments.only or f"{method}:{length}" in arguments.only
+    ]
     if arguments.untuned:
         cases = cases[-1:]
     else:
@@ -81,10 +100,8 @@ def main() -> None:
         sizes |= {"train.length": length, "train.batch_size": rows}
         ours = work.training(resolve(sizes | {"model.position_embedding_type": method}))
         calls = {("posemb", ""): ours.call}
-        # x-transformers refuses its fused attention with T5's bias.
-        for flash, compiled in itertools.product(
-            {False, method != "relative"}, {False, not arguments.untuned}
-        ):
+        flash = method != "relative"  # x-transformers refuses its fused attention with T5's bias
+        for compiled in sorted({False, not arguments.untuned}):
             setting = f"{'fused' if flash else 'plain'} {'compiled' if compiled else 'eager'}"
             calls["x-transformers", setting] = peer(method, rows, length, flash, compiled)
         seconds = median_seconds(calls, arguments.repeats)
@@ -100,8 +117,8 @@ def main() -> None:
                 | {"matmul_gflops": round(rates[side] / 1e9)}
                 | {"matmul_share": round(speed * ours.flops / ours.tokens / rates[side], 2)}
             )
-        name = "training_untuned" if arguments.untuned else "training"
-        common.save(name, results, ("jax", "torch", "x-transformers"))
+    name = "training_untuned" if arguments.untuned else "training"
+    common.save(name, results, ("jax", "torch", "x-transformers"))
 
 
 if __name__ == "__main__":
