@@ -1,5 +1,6 @@
 """How long a launch will take: timed on the attached devices, or reckoned for a target."""
 
+import math
 import time
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from posemb.training import memory
 
 ASSUMED_SHARE = 0.4  # of a card's peak rate
 MOST_FLOPS_PER_CORE = 5e11  # in a step that a CPU is asked to time: some ten seconds
+CPU_MILLISECONDS = 500  # of further steps, after the first
 ACCELERATOR_CALLS = 5  # one may take only milliseconds
 
 
@@ -51,15 +53,22 @@ def of_training(job: Job) -> Duration:
     # Hosts must decide alike, and only together can they take a step.
     if on_cpu and hosts.largest(_is_heavy(job)):
         return Duration(None, "a step is too large to try on this CPU; name a GPU with --target")
-    stepper, calls = job.stepper, 1 if on_cpu else ACCELERATOR_CALLS
-    count = stepper.steps_per_call
-    batches = job.feed.stacked(range(count))[1]
-    state, _ = jax.block_until_ready(stepper(job.first_state(None)[0], batches, 1))
-    began = time.perf_counter()
-    for _ in range(calls):
-        state, _ = stepper(state, batches, count)
-    jax.block_until_ready(state)
-    each = (time.perf_counter() - began) / (calls * count)
+    stepper, (state, _) = job.stepper, job.first_state(None)
+    batches = job.feed.stacked(range(stepper.steps_per_call))[1]
+
+    def seconds_each(calls: int, count: int) -> float:
+        nonlocal state
+        began = time.perf_counter()
+        for _ in range(calls):
+            state, _ = stepper(state, batches, count)
+        jax.block_until_ready(state)
+        return (time.perf_counter() - began) / (calls * count)
+
+    each = seconds_each(1, 1)
+    if not on_cpu:  # its first call also loads the kernels
+        each = seconds_each(ACCELERATOR_CALLS, stepper.steps_per_call)
+    elif count := CPU_MILLISECONDS // hosts.largest(math.ceil(1e3 * each)):
+        each = seconds_each(1, min(count, stepper.steps_per_call))
     return Duration(each * steps, f"at {1e3 * each:,.1f} ms a step as timed here")
 
 
