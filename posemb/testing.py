@@ -132,8 +132,10 @@ class _Checker:
             hint = "" if self.dims.causal else " If it is causal only, set `bidirectional = False`."
             raise AssertionError(f"{type(self.method).__name__}, {where}: {problem}.{hint}")
 
-    def expect_same(self, found: Any, expected: Any, problem: str, tolerance: float = 1e-4) -> None:
-        for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+    def expect_same(
+        self, actual: Any, expected: Any, problem: str, tolerance: float = 1e-4
+    ) -> None:
+        for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
             self.expect(np.abs(a - b).max() <= tolerance * max(np.abs(b).max(), 1), problem)
 
     def query_and_key(self, x: Hidden) -> tuple[Array, Array]:
@@ -267,8 +269,8 @@ class _Checker:
                 alone = not hooks & {"score", "weights", "mix"} - {hook_of(form)}
                 holds = self.dims.causal or form not in SUMMED
                 if alone and holds and "positions" not in hooks:
-                    found, expected = jax.jit(both, static_argnums=(0, 1))(layer, form, self.x)
-                    self.expect_same(found, expected, f"`{form}` differs from `{hook_of(form)}`")
+                    actual, expected = jax.jit(both, static_argnums=(0, 1))(layer, form, self.x)
+                    self.expect_same(actual, expected, f"`{form}` differs from `{hook_of(form)}`")
 
     def check_aux_outputs(self) -> None:
         def total(values: Parameters) -> Array:
@@ -280,8 +282,8 @@ class _Checker:
 
         layers = range(self.dims.layers)
         if any("aux_outputs" in self.method.hooks(layer) for layer in layers):
-            found = jax.tree.leaves(jax.jit(jax.value_and_grad(total))(self.values))
-            finite = all(np.isfinite(x).all() for x in found)
+            outputs = jax.tree.leaves(jax.jit(jax.value_and_grad(total))(self.values))
+            finite = all(np.isfinite(x).all() for x in outputs)
             self.expect(finite, "`aux_outputs` are not finite, or their gradients are not")
 
     def check_leaks(self, plain: np.ndarray) -> None:

@@ -133,9 +133,9 @@ def _first_tokens(keys: KeySide, count: int) -> KeySide:
     """The keys of index 0 to `count` - 1, with empty slots for those that are not there."""
     matches = _indices(keys)[:, None, :] == jnp.arange(count)[:, None]
     slots = matches.argmax(-1)
-    found = jax.tree.map(lambda x: jax.vmap(lambda row, some: row[..., some])(x, slots), keys)
-    segment = jnp.where(matches.any(-1), found.at.segment, 0)
-    return found._replace(at=dataclasses.replace(found.at, segment=segment))
+    picked = jax.tree.map(lambda x: jax.vmap(lambda row, some: row[..., some])(x, slots), keys)
+    segment = jnp.where(matches.any(-1), picked.at.segment, 0)
+    return picked._replace(at=dataclasses.replace(picked.at, segment=segment))
 
 
 def _stored(keys: KeySide) -> KeySide:

@@ -90,15 +90,15 @@ def lay_out(
 
 
 def _checked_positions(method: Position, positions: ArrayLike, shape: tuple[int, ...]) -> PerToken:
-    name, found = type(method).__name__, jnp.asarray(positions)
+    name, given = type(method).__name__, jnp.asarray(positions)
     require(
         "positions" not in method.hooks(0),
         f"{name} chooses its own positions. Leave out `positions`, or use its inner method.",
     )
     require(
-        found.shape in (shape[:2], (1, shape[1])) and jnp.issubdtype(found.dtype, jnp.integer),
-        f"positions must be integers of shape {shape[:2]} or {(1, shape[1])}, not {found.dtype} "
-        f"{found.shape}.",
+        given.shape in (shape[:2], (1, shape[1])) and jnp.issubdtype(given.dtype, jnp.integer),
+        f"positions must be integers of shape {shape[:2]} or {(1, shape[1])}, not {given.dtype} "
+        f"{given.shape}.",
     )
     if not isinstance(positions, jax.core.Tracer):
         known, limit = np.asarray(positions), method.max_length or 2**31
@@ -106,7 +106,7 @@ def _checked_positions(method: Position, positions: ArrayLike, shape: tuple[int,
             known.min() >= 0 and known.max() < limit,
             f"{name} takes positions from 0 to {limit - 1:,}, not {known.min()} to {known.max()}.",
         )
-    return found.astype(jnp.int32)
+    return given.astype(jnp.int32)
 
 
 def _count(visible: Visible) -> PerToken:

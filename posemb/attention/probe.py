@@ -116,13 +116,13 @@ def relative_errors(kernel: Kernel, reference: Kernel, x: Operands) -> dict[str,
         (gradients,) = pull_back(jax.random.normal(jax.random.key(0), out.shape, out.dtype))
         return {"output": out} | {f"gradient for {name}": gradients[name] for name in inputs}
 
-    found, expected = (jax.jit(results, static_argnums=0)(f, inputs) for f in (kernel, reference))
-    return {name: relative_error(found[name], expected[name]) for name in sorted(found)[::-1]}
+    actual, expected = (jax.jit(results, static_argnums=0)(f, inputs) for f in (kernel, reference))
+    return {name: relative_error(actual[name], expected[name]) for name in sorted(actual)[::-1]}
 
 
-def relative_error(found: Any, expected: Any) -> float:
+def relative_error(actual: Any, expected: Any) -> float:
     a, b = (
         np.concatenate([np.ravel(x).astype(float) for x in jax.tree.leaves(tree)])
-        for tree in (found, expected)
+        for tree in (actual, expected)
     )
     return float(np.linalg.norm(a - b) / max(float(np.linalg.norm(b)), 1.0))

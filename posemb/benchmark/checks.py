@@ -88,11 +88,11 @@ def _dense(layer: Layer) -> dict[str, Any]:
 def agreement(layer: Layer, backend: Any) -> list[Row]:
     """Compares a backend with dense float32 attention, in values and gradients."""
     call, expected = layer.call(backend, backward=True), _dense(layer)
-    found, again = call(), call()
-    errors = {n: relative_error(found[n], x) for n, x in expected.items() if jax.tree.leaves(x)}
+    first, again = call(), call()
+    errors = {n: relative_error(first[n], x) for n, x in expected.items() if jax.tree.leaves(x)}
     exact = layer.dtype == "float32" and (backend != "splash" or device.interprets())
     limit, worst = FLOAT32_TOLERANCE if exact else TOLERANCE, max(errors.values())
-    repeats = relative_error(again, found) == 0
+    repeats = relative_error(again, first) == 0
     faults = [f"{name} is off by {e:.1e}" for name, e in errors.items() if not e <= limit]
     if backend == "pallas" and not repeats:
         faults.append("two calls differ")

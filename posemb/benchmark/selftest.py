@@ -90,17 +90,17 @@ def results(listed: Sequence[Check], child: ChildProcess) -> Iterator[Row]:
 
 def record(path: epath.Path, machine: Row, rows: Iterator[Row]) -> list[Row]:
     began = time.monotonic()
-    found: list[Row] = []
+    checks: list[Row] = []
 
     def write(finished: bool) -> None:
         progress = {"finished": finished, "seconds": round(time.monotonic() - began)}
-        storage.write_json(path, machine | progress | {"checks": found})
+        storage.write_json(path, machine | progress | {"checks": checks})
 
     write(finished=False)
     for row in rows:
-        found.append(row)
+        checks.append(row)
         write(finished=False)
         said = row["detail"].partition("\n")[0]
         print(f"{row['status']:6}  {row['part']:9}  {row['name']}: {said}", flush=True)
     write(finished=True)
-    return found
+    return checks

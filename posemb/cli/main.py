@@ -30,10 +30,10 @@ def parser() -> argparse.ArgumentParser:
         prog="posemb", description="Train short, evaluate long, see the curve.", allow_abbrev=False
     )
     subparsers = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for found in pkgutil.iter_modules(commands.__path__):
-        module = importlib.import_module(f"{commands.__name__}.{found.name}")
+    for entry in pkgutil.iter_modules(commands.__path__):
+        module = importlib.import_module(f"{commands.__name__}.{entry.name}")
         command = subparsers.add_parser(
-            found.name,
+            entry.name,
             help=module.__doc__,
             description=module.__doc__,
             epilog=OVERRIDE_HELP if module.TAKES_OVERRIDES else None,

@@ -15,7 +15,7 @@ UNFINISHED = "\ufffd"  # what half of a character decodes as
 
 
 def write(
-    found: LoadedModel,
+    loaded: LoadedModel,
     prompt: str,
     count: int,
     sampling: Sampling,
@@ -23,7 +23,7 @@ def write(
     special_tokens: bool | None = None,
 ) -> Iterator[str]:
     """The new text, in pieces as it is made."""
-    objective, tokenizer = found.experiment.as_evaluated, found.tokenizer
+    objective, tokenizer = loaded.experiment.as_evaluated, loaded.tokenizer
     require(
         objective.architecture != "encoder", "An encoder cannot generate. Choose another model."
     )
@@ -31,11 +31,11 @@ def write(
         tokenizer.markers or special_tokens is None,
         "This tokenizer has no special tokens. Remove --special-tokens or --no-special-tokens.",
     )
-    ids, stops = tokenizer.encode(prompt, special_tokens=special_tokens), set(found.end_tokens)
+    ids, stops = tokenizer.encode(prompt, special_tokens=special_tokens), set(loaded.end_tokens)
     tokens, source = Prompting(objective, tokenizer).prompt(ids)
     require(len(tokens), "The prompt is empty. Give it some text.")
     pieces = stream(
-        found.model,
+        loaded.model,
         [tokens],
         count,
         sources=None if source is None else [source],

@@ -114,12 +114,12 @@ class Prompting:
                 while left:
                     batch = [prompts[number] for number in np.resize(left[:rows], rows)]
                     try:
-                        found = self._write(model, batch, new_tokens, until, sampling, seed)
+                        written = self._write(model, batch, new_tokens, until, sampling, seed)
                     except OutOfMemoryError:
                         if not (rows := rows // 2):
                             raise
                         continue
-                    texts.update(zip(left, found, strict=False))  # a last batch has spare rows
+                    texts.update(zip(left, written, strict=False))  # a last batch has spare rows
                     left, seed = left[rows:], seed + 1
                     done(len(texts))
         return [texts[number] for number in range(len(prompts))]

@@ -60,15 +60,15 @@ class PosembLM(TemplateLM):
     ) -> None:
         super().__init__()
         hosts.check()
-        found = open_model(model, overrides, use_stored_method, HARNESS)
-        objective, options = found.experiment.as_evaluated, found.experiment.settings.eval
+        loaded = open_model(model, overrides, use_stored_method, HARNESS)
+        objective, options = loaded.experiment.as_evaluated, loaded.experiment.settings.eval
         require(
             objective.architecture != "encoder",
             "An encoder neither scores nor writes a continuation. Choose another model.",
         )
         require(window is None or window > 1, f"The window must be 2 or more, not {window}.")
-        self._found, self._is_published = found, isinstance(found.origin, Published)
-        self._prompting = Prompting(objective, found.tokenizer, options.memory_mib)
+        self._found, self._is_published = loaded, isinstance(loaded.origin, Published)
+        self._prompting = Prompting(objective, loaded.tokenizer, options.memory_mib)
         self.window, self._window = window, window or objective.length
         self.backend = "causal" if objective.continues else "seq2seq"  # how a pair is tokenised
 
@@ -183,19 +183,21 @@ class PosembLM(TemplateLM):
     def _scores(self, pairs: list[tuple[Prompt, Ids]]) -> list[tuple[float, bool]]:
         """Each answer's log-probability, and whether greedy decoding would write it."""
         groups = self._grouped([prompt.widths(len(answer)) for prompt, answer in pairs])
-        found: dict[int, tuple[float, bool]] = {}
+        by_request: dict[int, tuple[float, bool]] = {}
         with progress_bar("scoring", len(pairs), "requests") as done:
             for widths, numbers in groups.items():
                 examples = self._prompting.examples([pairs[n] for n in numbers], widths)
-                totals = self._scorer(examples, lambda n: done(len(found) + n), False).by_example
+                totals = self._scorer(
+                    examples, lambda n: done(len(by_request) + n), False
+                ).by_example
                 if not np.isfinite(totals.loss_sum).all():
                     raise NonFiniteError(
                         f"A log-likelihood is not finite at up to {max(widths):,} tokens. Check "
                         "the weights, and that the position method works at this length."
                     )
                 results = zip((-totals.loss_sum).tolist(), totals.exact.tolist(), strict=True)
-                found.update(zip(numbers, results, strict=True))
-        return [found[number] for number in range(len(pairs))]
+                by_request.update(zip(numbers, results, strict=True))
+        return [by_request[number] for number in range(len(pairs))]
 
 
 def _generation_options(given: dict[str, Any]) -> tuple[int, list[str], Sampling]:

@@ -40,15 +40,15 @@ def run_tasks(
     # Listing the harness's own tasks reads thousands of files.
     manager = TaskManager(include_defaults=not all(map(os.path.isfile, names)))
     loaded = {name: _load(manager, name, download) for name in dict.fromkeys(names)}
-    tasks = [task for found in loaded.values() for task in found["tasks"].values()]
+    tasks = [task for group in loaded.values() for task in group["tasks"].values()]
     require(
         model.window is None or any(task.OUTPUT_TYPE == "loglikelihood_rolling" for task in tasks),
         "--window is for tasks that score whole documents, and none of these does. Remove it.",
     )
     results = {}
-    for name, found in loaded.items():
+    for name, group in loaded.items():
         # The first group holds all the rest.
-        chosen = [*found["groups"].values()][:1] or [*found["tasks"].values()]
+        chosen = [*group["groups"].values()][:1] or [*group["tasks"].values()]
         options = {"task_manager": manager, "limit": limit, "num_fewshot": num_fewshot}
         try:
             reported = lm_eval.simple_evaluate(model=model, tasks=chosen, **options)
@@ -72,7 +72,7 @@ def _load(manager: TaskManager, name: str, download: bool) -> dict[str, Any]:
         )
     try:
         with lm_tasks.seeded(), contextlib.nullcontext() if download else lm_tasks.offline():
-            found = manager.load([name])
+            loaded = manager.load([name])
     except Exception as error:  # a task is anyone's YAML and Python
         said = f"{type(error).__name__}: {error}"
         if not download and _is_download(error):
@@ -81,14 +81,14 @@ def _load(manager: TaskManager, name: str, download: bool) -> dict[str, Any]:
                 "--download, on a machine that has a connection."
             ) from error
         raise UsageError(f"The task {name} cannot be loaded. {said}") from error
-    for task in found["tasks"].values():
+    for task in loaded["tasks"].values():
         require(
             not getattr(task, "UNSAFE_CODE", False),
             f"{name} runs the code that a model writes. To allow that, call "
             "lm_eval.simple_evaluate from Python, with confirm_run_unsafe_code=True.",
         )
         require(not getattr(task, "MULTIMODAL", False), f"{name} is not all text. Leave it out.")
-    return found
+    return loaded
 
 
 def _is_download(error: BaseException | None) -> bool:

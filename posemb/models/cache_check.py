@@ -72,13 +72,13 @@ def warn_if_undecodable(model: Transformer) -> None:
 def _fault(method: Position, masks: Sequence[Mask]) -> Fault | None:
     name = type(method).__name__
     try:
-        found = gaps(method, masks)
+        measured_gaps = gaps(method, masks)
     except Exception as error:  # a user's method may fail here and still work on whole inputs
         cause = str(error).strip().partition("\n")[0]
         return Fault(f"{name} fails when it decodes ({type(error).__name__}: {cause})")
-    if masks[0].causal and found.future > TOLERANCE:
+    if masks[0].causal and measured_gaps.future > TOLERANCE:
         return Fault(f"{name} lets a token see later ones, which also makes its loss too low", True)
-    if found.cached > TOLERANCE:
+    if measured_gaps.cached > TOLERANCE:
         return Fault(f"{name} gives other results in cached decoding than in one full pass")
     return None
 

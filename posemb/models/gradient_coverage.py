@@ -30,14 +30,14 @@ def warn_if_unreached(model: Transformer) -> None:
         name, length = type(stack.position).__name__, stack.position.dims.train_length
         name += f" in the {role}" if model.source_stack and model.decoder else ""
         try:
-            found = unreached(stack)
+            untrained = unreached(stack)
         except Exception as error:  # a user's method may fail here and still train
             cause = f"{type(error).__name__}: {error}".partition("\n")[0]
             console.note_once(f"Could not check that training reaches all of {name} ({cause}).")
             continue
-        if found:
+        if untrained:
             counts = " and ".join(
-                f"{x.sum():,} of {x.size:,} values in `{key}`" for key, x in found.items()
+                f"{x.sum():,} of {x.size:,} values in `{key}`" for key, x in untrained.items()
             )
             console.note_once(
                 f"Warning: {name} has {counts} that longer inputs use, but that got no gradient "

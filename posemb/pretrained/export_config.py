@@ -64,17 +64,19 @@ def loaded_by(config: dict[str, Any]) -> str:
 def _obstacles(model_config: ModelConfig, flat: Flat, config: dict[str, Any]) -> dict[str, str]:
     """Maps each config key whose value this config.json would lose to the reason."""
     imported = families.translate(config)[1]
-    found = {f"model.{name}": why for name, why in _block_obstacles(model_config, imported).items()}
+    reasons = {
+        f"model.{name}": why for name, why in _block_obstacles(model_config, imported).items()
+    }
     if imported[METHOD] in rope.METHODS.values():
-        found |= rope_export.obstacles(model_config, flat, imported)
+        reasons |= rope_export.obstacles(model_config, flat, imported)
     elif imported[METHOD] != flat[METHOD]:
-        found[METHOD] = f"it has {imported[METHOD]}"
+        reasons[METHOD] = f"it has {imported[METHOD]}"
     else:
         chosen = [name for name, value in under(flat, OPTIONS).items() if value]
-        found |= {OPTIONS + name: "it has no such option" for name in chosen}
+        reasons |= {OPTIONS + name: "it has no such option" for name in chosen}
     if flat["data.objective"] == "prefix_lm":
-        found["data.objective"] = "its mask is always causal"
-    return found
+        reasons["data.objective"] = "its mask is always causal"
+    return reasons
 
 
 def _block_obstacles(model_config: ModelConfig, imported: Flat) -> dict[str, str]:
@@ -82,22 +84,22 @@ def _block_obstacles(model_config: ModelConfig, imported: Flat) -> dict[str, str
     model = Settings.of(imported).model.filled(kv_heads=model_config.heads)
     written = ModelConfig.of_model(model, model_config.vocabulary)
     ours, theirs = _meaning(model_config), _meaning(written)
-    found = {
+    reasons = {
         name: "it has no such setting" if name not in given else f"it would have {given[name]}"
         for name, value in ours.items()
         if name not in LEAVE_LOGITS_ALONE + FOLLOW_OTHERS and not _holds(name, value, theirs[name])
     }
-    if "window" in found:
-        found.pop("window_layers", None)
-    if "head_width" in found:
-        found["head_width"] = "its heads share the width equally"
+    if "window" in reasons:
+        reasons.pop("window_layers", None)
+    if "head_width" in reasons:
+        reasons["head_width"] = "its heads share the width equally"
         if model_config.attention_scale is None:
-            found.pop("attention_scale", None)
-    if "kv_heads" in found:
-        found["kv_heads"] = "it has a key and a value for every head"
+            reasons.pop("attention_scale", None)
+    if "kv_heads" in reasons:
+        reasons["kv_heads"] = "it has a key and a value for every head"
     if model_config.width % model_config.heads:
-        found["heads"] = "its heads must divide the width"
-    return found
+        reasons["heads"] = "its heads must divide the width"
+    return reasons
 
 
 def _meaning(model_config: ModelConfig) -> dict[str, Any]:

@@ -29,15 +29,15 @@ class Files:
 
     def json(self, name: str) -> dict[str, Any]:
         try:
-            found = json.loads((self.folder / name).read_bytes())
+            content = json.loads((self.folder / name).read_bytes())
         except FileNotFoundError:
             raise UsageError(
                 f"{self.name} has no {name}, so it is not a model in transformers' format."
             ) from None
         except (OSError, ValueError, RecursionError) as error:
             raise UsageError(f"Cannot read {name} of {self.name}: {error}") from None
-        require(isinstance(found, dict), f"{name} of {self.name} must hold a JSON object.")
-        return found
+        require(isinstance(content, dict), f"{name} of {self.name} must hold a JSON object.")
+        return content
 
     def shards(self) -> list[Path]:
         """The weight files, downloaded if need be. As in transformers, a whole file comes first."""
@@ -96,10 +96,10 @@ def is_checkpoint(spec: str | os.PathLike[str]) -> bool:
     if str(spec).startswith(HUB) or os.path.isfile(os.path.join(folder, ADAPTER)):
         return True
     try:
-        found = json.loads(Path(folder, CONFIG).read_bytes())
+        content = json.loads(Path(folder, CONFIG).read_bytes())
     except (OSError, ValueError, RecursionError):
         return False
-    return isinstance(found, dict) and "model_type" in found
+    return isinstance(content, dict) and "model_type" in content
 
 
 def locate(spec: str | os.PathLike[str]) -> Files:

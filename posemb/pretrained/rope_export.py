@@ -39,20 +39,22 @@ def config(
     The spelling is the old one, which transformers 5 also reads. Version 4 would ignore the new.
     """
     options = under(flat, OPTIONS)
-    found = {"max_position_embeddings": flat["train.length"], base: 1e4, "rope_scaling": None}
+    written = {"max_position_embeddings": flat["train.length"], base: 1e4, "rope_scaling": None}
     if _inexpressible(model_config, flat):
-        return found
-    found[base], scaling = _own_form(model_config, flat) if flat[METHOD] in TYPES else (None, None)
+        return written
+    written[base], scaling = (
+        _own_form(model_config, flat) if flat[METHOD] in TYPES else (None, None)
+    )
     if flat[METHOD] not in TYPES or (scaling and scaling["rope_type"] not in kinds):
-        found[base], scaling = options["base"], _as_longrope(model_config, flat)
+        written[base], scaling = options["base"], _as_longrope(model_config, flat)
     if flat[METHOD] == "dynamic_ntk":  # transformers takes its original length from there
-        found["max_position_embeddings"] = options["original_length"]
+        written["max_position_embeddings"] = options["original_length"]
     elif {"factor", "original_length"} <= options.keys():
         reach = round(options["original_length"] * options["factor"])
-        found["max_position_embeddings"] = max(flat["train.length"], reach)
+        written["max_position_embeddings"] = max(flat["train.length"], reach)
     if fraction:
-        found[fraction] = options.get("proportion", options["rotary_percentage"])
-    return found | {"rope_scaling": scaling}
+        written[fraction] = options.get("proportion", options["rotary_percentage"])
+    return written | {"rope_scaling": scaling}
 
 
 def rotary_width(model_config: ModelConfig, flat: Flat) -> int:
@@ -107,28 +109,28 @@ def _as_longrope(model_config: ModelConfig, flat: Flat) -> Flat | None:
 def _inexpressible(model_config: ModelConfig, flat: Flat) -> dict[str, str]:
     """Maps each config key that no family could express to the reason."""
     method, options = flat[METHOD], under(flat, OPTIONS)
-    found = {
+    reasons = {
         name: "its factor cannot follow the length, so give a number"
         for name, value in options.items()
         if name.endswith("factor") and value == "auto"
     }
     if options.get("dynamic_linear"):
-        found["dynamic_linear"] = "its linear factor cannot follow the length"
+        reasons["dynamic_linear"] = "its linear factor cannot follow the length"
     if method in TYPES:
         unknown = options.keys() - {*SAME_NAME, *TRANSLATED}
-        found |= dict.fromkeys(sorted(unknown), "it has no such option")
-    elif not (found or _as_longrope(model_config, flat)):
+        reasons |= dict.fromkeys(sorted(unknown), "it has no such option")
+    elif not (reasons or _as_longrope(model_config, flat)):
         return {METHOD: f"it has {', '.join(TYPES)}, and other fixed rules for RoPE's frequencies"}
-    return {OPTIONS + name: why for name, why in found.items()}
+    return {OPTIONS + name: why for name, why in reasons.items()}
 
 
 def obstacles(model_config: ModelConfig, flat: Flat, imported: Flat) -> dict[str, str]:
     """Maps each lost config key to the reason. `imported` is the exported config, read back."""
-    found, fraction = _inexpressible(model_config, flat), OPTIONS + "rotary_percentage"
-    if found:
-        return found
+    reasons, fraction = _inexpressible(model_config, flat), OPTIONS + "rotary_percentage"
+    if reasons:
+        return reasons
     if imported[METHOD] not in ("longrope", rope.METHODS.get(TYPES.get(flat[METHOD], ""))):
-        found[METHOD] = "it has only scalings with a fixed frequency above 0 for each pair"
+        reasons[METHOD] = "it has only scalings with a fixed frequency above 0 for each pair"
     elif imported.get(fraction, 1) != flat[fraction]:
-        found[fraction] = "it rotates whole heads" + " under p_rope" * (flat[METHOD] == "p_rope")
-    return found
+        reasons[fraction] = "it rotates whole heads" + " under p_rope" * (flat[METHOD] == "p_rope")
+    return reasons

@@ -5,6 +5,8 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from matplotlib.ticker import EngFormatter
+
 from posemb.errors import require, suggest
 from posemb.intervals import Estimate
 from posemb.report.comparison import Comparison, Entry
@@ -60,7 +62,8 @@ class Ladder:
         """The comparison's panel, once for each size."""
         for entries in self.sizes(comparison.entries):
             keys, x = {entry.curve.key for entry in entries}, self.x(entries[0])
-            size = f"about {x:.2g} {self.key}" if self.key in BUDGETS and x else f"{self.key}={x}"
+            is_counted = self.key in BUDGETS and x
+            size = f"about {rounded(x)} {self.key}" if is_counted else f"{self.key}={x}"
             curves = [curve for curve in comparison.panel.curves if curve.key in keys]
             yield dataclasses.replace(comparison.panel, curves=curves, size=size)
 
@@ -81,6 +84,10 @@ class Ladder:
             score = entry.curve.scores.get(length)
             points.append(Point(line, entry, self.x(entry), score, gains.gain if gains else None))
         return points
+
+
+def rounded(count: float) -> str:
+    return EngFormatter(sep="")(float(f"{count:.2g}"))
 
 
 def _method(entry: Entry) -> str:

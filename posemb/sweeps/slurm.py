@@ -69,8 +69,10 @@ def check(root: epath.Path, submitting: bool) -> None:
 def executor(board: Board, after: set[str]) -> submitit.Executor:
     """Returns an executor whose jobs wait until the job arrays in `after` have ended."""
     options = board.sweep.slurm
-    found = submitit.SlurmExecutor(os.fspath(board.root / "logs"), max_num_timeout=options.requeues)
-    found.update_parameters(
+    submitter = submitit.SlurmExecutor(
+        os.fspath(board.root / "logs"), max_num_timeout=options.requeues
+    )
+    submitter.update_parameters(
         job_name=board.root.name,
         time=options.minutes,  # submitit tells a time-out from a preemption by it
         ntasks_per_node=1,
@@ -81,7 +83,7 @@ def executor(board: Board, after: set[str]) -> submitit.Executor:
         stderr_to_stdout=True,
         additional_parameters=options.sbatch(),
     )
-    return found
+    return submitter
 
 
 def in_queue(board: Board) -> dict[str, str]:

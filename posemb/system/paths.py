@@ -54,12 +54,12 @@ class StrictPath(PosixGPath):
             return
         first, slash, rest = pattern.partition("/")
         if not glob.has_magic(first):
-            found = [self / first] if (self / first).exists() else []
+            matches = [self / first] if (self / first).exists() else []
         else:
             shown = (p for p in self.iterdir() if first[0] == "." or p.name[0] != ".")
-            found = [p for p in shown if p != self and fnmatch.fnmatchcase(p.name, first)]
+            matches = [p for p in shown if p != self and fnmatch.fnmatchcase(p.name, first)]
         if first == "**" and slash:
             yield from self.glob(rest)
             rest = pattern
-        for path in found:
+        for path in matches:
             yield from path.glob(rest) if slash else [path]

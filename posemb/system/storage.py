@@ -66,5 +66,5 @@ def read_json(path: epath.Path) -> Any:
 
 def children(folder: epath.Path) -> list[epath.Path]:
     """A folder's entries that are not hidden, sorted by name. A missing folder has none."""
-    found = folder.iterdir() if folder.is_dir() else ()
-    return sorted(path for path in found if not path.name.startswith("."))
+    paths = folder.iterdir() if folder.is_dir() else ()
+    return sorted(path for path in paths if not path.name.startswith("."))

@@ -24,7 +24,7 @@ def worse(length, condition):
 
 
 def reads_far(length, condition):
-    return -0.1 * (length > 8 and condition == "plain")
+    return -0.01 * (length - 8) * (condition == "plain")
 
 
 def finished(run, **options):
@@ -104,6 +104,18 @@ def test_the_summary_has_one_chart_per_protocol_and_the_answer(server, runs, tmp
     sent = server.of_kind("upload")
     assert [sent[n].summary["fixed_targets/stable_to"] for n in "0123"] == [8, 8, 32, 32]
     assert sent["0"].summary["fixed_targets/yarn/uses_context_to"] == 8
+
+
+def test_a_ladder_gets_charts_against_its_key(server, runs, tmp_path, undrawn):
+    for width in (32, 64):
+        for method, effect in (("rope", worse), ("fox", reads_far)):
+            finished(write_run(runs, method, 0, effect, recipe={"model.width": width}))
+    assert report(tmp_path, "--x", "model.width") == 0
+    summary = server.of_kind("summary")["out summary"]
+    assert {"ladder_gain", "ladder_perplexity"} < summary.charts.keys()
+    gains = {(p["curve"], p["model_width"]): p["gain"] for p in summary.table("ladder_gain_table")}
+    expected = {(m, w): g for m, g in (("rope", -0.5), ("fox", 0.24)) for w in (32, 64)}
+    assert gains == pytest.approx(expected, abs=0.01)
 
 
 def test_a_stored_run_arrives_under_the_released_names(

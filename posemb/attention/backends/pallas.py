@@ -155,7 +155,7 @@ def _attend_and_save(
 ) -> tuple[Array, Any]:
     (batch, length, heads, _), v = arrays["q"].shape, arrays["v"]
     blocks = plan.schedule.forward
-    found = _call(
+    results = _call(
         triton.flash_forward,
         plan.launch(blocks),
         arrays,
@@ -164,7 +164,7 @@ def _attend_and_save(
         out=jax.ShapeDtypeStruct((batch, length, heads, v.shape[3]), v.dtype),
         log_total=jax.ShapeDtypeStruct((batch, heads, length), jnp.float32),
     )
-    out, log_total = found["out"], found["log_total"]
+    out, log_total = results["out"], results["log_total"]
     if sink is not None:
         out, log_total = with_sink(out, _natural(log_total), sink)
         log_total = log_total[..., 0].mT * LOG2_E
@@ -183,7 +183,7 @@ def _gradients(plan: Plan, saved: Any, d_out: Array) -> tuple[Arrays, Array | No
     rows = _call(
         triton.flash_dq, plan.launch(blocks), arrays, visible, visits, dq=inputs["q"], **sums
     )
-    found = {"q": rows["dq"]}
+    gradients = {"q": rows["dq"]}
 
     blocks = plan.schedule.dkv
     visits = ranges.by_key_tile(visible, blocks.step, blocks.own, keys)
@@ -195,20 +195,20 @@ def _gradients(plan: Plan, saved: Any, d_out: Array) -> tuple[Arrays, Array | No
         triton.flash_dkv, plan.launch(blocks), arrays, visible, visits, **by_query_head, **sums
     )
     for name in "kv":
-        found[name] = (
+        gradients[name] = (
             columns[f"d{name}"].reshape(batch, keys, key_heads, heads // key_heads, -1).sum(3)
         )
 
     if sums:
         # Without a sink, the row sums only cancel `out`'s rounding error in the column sums.
-        found["fine"] = (rows["sums"] - columns["sums"]) / LOG2_E
-        found["coarse"] = jnp.zeros_like(log_total)
+        gradients["fine"] = (rows["sums"] - columns["sums"]) / LOG2_E
+        gradients["coarse"] = jnp.zeros_like(log_total)
     if "table" in inputs:  # for a fixed bias nothing reads this, so it is never run
-        found["table"] = (
+        gradients["table"] = (
             _table_gradient(plan.launch(plan.schedule.dtable), arrays, visible) / LOG2_E
         )
     d_sink = None if sink is None else sink_gradient(out, _natural(log_total), sink, d_out)
-    return found, d_sink, None
+    return gradients, d_sink, None
 
 
 def _table_gradient(how: Launch, arrays: Arrays, visible: Visible) -> Table:

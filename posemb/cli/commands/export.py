@@ -24,20 +24,20 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
 
     require("://" not in arguments.out, "--out must be a local folder. Copy it from there.")
     hosts.check()
-    found = open_model(
+    loaded = open_model(
         arguments.model or arguments.workdir,
         changes_of(arguments, overrides),
         arguments.use_stored_method,
     )
-    experiment = found.variants[0].experiment
+    experiment = loaded.variants[0].experiment
     check_export(experiment.model_config, experiment.settings.flat, arguments.out)
     folder = export(
-        found.model,
+        loaded.model,
         experiment.settings.flat,
-        found.origin.tokenizer,
+        loaded.origin.tokenizer,
         arguments.out,
-        found.start_token,
-        found.end_tokens,
+        loaded.start_token,
+        loaded.end_tokens,
     )
     config = storage.read_json(storage.locate(folder) / "config.json")
     console.note(

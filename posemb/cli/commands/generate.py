@@ -48,14 +48,14 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
     require_at_most("--max-new-tokens", arguments.max_new_tokens, LONGEST)
     sampling = Sampling(arguments.temperature, arguments.top_k, arguments.top_p)
     require(arguments.seed is None or sampling.temperature, "--seed needs a --temperature above 0.")
-    found = open_model(
+    loaded = open_model(
         arguments.model or arguments.workdir,
         changes_of(arguments, overrides),
         arguments.use_stored_method,
         GENERATION,
     )
-    check_cache(found.variants[0].experiment, arguments.max_new_tokens)
+    check_cache(loaded.variants[0].experiment, arguments.max_new_tokens)
     count, seed = arguments.max_new_tokens, arguments.seed or 0
-    for piece in write(found, arguments.prompt, count, sampling, seed, arguments.special_tokens):
+    for piece in write(loaded, arguments.prompt, count, sampling, seed, arguments.special_tokens):
         print(piece, end="", flush=True)
     print()

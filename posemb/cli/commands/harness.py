@@ -70,10 +70,10 @@ def _rows(results: dict[str, dict[str, Any]]) -> Iterator[list[str]]:
     def shown(value: Any) -> str:
         return f"{value:.4f}" if isinstance(value, float) else "" if value == "N/A" else str(value)
 
-    for name, found in results.items():
-        if found["status"] != "ok":
-            yield [name, "", found["status"], "", ""]
-        for task, figures in found.get("results", {}).items():
+    for name, of_task in results.items():
+        if of_task["status"] != "ok":
+            yield [name, "", of_task["status"], "", ""]
+        for task, figures in of_task.get("results", {}).items():
             for key in (key for key in figures if "," in key and "_stderr," not in key):
                 error = figures.get(key.replace(",", "_stderr,", 1), "")
                 cells = figures[key], error, figures.get("sample_len", "")

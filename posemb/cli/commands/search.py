@@ -34,7 +34,7 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
     from posemb.search.longrope import RESULT, search
 
     keep_compiled_programs()
-    found = search(
+    result = search(
         arguments.model or arguments.workdir,
         arguments.out,
         arguments.length,
@@ -45,7 +45,7 @@ def run(arguments: Namespace, overrides: Overrides) -> None:
         seed=arguments.seed,
         use_stored_method=arguments.use_stored_method,
     )
-    rows = [[name, f"{loss:.4f}"] for name, loss in found.losses.items()]
+    rows = [[name, f"{loss:.4f}"] for name, loss in result.losses.items()]
     print_table("Validation loss, with LongRoPE's attention_factor", ["factors", "nats"], rows)
     path = os.path.join(arguments.out, RESULT)
     print(f"\nWrote {path}. Give it to `posemb eval` or `posemb export` as --config.")

@@ -20,12 +20,12 @@ def settings(
     full, plain = _sections(fields, one_base=base == local_base)
     scalings = [*full, fields.section(rope.OLD)] if fields.raw(rope.OLD) or not full else full
     plain.only("rope_type", "default")
-    found = rope.settings(fields, length=length, base=base, scalings=scalings)
+    keys = rope.settings(fields, length=length, base=base, scalings=scalings)
     local_base = plain.positive(rope.BASE, float, local_base)
     if not any(local):
-        return found
+        return keys
     plan = {"position_layers": pattern("MR"[one] for one in local), "plain_rope_base": local_base}
-    return found | plan | windows(window, local)
+    return keys | plan | windows(window, local)
 
 
 def _sections(fields: Fields, one_base: bool) -> tuple[list[Fields], Fields]:

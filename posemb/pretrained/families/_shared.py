@@ -47,19 +47,19 @@ def pattern(kinds: Iterable[str]) -> str:
 def windows(window: int | None, windowed: list[bool]) -> Flat:
     if window is None or not any(windowed):
         return {}
-    found = pattern("GL"[local] for local in windowed)
+    layers = pattern("GL"[local] for local in windowed)
     names = {letters: name for name, letters in WINDOW_PATTERNS.items()}
-    return {"window": window, "window_layers": names.get(found, found)}
+    return {"window": window, "window_layers": names.get(layers, layers)}
 
 
 def layer_kinds(
     fields: Fields, name: str, default: list[str], layers: int, kinds: tuple[str, str]
 ) -> list[bool]:
     """Reads a list of one kind for each layer. `kinds` are those without and with a window."""
-    found = fields.get(name, tuple[str, ...] | None) or default
-    if len(found) != layers or not set(found) <= set(kinds):
+    listed = fields.get(name, tuple[str, ...] | None) or default
+    if len(listed) != layers or not set(listed) <= set(kinds):
         fields.refuse(name, f"each of the {layers} layers must be {' or '.join(kinds)}")
-    return [kind == kinds[1] for kind in found]
+    return [kind == kinds[1] for kind in listed]
 
 
 def megatron_block(attention: str, heads: int) -> Sources:

@@ -39,5 +39,5 @@ def settings(fields: Fields) -> Flat:
 
 def sources(model_config: ModelConfig) -> Sources:
     block = megatron_block("self_attention", model_config.heads)
-    found = decoder(model_config, block, tokens="word_embeddings", layers="h", norm="ln_f")
-    return {**found, "decoder.embedding_norm": "word_embeddings_layernorm"}
+    by_name = decoder(model_config, block, tokens="word_embeddings", layers="h", norm="ln_f")
+    return {**by_name, "decoder.embedding_norm": "word_embeddings_layernorm"}

@@ -39,5 +39,5 @@ def settings(fields: Fields) -> Flat:
 
 
 def sources(model_config: ModelConfig) -> Sources:
-    found = decoder(model_config, BLOCK, tokens="wte", layers="h", norm="ln_f")
-    return {**found, "decoder.position": "wpe"}
+    by_name = decoder(model_config, BLOCK, tokens="wte", layers="h", norm="ln_f")
+    return {**by_name, "decoder.position": "wpe"}

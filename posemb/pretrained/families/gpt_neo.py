@@ -52,5 +52,5 @@ def _window(fields: Fields, layers: int) -> Flat:
 
 
 def sources(model_config: ModelConfig) -> Sources:
-    found = decoder(model_config, BLOCK, tokens="wte", layers="h", norm="ln_f")
-    return {**found, "decoder.position": "wpe"}
+    by_name = decoder(model_config, BLOCK, tokens="wte", layers="h", norm="ln_f")
+    return {**by_name, "decoder.position": "wpe"}

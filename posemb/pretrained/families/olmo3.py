@@ -25,14 +25,14 @@ def settings(fields: Fields) -> Flat:
 
 
 def config(model_config: ModelConfig, flat: Flat) -> Flat:
-    found = _llama.block_config(model_config, "Olmo3ForCausalLM") | _local_global.config(
+    written = _llama.block_config(model_config, "Olmo3ForCausalLM") | _local_global.config(
         model_config, flat
     )
     local_base = model_config.plain_rope_base or BASE
-    if not found[rope.BASE] == local_base == BASE:
-        plain, scaling = {"rope_type": "default"}, found.pop("rope_scaling")
-        found["rope_parameters"] = {
-            _llama.GLOBAL: (scaling or plain) | {rope.BASE: found.pop(rope.BASE)},
+    if not written[rope.BASE] == local_base == BASE:
+        plain, scaling = {"rope_type": "default"}, written.pop("rope_scaling")
+        written["rope_parameters"] = {
+            _llama.GLOBAL: (scaling or plain) | {rope.BASE: written.pop(rope.BASE)},
             _llama.LOCAL: plain | {rope.BASE: local_base},
         }
-    return found
+    return written

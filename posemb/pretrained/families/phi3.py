@@ -33,10 +33,10 @@ def config(model_config: ModelConfig, flat: Flat) -> Flat:
         "sliding_window": model_config.window
     }
     del block["head_dim"]  # transformers counts LongRoPE's factors without it
-    found = rope_export.config(model_config, flat, fraction=rope.FRACTION, kinds=("longrope",))
-    scaling = found["rope_scaling"] or {}
-    found[rope.ORIGINAL] = scaling.pop(rope.ORIGINAL, found["max_position_embeddings"])
-    return block | found
+    written = rope_export.config(model_config, flat, fraction=rope.FRACTION, kinds=("longrope",))
+    scaling = written["rope_scaling"] or {}
+    written[rope.ORIGINAL] = scaling.pop(rope.ORIGINAL, written["max_position_embeddings"])
+    return block | written
 
 
 def sources(model_config: ModelConfig) -> Sources:

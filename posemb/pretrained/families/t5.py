@@ -65,18 +65,18 @@ def _activation(fields: Fields) -> str:
 
 
 def sources(model_config: ModelConfig) -> Sources:
-    found: dict[str, Source | str] = {**embeddings(model_config, TOKENS, Source("lm_head"))}
+    by_name: dict[str, Source | str] = {**embeddings(model_config, TOKENS, Source("lm_head"))}
     for stack in ("encoder", "decoder"):
         block = _attention("attention", "layer.0", "SelfAttention")
         if stack == "decoder":
             block |= _attention("cross_attention", "layer.1", "EncDecAttention")
         block |= _feed_forward("layer.2" if stack == "decoder" else "layer.1", model_config.gated)
-        found |= blocks(model_config.layers, f"{stack}.block", block, stack)
-        found[f"{stack}.position"] = (
+        by_name |= blocks(model_config.layers, f"{stack}.block", block, stack)
+        by_name[f"{stack}.position"] = (
             f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias"
         )
-        found[f"{stack}.norm"] = f"{stack}.final_layer_norm"
-    return found
+        by_name[f"{stack}.norm"] = f"{stack}.final_layer_norm"
+    return by_name
 
 
 def _attention(ours: str, layer: str, theirs: str) -> dict[str, str]:

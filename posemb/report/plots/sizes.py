@@ -7,7 +7,7 @@ from matplotlib import ticker
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from posemb.report.ladder import BUDGETS, Ladder
+from posemb.report.ladder import BUDGETS, Ladder, rounded
 from posemb.report.plots.canvas import PAGE, Legend
 from posemb.report.plots.figures import PLOT_INCHES, log_axis
 from posemb.report.plots.style import DASHES, Look
@@ -49,16 +49,14 @@ def figure(ladder: Ladder, width: float = PAGE) -> Figure:
             if min(seen) < -0.3:  # a collapse would hide the gains
                 axes.set_yscale("symlog", linthresh=0.1)
                 axes.yaxis.set_major_formatter("{x:g}")
-                label += " (log beyond 0.1)"
+                label += "\n(log scale beyond 0.1)"
         elif panel.metric == LOSS and seen:
             log_axis(axes, min(seen), max(seen))
         axes.set(xlabel=ladder.key, ylabel=label, xscale="log" if is_numeric else "linear")
         axes.xaxis.set_minor_locator(ticker.NullLocator())
         if ladder.key in BUDGETS:
             firsts = [ladder.x(size[0]) for size in ladder.sizes(ladder.comparison.entries)]
-            axes.set_xticks(
-                firsts, [ticker.EngFormatter(sep="")(float(f"{x:.2g}")) for x in firsts]
-            )
+            axes.set_xticks(firsts, [rounded(x) for x in firsts])
         else:
             axes.set_xticks(xs if is_numeric else range(len(xs)), [str(x) for x in xs])
     legend.draw(canvas)
