@@ -7,10 +7,10 @@ import math
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
-from posemb.report.metrics import LOSS
 
 from posemb.intervals import Sample, difference, estimate
 from posemb.report.plots import canvas
+from posemb.report.scores import LOSS
 from posemb.runs.results import DOCUMENTS, EVALUATOR_METRICS, RESULTS
 from posemb.system import storage
 

@@ -115,7 +115,7 @@ class Hyperparameters(Section):
     attention_backend: Annotated[BackendName, Change.ANY_TIME] = "auto"
     """The code that computes attention. `auto` takes the first that suits the device and the
     method."""
-    sequence_shards: Annotated[int, POSITIVE, Change.ANY_TIME] = 1
+    sequence_shards: Annotated[int, SIZE, Change.ANY_TIME] = 1
     """Splits each row over this many devices, in training and in evaluation."""
     remat: Annotated[bool, Change.RESUMING] = False
     """Recomputes each block in the backward pass, to save memory."""

@@ -110,7 +110,7 @@ def quick(tiny):
 def test_an_encoder_decoder_gets_two_curves_a_control_and_a_table_limit(quick, tmp_path, capsys):
     config = quick | SEQ2SEQ | {"model.encoder.position_embedding_type": "learned_absolute"}
     assert main(["train", "--workdir", str(tmp_path), *flags(config)]) == 0
-    assert "paired 95% interval" in capsys.readouterr().out
+    assert "the true source saves" in capsys.readouterr().out
     rows = {(row["protocol"], row["length"]): row for row in RESULTS.read(tmp_path)}
     assert {key for key, row in rows.items() if row["status"] != "ok"} == {
         ("source_length", 32),

@@ -37,7 +37,7 @@ sizes = st.lists(st.integers(1, 60), max_size=3).map(lambda others: [40, *others
 def test_fixed_targets_are_the_same_at_every_length_with_full_context(
     sizes, longest, targets, per_window
 ):
-    protocol = TargetSpans(counting_text(sizes, longest), targets, per_window)
+    protocol = TargetSpans(counting_text(sizes, longest), targets, 8, per_window)
     chosen = scored(protocol.windows(longest))
     assert len(set(chosen)) == len(chosen) == protocol.count
     for length in range(per_window, longest):
@@ -56,7 +56,7 @@ def test_nonoverlapping_scores_the_same_targets_once_at_every_length(sizes, long
 
 
 def test_each_window_knows_its_document():
-    windows = TargetSpans(counting_text([20, 3, 30, 25], 8), 0, 4).windows(8)
+    windows = TargetSpans(counting_text([20, 3, 30, 25], 8), 0, 8, 4).windows(8)
     firsts = windows.batch(0, len(windows)).tokens[:, 0]
     assert windows.documents.tolist() == np.digitize(firsts, [21, 25, 56]).tolist()
     assert set(windows.documents) == {0, 2, 3}
@@ -68,7 +68,7 @@ def test_ten_tokens_in_windows_of_four():
 
 def test_the_fingerprint_follows_the_targets_and_their_text():
     found = [
-        TargetSpans(counting_text(sizes, longest), targets, per_window).fingerprint
+        TargetSpans(counting_text(sizes, longest), targets, 8, per_window).fingerprint
         for sizes, longest, targets, per_window in [
             ([50], 8, 16, 2),
             ([50], 8, 16, 2),
@@ -92,7 +92,7 @@ def score(model, windows):
 
 
 @pytest.mark.parametrize(
-    "protocol", [lambda t: TargetSpans(t, 20, 2), lambda t: Nonoverlapping(t, 0)]
+    "protocol", [lambda t: TargetSpans(t, 20, 8, 2), lambda t: Nonoverlapping(t, 0)]
 )
 def test_a_model_that_sees_one_token_scores_the_same_at_every_length(protocol):
     model, targets = small_model(**{"model.window": 1}), protocol(counting_text([50, 23], 16))
@@ -128,7 +128,7 @@ def test_uneven_batches_and_real_zero_bytes_are_summed_not_averaged(monkeypatch,
 
 
 def test_a_batch_that_does_not_fit_is_halved():
-    model, windows = small_model(), TargetSpans(counting_text([50], 8), 20, 2).windows(8)
+    model, windows = small_model(), TargetSpans(counting_text([50], 8), 20, 8, 2).windows(8)
     scorer = scoring.Scorer(model, None)
     real = scorer.score
 

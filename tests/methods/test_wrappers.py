@@ -60,8 +60,9 @@ def test_a_wrapper_keeps_the_tile_path_where_it_can():
         return [backend_of(method, layer=layer) for layer in range(2)]
 
     assert paths("logn", "kerple") == paths("pose", "rope") == ["tiles", "tiles"]
-    assert paths("pose", "kerple") == paths("dape", "kerple") == ["strips", "strips"]
-    assert paths("interleave", "xpos") == ["strips", "tiles"]
+    assert paths("dape", "kerple") == ["tiles", "tiles"]  # its score is pairwise
+    assert paths("pose", "kerple") == ["strips", "strips"]
+    assert paths("interleave", "cope") == ["strips", "tiles"]
 
 
 def test_a_user_wraps_a_method_of_their_own_by_subclassing():

@@ -71,7 +71,7 @@ def test_a_variant_gives_back_its_changes_step_and_text(name, options, step, sou
     text = text_variant(
         SimpleNamespace(
             data=SimpleNamespace(eval_source=source, eval_split=None, start_token=False),
-            eval=SimpleNamespace(split=split, start_token=start, task_options={}),
+            eval=SimpleNamespace(split=split, start_token=start, task_options={}, only_source=None),
         )
     )
     own = [changes] * bool(changes) + [f"step={step}"] * (step is not None)

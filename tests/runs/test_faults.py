@@ -11,6 +11,7 @@ import sys
 
 import pytest
 
+import posemb.sweeps.run  # noqa: F401  # loaded under capsys, submitit would close absl's stream
 from posemb.cli.main import exit_code, main
 from posemb.evaluation import scorers
 from posemb.evaluation.scoring import Scorer
@@ -141,7 +142,9 @@ def scenario(request, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(checkpoints, "RETRY_SECONDS", (1e-3, 1e-3))
     # Hundreds of launches would spend their time tracing the same few programs.
     stepper, compile_step = parallel.stepper, parallel.OnMesh.compile
-    monkeypatch.setattr(parallel, "stepper", once_for_each(stepper, lambda _, e: str(e.flat)))
+    monkeypatch.setattr(
+        parallel, "stepper", once_for_each(stepper, lambda _, e: str(e.settings.flat))
+    )
     monkeypatch.setattr(parallel.OnMesh, "compile", once_for_each(compile_step, lambda s, _: s))
     for module in (scorers, run):
         monkeypatch.setattr(module, "Scorer", once_for_each(Scorer, lambda m, *_: m.stack.masks))
