@@ -39,7 +39,8 @@ def test_a_plain_function_stands_in_a_report_beside_a_run(run, tiny, tmp_path):
     runpy.run_path(EXAMPLES / "outside_model.py")["main"](mine, settings | {"eval.controls": True})
     assert [r["targets"] for r in RESULTS.read(mine)] == [r["targets"] for r in RESULTS.read(run)]
     controls = {(r["condition"], r["status"]) for r in DOCUMENTS.read(mine) if r["length"] == 32}
-    assert controls == {("plain", "ok"), ("windowed", "unsupported"), ("swapped", "ok")}
+    scored = {(condition, "ok") for condition in ("plain", "swapped", "cache")}
+    assert controls == scored | {("windowed", "unsupported")}
     assert main(["report", str(mine), str(run), "--out", str(tmp_path / "report")]) == 0
     (row,) = [r for r in table(tmp_path / "report/scores.csv") if r["method"] == "counting"][-1:]
     assert row["baseline"].startswith("rope")

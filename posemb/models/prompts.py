@@ -12,7 +12,7 @@ from posemb.models.decoding import Prompts
 from posemb.models.stack import Stack
 from posemb.models.transformer import Transformer
 
-Ids = Sequence[int] | np.ndarray | Array
+Ids = Sequence[int | np.integer] | np.ndarray | Array
 Rows = Sequence[Ids] | np.ndarray | Array
 
 SMALLEST_STEP = 16  # padded lengths are multiples of at least this

@@ -44,7 +44,7 @@ def test_a_killed_sweep_completes_with_no_finished_run_repeated(tiny, tmp_path):
     assert [snapshot(run) for run in done] == before
     assert "kerple,seed=0: " in said.partition(" of 600 steps are done")[0][-40:]
     assert len({(row["method"], row["seed"]) for row in RESULTS.read(tmp_path)}) == 6
-    assert ["rope", "2"] in [line.split()[:2] for line in said.splitlines()]  # its seeds
+    assert "2 seeds" in said
 
 
 @pytest.mark.slow

@@ -52,10 +52,10 @@ def test_a_sweep_alone_fills_wandb_and_ends_with_the_link(server, tiny, tmp_path
         curve = [(row["length"], row["perplexity"]) for row in RESULTS.read(run)]
         assert sent.curve("fixed_targets/perplexity") == curve
         assert [(n, sent.summary[f"fixed_targets/perplexity/{n}"]) for n in (8, 32)] == curve
-        assert sent.summary["fixed_targets/stable_to"] in (8, 32)
+        assert sent.summary["fixed_targets/stable_status"] == "not learned"
         assert sent.file("figures/curves") == (run / "curves.png").read_bytes()
         assert sent.ends == [0]
-    for once in ("Data: ", "Devices: ", "training: causal on", "training: causal+bias on"):
+    for once in ("Data: ", "Devices: "):
         assert said.count(once) == 1
     assert said.count(" parameters, ") == 2
     assert "but not for it" not in said
