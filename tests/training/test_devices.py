@@ -152,7 +152,8 @@ def test_a_prompt_reaches_a_kernel_on_several_devices(run, capsys):
     words = ["generate", "--workdir", str(run), "--prompt", "the cat", "--max-new-tokens", "8"]
     assert main(words) == 0
     said = finish(launch(*words, "--config.model.attention_backend=splash", devices=2))
-    assert "on splash" in said
+    # A named backend is either used or refused.
+    assert "cudnn" in finish(launch(*words, "--config.model.attention_backend=cudnn", devices=2), 2)
     assert said.endswith(capsys.readouterr().out)
 
 

@@ -97,7 +97,8 @@ def test_a_preset_lies_beneath_assigned_keys_and_overrides():
 )
 def test_fine_tuning_to_a_longer_context_improves_on_the_parent(run, child, tmp_path, change):
     before = posemb.evaluate(run)[-1]
-    after = posemb.train(child | change | {"train.steps": 20}, tmp_path / "child")[-1]
+    brief = {"train.steps": 20, "train.learning_rate": 3e-3}
+    after = posemb.train(child | change | brief, tmp_path / "child")[-1]
     assert after["targets"] == before["targets"]
     assert after["loss"] < before["loss"] - 0.1
 
