@@ -15,7 +15,7 @@ from posemb.data.tokenizers.loading import HUB
 from posemb.data.tokenizers.training import SIZED, TRAINED
 from posemb.errors import UsageError, require, suggest
 from posemb.evaluation.evaluator import default_protocols
-from posemb.evaluation.windows import scored_per_window
+from posemb.evaluation.windows import SCORED_PART
 from posemb.models.config import WINDOW_PATTERNS
 from posemb.system import user_code
 from posemb.system.paths import is_remote
@@ -370,7 +370,7 @@ def _with_evaluation(settings: Settings) -> Settings:
     # Enough for an interval, also where a few long windows would hold the usual number.
     enough = [TARGETS, WINDOWS * (options.targets_per_window or shortest // 4)]
     if objective in ("causal_lm", "prefix_lm") and not options.targets_per_window:
-        enough = [SPAN_TARGETS, WINDOWS * scored_per_window(lengths[-1], train.length)]
+        enough = [SPAN_TARGETS, WINDOWS * (lengths[-1] // SCORED_PART)]
     if {"nonoverlapping", "sliding"} & set(protocols):
         enough.append(WHOLE_WINDOWS * lengths[-1])
     defaults = {

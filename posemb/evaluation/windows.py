@@ -137,7 +137,7 @@ class TargetSpans:
         """With `per_window`, a span is so short that one window of any length scores it."""
         self.documents, self.trained, self.per_window = text.documents, trained, per_window
         self.longest = text.longest
-        self.span = per_window or scored_per_window(text.longest, trained)
+        self.span = per_window or max(text.longest // SCORED_PART, 1)
         starts = text.starts if per_window else text.even_starts
         self.ends = starts(self.span, -(-targets // self.span)) + text.longest
         self.count = len(self.ends) * self.span

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import posemb
+from posemb import sequence
 from posemb.attention.dispatch import self_attention
 from posemb.attention.layout import lay_out
 from posemb.attention.masks import Mask
@@ -223,7 +224,7 @@ def test_stick_breaking_is_exact_after_100_000_tokens_and_with_huge_logits():
 def test_the_sum_over_later_keys_is_exact_across_blocks(keys):
     terms = np.random.default_rng(0).integers(-9, 9, (2, 3, keys))
     expected = np.stack([terms[..., j + 1 :].sum(-1) for j in range(keys)], -1)
-    np.testing.assert_array_equal(_pairs._later_sums(jnp.float32(terms)), expected)
+    np.testing.assert_array_equal(sequence.later_sums(jnp.float32(terms)), expected)
 
 
 def test_fox_asks_for_the_layers_input():
