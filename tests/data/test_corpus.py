@@ -172,7 +172,9 @@ def test_too_little_room_is_refused_first(corpus, tmp_path, monkeypatch):
         prepared(corpus, cache_dir=tmp_path)
 
 
-def test_memory_does_not_grow_with_a_single_line(tmp_path):
+def test_memory_does_not_grow_with_a_single_line(tmp_path, monkeypatch):
+    # With several threads, the peak depends on whether their blocks happen to be held at once.
+    monkeypatch.setattr("posemb.data.overlap.THREADS", 1)
     peaks = []
     for size in (4, 16):
         path = save(tmp_path / f"{size}.txt", random.Random(0).randbytes(size << 19).hex())
