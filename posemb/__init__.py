@@ -22,9 +22,11 @@ with epy.lazy_api_imports(globals()):
     from posemb.experiment.evaluate import evaluate
     from posemb.experiment.outside import evaluate_model
     from posemb.experiment.train import train
+    from posemb.mixers import Mixer
+    from posemb.mixers._scan import recurrence
     from posemb.position import At, Dims, Position, Strip
     from posemb.runs.loading import load
-    from posemb.sequence import cumsum, shift
+    from posemb.sequence import convolve, cumsum, shift
 
 __all__ = [
     "At",
@@ -32,6 +34,7 @@ __all__ = [
     "Dims",
     "Evaluator",
     "Mask",
+    "Mixer",
     "Position",
     "Problem",
     "RunError",
@@ -41,6 +44,7 @@ __all__ = [
     "attend",
     "build",
     "build_method",
+    "convolve",
     "cumsum",
     "decode",
     "default_config",
@@ -50,6 +54,7 @@ __all__ = [
     "linen",
     "load",
     "methods",
+    "recurrence",
     "shift",
     "testing",
     "train",

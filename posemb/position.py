@@ -86,7 +86,7 @@ class Dims:
     head_width: int
     """The number of channels in each head."""
     layers: int
-    """The number of layers. One instance of the method serves them all."""
+    """The number of layers, all of which one instance of the method serves. A copy head counts."""
     causal: bool
     """Whether each token sees only itself and earlier tokens."""
     train_length: int

@@ -34,6 +34,28 @@ def shift(x: Tokens, at: At, state: LastToken | None) -> tuple[Tokens, LastToken
     return jnp.where(_starts(at, x), 0, previous), x[:, -1:]
 
 
+def convolve(
+    x: Tokens, taps: Float[Array, "taps *rest"], at: At, state: list[LastToken] | None
+) -> tuple[Tokens, list[LastToken]]:
+    """Convolves each channel with its own short causal filter, within each document.
+
+    Args:
+        x: One value per token, as `[batch, tokens, ...]`.
+        taps: The weights of the token itself, of the one before, and so on, as `[taps, ...]`.
+        at: Where the tokens are.
+        state: `None` at first. While decoding, the state that the previous call returned.
+
+    Returns:
+        The weighted sums, in the shape of `x`, and the next state.
+    """
+    total, kept = taps[0] * x, []
+    for distance in range(1, len(taps)):
+        x, last = shift(x, at, state[distance - 1] if state else None)
+        total += taps[distance] * x
+        kept.append(last)
+    return total, kept
+
+
 def cumsum(x: Tokens, at: At, state: LastToken | None) -> tuple[Tokens, LastToken]:
     """Sums values along each document, for use in `Position.mix_tokens`.
 
@@ -111,6 +133,11 @@ def _(coupling: tuple[Square], change: tuple[Square]) -> tuple[Square, Square]:
     inverse = unit_lower_inverse(*coupling)
     with jax.default_matmul_precision("highest"):
         return inverse, -inverse @ jnp.tril(change[0], -1) @ inverse
+
+
+def unit(x: Float[Array, "*shape width"]) -> Float[Array, "*shape width"]:
+    x = x.astype(jnp.float32)
+    return x * jax.lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6)
 
 
 def _starts(at: At, x: Tokens) -> Bool[Array, "#batch length ..."]:

@@ -1,4 +1,4 @@
-"""Checks that a position method keeps the interface's rules and does what it declares.
+"""Checks that a position method or a mixer keeps the interface's rules and does what it declares.
 
 The paths compared here share the method's code, so they cannot show that its formula is right:
 also hold it against an outside value or a float64 loop.
@@ -23,13 +23,18 @@ from posemb.attention.operands import Operands, dense_reference, with_terms
 from posemb.attention.spec import HOOKED, SUMMED, Spec
 from posemb.attention.tile_schedule import Tiling
 from posemb.config.method_options import checked_options, construct, find_method
+from posemb.config.plugin_options import of_mixer
+from posemb.mixers import MIXERS, Mixer
+from posemb.models import mixer_check
+from posemb.models.block import mixed
 from posemb.models.cache_check import gaps
 from posemb.models.parameters import Parameters, named, parameters, rebuilder
+from posemb.plugins import Plugin
 from posemb.position import Dims, Frozen, Hidden, Position, hook_of
 from posemb.system import mesh
 from posemb.training import targets
 
-__all__ = ["check"]
+__all__ = ["check", "check_mixer"]
 
 DIMS = Dims(
     width=32,
@@ -98,6 +103,54 @@ def check(method: type[Position] | str, /, dims: Dims = DIMS, **options: Any) ->
     if decoder.method.bidirectional:
         checked(causal=False)
     return {device: decoder.backends_on(*kind) for device, kind in DEVICES.items()}
+
+
+def check_mixer(mixer: type[Mixer] | str, /, dims: Dims = DIMS, **options: Any) -> None:
+    """Tests that a mixer follows the interface's rules, on random inputs.
+
+    - Nothing leaks in from future tokens, padding or other documents.
+    - Decoding from its state equals one full pass.
+    - Every parameter gets a finite gradient.
+    - Outputs are finite on 4,096 tokens, and similar in bfloat16.
+
+    It cannot tell whether the formula is the one that you meant, so also compare the mixer with a
+    known value.
+
+    Args:
+        mixer: A subclass of `Mixer`, or a name as in a config, such as `"mine.py:Mine"`.
+        dims: The sizes to test at, as for `check`.
+        **options: The mixer's options.
+
+    Raises:
+        AssertionError: A check failed. The message says which.
+    """
+    plugin = MIXERS.load(mixer) if isinstance(mixer, str) else Plugin(mixer.__name__, mixer)
+    with plugin.running(), true_precision(jnp.float32):
+        built = plugin.factory(dims, nnx.Rngs(0), **of_mixer(options, plugin))
+        problem = mixer_check.problem_of(built) or _numerical_problem(built)
+    if problem:
+        raise AssertionError(f"{problem}.")
+
+
+def _numerical_problem(mixer: Mixer) -> str | None:
+    name, values, rebuild = type(mixer).__name__, mixer_check.awakened(mixer), rebuilder(mixer)
+    long = jnp.asarray(np.random.default_rng(0).normal(size=(1, LONG, mixer.dims.width)), "float32")
+    x = long[:, : mixer_check.LENGTH]
+
+    @jax.jit
+    def outputs(values: Parameters, x: Hidden) -> Hidden:
+        return mixed(rebuild(values), x, mixer_check.places(mixer, x), None)[0].astype(jnp.float32)
+
+    gradients = jax.jit(jax.grad(lambda values: (outputs(values, x) * x[:, ::-1]).sum()))(values)
+    for parameter, gradient in named(gradients).items():
+        if not (np.isfinite(gradient).all() and gradient.any()):
+            return f"{name}'s parameter {parameter} gets no gradient, or one that is not finite"
+    if not np.isfinite(outputs(values, long)).all():
+        return f"{name}'s output is not finite on {LONG:,} tokens"
+    half, full = outputs(values, x.astype(jnp.bfloat16)), outputs(values, x)
+    if not np.abs(half - full).max() <= 0.1 * np.abs(full).max():
+        return f"{name} gives a different result for bfloat16 inputs. Keep its sums in float32"
+    return None
 
 
 class _Checker:

@@ -76,13 +76,16 @@ class RollingCache:
 
 
 class LayerCache(NamedTuple):
-    keys: WholeCache | RollingCache | KeySide  # a bare KeySide is a prompt before `start_cache`
-    state: State  # from the method's `mix_tokens`
+    # A bare KeySide is a prompt before `start_cache`. A mixer's layer has no keys.
+    keys: WholeCache | RollingCache | KeySide | None
+    state: State  # from the method's `mix_tokens`, or from the mixer
     unshifted: State = None  # the latest key and value, if the model has a KV shift
 
 
 def start_cache(prompt: LayerCache, mask: Mask, capacity: int) -> LayerCache:
     """Turns a prompt's keys into a cache with room for `capacity` tokens in all."""
+    if prompt.keys is None:
+        return prompt
     assert isinstance(prompt.keys, KeySide)
     length, sinks, keys = prompt.keys.k.shape[1], mask.sinks or 0, _stored(prompt.keys)
     if mask.reach is None or sinks + mask.reach >= capacity:
@@ -105,16 +108,24 @@ def cached_attention(
     softmax: Softmax = PLAIN,
 ) -> tuple[Outputs, LayerCache]:
     """Attends from new tokens to the cache and themselves. `layout` must come from `by_index`."""
-    assert not isinstance(cache.keys, KeySide)
     queries, new, state = encoded_sides(method, q, k, v, x, layout, cache.state, softmax)
-    longer, stored = cache.keys.add(_stored(new))
-    keys = jax.tree.map(lambda x: jnp.moveaxis(x, -1, 1), stored)
+    longer, keys, indices = extended(cache, new)
     key_norms = longer.key_norms if isinstance(longer, WholeCache) else None
     if key_norms is not None and chunks.serve(method, layout.at.layer):
-        out = chunks.attend(method, queries, new.k, keys, key_norms, _indices(keys))
+        out = chunks.attend(method, queries, new.k, keys, key_norms, indices)
     else:
-        out = one_strip(method, queries, keys, project, _indices(keys))
+        out = one_strip(method, queries, keys, project, indices)
     return out, LayerCache(longer, state)
+
+
+def extended(
+    cache: LayerCache, new: KeySide
+) -> tuple[WholeCache | RollingCache, KeySide, PerToken]:
+    """Returns the cache with the new keys, all that the new tokens may see, and their indices."""
+    assert isinstance(cache.keys, WholeCache | RollingCache)
+    longer, stored = cache.keys.add(_stored(new))
+    keys = jax.tree.map(lambda x: jnp.moveaxis(x, -1, 1), stored)
+    return longer, keys, _indices(keys)
 
 
 def by_index(whole: Layout) -> Layout:

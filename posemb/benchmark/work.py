@@ -58,7 +58,7 @@ def training(experiment: Experiment) -> Work:
         return stats
 
     tokens = batches.tokens.size
-    flops = 3 * tokens * model.config.flops_per_token(settings.train.length)
+    flops = 3 * tokens * model.flops(settings.train.length) / settings.train.length
     return Work(call, tokens, flops, seconds, planned_bytes(compiled) * steps.parts, used)
 
 
@@ -69,6 +69,6 @@ def evaluation(experiment: Experiment) -> Work:
     program = Scorer(model, None, experiment.settings.train.fsdp).score
     compiled, seconds, used = _timed(lambda: program.lower(values, batch).compile())
     tokens = batch.tokens.size
-    flops = tokens * model.config.flops_per_token(experiment.settings.train.length)
+    flops = len(batch.tokens) * model.flops(batch.tokens.shape[1])
     call = functools.partial(compiled, values, batch)
     return Work(call, tokens, flops, seconds, planned_bytes(compiled), used)

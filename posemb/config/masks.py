@@ -23,6 +23,6 @@ def masked(model: Model, mask: str, length: int) -> Model:
         "Set model.window and a lower model.sinks.",
     )
     sizes = {"sinks": sinks, "window": min(window, model.window or window)}
-    if "G" in WINDOW_PATTERNS.get(model.window_layers, model.window_layers)[: model.layers]:
+    if "G" in model.letters(WINDOW_PATTERNS.get(model.window_layers, model.window_layers)):
         sizes["global_window"] = min(window, model.global_window or window)
     return model.replace(**sizes)

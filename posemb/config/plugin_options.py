@@ -1,4 +1,4 @@
-"""Finds each plug-in by its role, and checks the options of the task, optimiser and evaluators."""
+"""Finds each plug-in by its role, and checks the options of all but the position methods."""
 
 import inspect
 from collections.abc import Callable, Collection
@@ -11,12 +11,13 @@ from posemb.data import tasks
 from posemb.data.sampler import Sampler
 from posemb.errors import require, suggest
 from posemb.evaluation.evaluator import EVALUATORS
+from posemb.mixers import MIXERS
 from posemb.optimizers import OPTIMIZERS, SHARED_KEYS, SUPPLIED
 from posemb.plugins import Plugin, keywords, name_of
 from posemb.system.user_code import UserCode
 
 # A method's role is the name of its stack, and an evaluator's is this prefix and its own name.
-TASK, OPTIMIZER, EVALUATOR = "task", "optimizer", "evaluator."
+TASK, MIXER, OPTIMIZER, EVALUATOR = "task", "mixer", "optimizer", "evaluator."
 # Loads a plug-in from its role and spec, or returns None if the current command does not need it.
 Find = Callable[[str, str], Plugin | None]
 # The optional `eval.*` keys that only some evaluators read.
@@ -25,7 +26,7 @@ EVALUATOR_KEYS = ("controls", "stride", "targets_per_window", "examples")
 
 def find_plugin(role: str, spec: str, code: UserCode | None = None) -> Plugin:
     """Loads the plug-in that `spec` names. If `code` is given, it runs instead of the file."""
-    kinds = {TASK: tasks.TASKS, OPTIMIZER: OPTIMIZERS}
+    kinds = {TASK: tasks.TASKS, MIXER: MIXERS, OPTIMIZER: OPTIMIZERS}
     kind = EVALUATORS if role.startswith(EVALUATOR) else kinds.get(role)
     return kind.load(spec, code) if kind else find_method(spec, code)
 
@@ -33,6 +34,8 @@ def find_plugin(role: str, spec: str, code: UserCode | None = None) -> Plugin:
 def specs_of(settings: Settings) -> dict[str, str]:
     """What these settings name for each role, apart from the methods."""
     specs = {OPTIMIZER: settings.train.optimizer}
+    if settings.model.mixer:
+        specs[MIXER] = settings.model.mixer
     if settings.data.source.startswith(tasks.PREFIX):
         specs[TASK] = settings.data.source.removeprefix(tasks.PREFIX)
     return specs | {EVALUATOR + name_of(spec): spec for spec in settings.eval.protocols or ()}
@@ -48,6 +51,9 @@ def load_plugins(
         settings = settings.replace(
             train={"optimizer_options": _of_optimizer(settings.train, optimizer)}
         )
+    if mixer := plugins.get(MIXER):
+        options = of_mixer(settings.model.mixer_options, mixer)
+        settings = settings.replace(model={"mixer_options": options})
     if evaluators := {p.name: p for role, p in plugins.items() if role.startswith(EVALUATOR)}:
         _check_evaluators(settings, evaluators)
         settings = settings.replace(eval={"protocol_options": _of_evaluators(settings, evaluators)})
@@ -80,6 +86,16 @@ def _checked(given: Flat, prefix: str, plugin: Plugin, supplied: Collection[str]
         if value != known[name].default:
             options[name] = value
     return options
+
+
+def mixer_defaults(plugin: Plugin) -> Flat:
+    return {name: option.default for name, option in [*_parameters(plugin).items()][2:]}
+
+
+def of_mixer(given: Flat, plugin: Plugin) -> Flat:
+    supplied = [*_parameters(plugin)][:2]
+    require(len(supplied) == 2, f"{plugin.where} must be built from dims and rngs. Add them.")
+    return _checked(given, "model.mixer_options.", plugin, supplied)
 
 
 def _of_optimizer(train: Train, plugin: Plugin) -> Flat:

@@ -35,6 +35,12 @@ _GPT_NEO = _GPT2 | {
 }
 _LLAMA: Flat = {"norm": "rms", "activation": "swiglu", "position_embedding_type": "rope"}
 _MIXTRAL = _LLAMA | {"kv_heads": 8, "experts": 8, "active_experts": 2, "position_options.base": 1e6}
+_FOX_PRO = _LLAMA | {
+    "position_embedding_type": "fox",
+    "qk_norm": True,
+    "kv_shift": "gated",
+    "output_gate": "normed",
+}
 _T5: Flat = {
     "architecture": "encoder_decoder",
     "norm": "rms",
@@ -64,6 +70,7 @@ PRESETS: dict[str, Flat] = {
     "mistral": _preset(4096, 32, 32, 14336, _LLAMA | {"kv_heads": 8, "window": 4096}),  # 7B v0.1
     "mixtral": _preset(4096, 32, 32, 14336, _MIXTRAL),  # 8x7B
     "phi3": _preset(3072, 32, 32, 8192, _LLAMA | {"window": 2047}),  # mini, 4k
+    "fox_pro": _preset(1024, 24, 16, 2560, _FOX_PRO),  # 360M
     "t5": _preset(512, 6, 8, 2048, _T5),  # small
     "bert": _preset(768, 12, 12, 3072, _BERT),  # base
     "deberta": _preset(768, 12, 12, 3072, _DEBERTA),  # v3 base

@@ -16,7 +16,7 @@ from posemb.config.method_options import (
     largest_option,
     wraps,
 )
-from posemb.config.plugin_options import EVALUATOR, Find, find_plugin, load_plugins
+from posemb.config.plugin_options import EVALUATOR, MIXER, Find, find_plugin, load_plugins
 from posemb.config.rules import completed
 from posemb.config.schema import DEFAULTS, METHOD, STACKS, Choice, Model, Settings
 from posemb.data.objectives import Objective
@@ -25,6 +25,7 @@ from posemb.data.tokenizers.base import ByteTokenizer, Tokenizer
 from posemb.data.tokenizers.loading import load_tokenizer
 from posemb.data.tokenizers.training import TRAINED
 from posemb.errors import require
+from posemb.mixers import Mixer
 from posemb.models.config import ModelConfig
 from posemb.models.parameters import count, parameters
 from posemb.models.transformer import Transformer
@@ -33,7 +34,7 @@ from posemb.position import HOOKS, Position
 from posemb.system import console, mesh
 
 # Each use of the seed has its own stream, so that a method's draws cannot shift the other weights.
-WEIGHTS_STREAM, METHOD_STREAM, STEP_STREAM = range(3)
+WEIGHTS_STREAM, METHOD_STREAM, STEP_STREAM, MIXER_STREAM = range(4)
 COPIES = 4  # training holds each weight, its gradient and Adam's two moments
 SMALL_TABLE = 1 << 24  # any machine has room for a table of this many values
 
@@ -117,8 +118,8 @@ class Experiment:
             * model_config.feed_forward_width
             * (model_config.experts or 1)
         )
-        blocks = len(self.methods) * model_config.layers * (attention + feed_forward)
-        return model_config.width * (model_config.vocabulary + blocks)
+        stack = len(model_config.attention_blocks) * attention + model_config.layers * feed_forward
+        return model_config.width * (model_config.vocabulary + len(self.methods) * stack)
 
     def build_position(self, stack: str) -> Position:
         objective, method = self.objective, self.methods[stack]
@@ -169,18 +170,39 @@ class Experiment:
         )
         return position
 
+    def build_mixers(self) -> dict[int, Mixer]:
+        """Builds the mixer of each layer that has one."""
+        if MIXER not in self.plugins:
+            return {}
+        plugin, model = self.plugins[MIXER], self.settings.model
+        dims = self._with_vocabulary(1).dims(True, self.objective.widths.tokens)
+        dims, mixers = dataclasses.replace(dims, layers=model.layers), {}
+        for layer in sorted(set(range(model.layers)) - set(model.attention_blocks)):
+            key = jax.random.fold_in(seed_key(self.settings.seed, MIXER_STREAM), layer)
+            with plugin.running():
+                mixers[layer] = plugin.factory(dims, nnx.Rngs(key), **model.mixer_options)
+        return mixers
+
     def abstract_model(self) -> Transformer:
         """Builds the model with shapes in place of weights, for weights that are loaded later."""
         positions = {stack: self.build_position(stack) for stack in self.methods}
-        model = nnx.eval_shape(lambda: Transformer(self.model_config, positions, nnx.Rngs(0)))
-        for stack, position in positions.items():  # a method may hold arrays that are not weights
+        # A user's mixer is really built, since it may hold arrays that are not weights.
+        own = self.build_mixers() if MIXER in self.plugins and self.plugins[MIXER].code else {}
+        model = nnx.eval_shape(
+            lambda: Transformer(
+                self.model_config, positions, nnx.Rngs(0), own or self.build_mixers()
+            )
+        )
+        for stack, position in positions.items():  # and so may a method
             getattr(model, stack).position = position
+        for layer, mixer in own.items():
+            model.stack.blocks[layer].mixer = mixer
         return model
 
     def build(self) -> Transformer:
         positions = {stack: self.build_position(stack) for stack in self.methods}
         rngs = nnx.Rngs(seed_key(self.settings.seed, WEIGHTS_STREAM))
-        return Transformer(self.model_config, positions, rngs)
+        return Transformer(self.model_config, positions, rngs, self.build_mixers())
 
 
 def resolve(

@@ -23,17 +23,25 @@ from posemb.system.text import format_of
 
 MULTIPLES = (1, 2, 4, 8, 16)  # of the training length, at which a model is scored
 ON_TEXT = {"decoder": "causal_lm", "encoder": "masked_lm", "encoder_decoder": "continuation"}
+MIXER_PERIOD = 4  # layers, as in Qwen3.5 and Kimi Linear
+OF_ATTENTION = (
+    *("model.qk_norm", "model.kv_shift", "model.output_gate", "model.learned_sinks"),
+    *("model.attention_dropout", "model.attention_softcap", "model.clip_qkv"),
+    "eval.diagnostic_windows",
+)
 TASK_EXAMPLES, VOCABULARY = 256, 8192
 TARGETS, SPAN_TARGETS, WINDOWS, WHOLE_WINDOWS = 8192, 32768, 32, 8
 
 
 def completed(settings: Settings) -> Settings:
     for step in (
+        _with_mixer,
         _with_model,
         _with_training,
         _with_objective,
         with_tokens,
         _with_data,
+        _with_splicing,
         _with_only_source,
         _with_evaluation,
     ):
@@ -43,6 +51,38 @@ def completed(settings: Settings) -> Settings:
 
 def _require_divides(part: str, size: int, whole: str, total: int) -> None:
     require(total % size == 0, f"{part}={size} does not divide {whole}={total}. Change either.")
+
+
+def _with_mixer(settings: Settings) -> Settings:
+    model = settings.model
+    is_causal = model.architecture == "decoder" and settings.data.objective != "prefix_lm"
+    for name in ("mixer", "copy_head"):
+        require(
+            is_causal or not getattr(model, name),
+            f"model.{name} serves only a causal decoder with no encoder. Unset it.",
+        )
+    if model.mixer is None:
+        require(
+            not (model.mixer_layers or model.mixer_options),
+            "model.mixer_layers and model.mixer_options do nothing without model.mixer. Set that.",
+        )
+        return settings
+    pattern = model.mixer_layers or "M" * max(min(model.layers, MIXER_PERIOD) - 1, 1) + "A"
+    require(
+        "M" in pattern[: model.layers] and set(pattern) <= set("MA"),
+        f"model.mixer_layers cannot be {pattern!r}. Give a pattern that repeats, of M (the mixer) "
+        f"and A (attention), with an M among these {model.layers} layers.",
+    )
+    settings = settings.replace(
+        model={"mixer": user_code.absolute(model.mixer), "mixer_layers": pattern}
+    )
+    for key in OF_ATTENTION if not settings.model.attention_blocks else ():
+        require(
+            not settings.get(key),
+            f"{key} does nothing while no block has attention. Unset it, or add an A to "
+            "model.mixer_layers.",
+        )
+    return settings
 
 
 def _with_model(settings: Settings) -> Settings:
@@ -85,6 +125,7 @@ def _check_shards(model: Model) -> None:
         "model.dropout and model.attention_dropout draw for whole rows": model.dropout
         or model.attention_dropout,
         "model.experts are balanced over whole rows": model.experts,
+        "model.mixer and model.copy_head read whole rows": model.mixer or model.copy_head,
     }
     for reason, applies in obstacles.items():
         require(
@@ -107,12 +148,12 @@ def _check_masks(model: Model) -> None:
         "Set a window, or model.window_layers=all.",
     )
     require(
-        "L" in pattern[: model.layers],
-        f"Layers count from 0, so model.window_layers={layers} leaves none of these "
-        f"{model.layers} with a window. Change it.",
+        "L" in model.letters(pattern) or not model.window,
+        f"Layers count from 0, so model.window_layers={layers} leaves no attention among these "
+        f"{model.depth} with a window. Change it.",
     )
     require(
-        not model.global_window or "G" in pattern[: model.layers],
+        not model.global_window or "G" in model.letters(pattern),
         f"model.window_layers={layers} leaves no layer for model.global_window. Unset that.",
     )
     require(
@@ -124,12 +165,13 @@ def _check_masks(model: Model) -> None:
 def _check_position_layers(model: Model) -> None:
     pattern = model.position_layers or "M"
     require(
-        "M" in pattern[: model.layers] and set(pattern) <= set("MRN"),
+        not model.position_layers or ("M" in model.letters(pattern) and set(pattern) <= set("MRN")),
         f"model.position_layers cannot be {pattern!r}. Give a pattern that repeats, of M (the "
-        f"method), R (plain RoPE) and N (none), with an M among these {model.layers} layers.",
+        f"method), R (plain RoPE) and N (none), with an M for attention among these "
+        f"{model.depth} layers.",
     )
     require(
-        ("R" in pattern[: model.layers]) == (model.plain_rope_base is not None),
+        ("R" in model.letters(pattern)) == (model.plain_rope_base is not None),
         "model.plain_rope_base is the base of the R layers in model.position_layers. Set both "
         "or neither.",
     )
@@ -265,6 +307,7 @@ def _check_sources(data: Data) -> None:
         ("encoding", has_files, "a source made of files"),
         ("token_type", has_files, "a source made of files"),
         ("long_length", data.long_weight, "data.long_weight"),
+        ("splice_reach", data.splice, "data.splice"),
         ("eval_text_key", other != BUILTIN, "data.eval_source"),
         ("target_source", _is_path(source), "a file as data.source"),
         ("eval_target_source", _is_path(other), "a file as data.eval_source"),
@@ -300,6 +343,19 @@ def _check_sources(data: Data) -> None:
             f"data.encoding cannot be {data.encoding!r}. Give Python's name for a text "
             "encoding, such as cp1252, shift_jis or utf-16-le."
         ) from None
+
+
+def _with_splicing(settings: Settings) -> Settings:
+    if not settings.data.splice:
+        return settings
+    length = settings.train.length
+    reach = settings.data.splice_reach or MULTIPLES[-1] * length
+    require(
+        4 <= length <= reach,
+        "data.splice needs a train.length of at least 4, and at most data.splice_reach. "
+        "Change either.",
+    )
+    return settings.filled(data={"splice_reach": reach})
 
 
 def _with_only_source(settings: Settings) -> Settings:

@@ -81,8 +81,18 @@ class Hyperparameters(Section):
     qk_norm: bool | Literal["all_heads"] = False
     """Normalises each head's queries and keys before the position method sees them. `all_heads`
     normalises all heads together, as in OLMo 2. `scale_invariant` turns it on by default."""
-    kv_shift: Literal["keys", "keys_and_values"] | None = None
-    """Mixes each key, or each key and value, with the one before it."""
+    kv_shift: Literal["keys", "keys_and_values", "gated"] | None = None
+    """Mixes each key, or each key and value, with the one before it. `gated` mixes both by shares
+    that each token chooses, as in FoX Pro."""
+    output_gate: bool | Literal["normed"] = False
+    """Multiplies attention's output by a sigmoid of its input, as in Qwen3.5. `normed` first
+    normalises each head, as in FoX Pro."""
+    copy_head: bool = False
+    """Mixes a decoder's prediction with the tokens that followed similar states earlier in the
+    input. For the position method and the masks, it is one more layer of attention."""
+    mixer_layers: str | None = None
+    """A repeating pattern that gives each layer the mixer (`M`) or attention (`A`). Unset, it is
+    `MMMA`, or in a shallower model all but the last layer have the mixer."""
     dropout: Annotated[float, RATE, Change.FINE_TUNING] = 0.0
     """Dropout on the embeddings and on each branch's output."""
     attention_dropout: Annotated[float, RATE, Change.FINE_TUNING] = 0.0
@@ -106,6 +116,8 @@ class Hyperparameters(Section):
     embedding_scale: Annotated[float, SCALE] = 1.0
     """Multiplies the token embeddings on the way in, but not a tied output matrix. Gemma's is
     √width."""
+    residual_scale: Annotated[float, SCALE] = 1.0
+    """Multiplies each branch's output before the residual sum, as in Granite."""
     experts: Annotated[int | None, Field(ge=2, le=1 << 20)] = None
     """Makes every feed-forward layer a mixture of this many experts."""
     active_experts: Annotated[int | None, SIZE] = None
@@ -152,6 +164,26 @@ class Hyperparameters(Section):
     ] = None
     """How an accelerator multiplies float32 matrices. Unset, a float32 model uses `highest`."""
 
+    @property
+    def depth(self) -> int:
+        """The layers that the position method and the masks count. A copy head is the last."""
+        return self.layers + self.copy_head
+
+    @property
+    def attention_blocks(self) -> list[int]:
+        """The numbers of the blocks that have no mixer."""
+        pattern = self.mixer_layers or "A"
+        return [n for n in range(self.layers) if pattern[n % len(pattern)] == "A"]
+
+    @property
+    def attention_layers(self) -> list[int]:
+        """The same with the copy head."""
+        return [*self.attention_blocks, *range(self.layers, self.depth)]
+
+    def letters(self, pattern: str) -> str:
+        """What a repeating pattern gives to the layers that attend."""
+        return "".join(pattern[n % len(pattern)] for n in self.attention_layers)
+
 
 class Stack(Section):
     position_embedding_type: str | None = None
@@ -181,6 +213,11 @@ class Model(Hyperparameters):
     """The position method: a built-in name, `FILE.py:Class` or `module:Class`."""
     position_options: Annotated[dict[str, Any], Change.VARIANT] = {}
     """An option of the position method. `posemb methods` lists them."""
+    mixer: str | None = None
+    """A layer that takes attention's place in a decoder: `gated_deltanet`, `kda`, `mamba2`, or your
+    own as `FILE.py:Class`."""
+    mixer_options: dict[str, Any] = {}
+    """An option of the mixer. `posemb mixers` lists them."""
     encoder: Annotated[Stack, Change.VARIANT] = Stack()
     decoder: Annotated[Stack, Change.VARIANT] = Stack()
 
@@ -217,6 +254,12 @@ class Data(Section):
     long_length: Annotated[int | None, SPAN, For(TEXT)] = None
     """The fewest tokens of a long document, for `data.long_weight`. Unset, it is enough to fill a
     training window."""
+    splice: Annotated[float | None, Field(gt=0, le=1), For(("causal_lm",))] = None
+    """The share of training rows whose first half is replaced by the earlier passage that is most
+    like their second half, to teach copying."""
+    splice_reach: Annotated[int | None, LENGTH, For(("causal_lm",))] = None
+    """How many tokens back `data.splice` looks for that passage. Unset, it is 16 times
+    `train.length`."""
     token_type: Annotated[TokenType | None, For(TEXT), Change.MOVED] = None
     """The integer type of token files that have no header. Unset, it is `uint16`, or `uint32` for a
     vocabulary of over 65,536."""

@@ -11,10 +11,11 @@ from posemb.data.documents import Documents, Pairs
 from posemb.data.examples import Batch, Example, Rows, collate
 from posemb.data.objectives import Objective
 from posemb.data.sources import short_names
+from posemb.data.splicing import Splicer
 from posemb.errors import require
 from posemb.system import console
 
-ORDER_STREAM, EXAMPLE_STREAM, SHIFT_STREAM = range(3)
+ORDER_STREAM, EXAMPLE_STREAM, SHIFT_STREAM, SPLICE_STREAM = range(4)
 DESCRIBED_WINDOWS = 256
 
 
@@ -85,9 +86,9 @@ class _Windows(_Epochs):
     """The windows of documents that are laid end to end."""
 
     def __init__(
-        self, pool: Pool, objective: Objective, packed: bool, seed: int, number: int
+        self, pool: Pool, objective: Objective, corpus: Corpus, seed: int, number: int
     ) -> None:
-        self.pool, self._objective, self._packed = pool, objective, packed
+        self.pool, self._objective, self._packed = pool, objective, corpus.packed
         room, self._stride = pool.text.total - objective.window, max(objective.window - 1, 1)
         require(
             room >= 0,
@@ -96,6 +97,8 @@ class _Windows(_Epochs):
         )
         super().__init__(room // self._stride + 1, seed, number)
         self._slack, self._shift = room % self._stride, functools.lru_cache(2)(self._shift_of)
+        self._splice = corpus.splice or 0
+        self._splicer = Splicer(pool.text, corpus.splice_reach) if corpus.splice_reach else None
         self.examples = self.places.map_with_index(self._example)
 
     def _shift_of(self, epoch: int) -> int:
@@ -106,6 +109,8 @@ class _Windows(_Epochs):
         start = place * self._stride + self._shift(number // self.size)
         parts = self.pool.text.stretches(start, self._objective.window)
         ids = np.concatenate(parts, dtype=np.int32, casting="unsafe")
+        if self._splicer and self.random(SPLICE_STREAM, number).random() < self._splice:
+            ids = self._splicer.spliced(ids, start)
         example = self._objective.from_text(ids, self.random(EXAMPLE_STREAM, number))
         if not self._packed:
             return example
@@ -147,6 +152,7 @@ class TrainingBatches:
     def __init__(self, corpus: Corpus, objective: Objective, batch_size: int, seed: int) -> None:
         self.objective, self.batch_size, self._packed = objective, batch_size, corpus.packed
         self._mixed: list[_Windows] = []
+        self._splice = corpus.splice, corpus.splice_reach
         if objective.name == "pairs":  # which are made a batch at a time
             self._pairs = fitting_pairs(corpus.pairs["train"], objective, "training")
             self._epochs = _Epochs(len(self._pairs), seed)
@@ -157,7 +163,7 @@ class TrainingBatches:
             from posemb.data.mixing import mixed  # it imports Grain
 
             pools = pools_of(corpus, objective)
-            windows = [_Windows(p, objective, corpus.packed, seed, n) for n, p in enumerate(pools)]
+            windows = [_Windows(p, objective, corpus, seed, n) for n, p in enumerate(pools)]
             self._epochs, self._mixed = windows[0], windows if len(windows) > 1 else []
             self.examples = mixed([one.examples for one in windows], [p.share for p in pools])
 
@@ -180,6 +186,8 @@ class TrainingBatches:
             words.append(f"{100 * share:.3g}% from {name} ({seen * share / one.size:.3g} epochs)")
         if self._epochs.size and not self._mixed:
             words.append(f"{seen / self._epochs.size:.3g} epochs")
+        if all(self._splice):
+            words.append("up to {:.0%} of rows spliced from {:,} tokens back".format(*self._splice))
         if self._packed:  # document masks shorten the distances that training sees
             rows = (self.examples[n].segments for n in range(min(seen, DESCRIBED_WINDOWS)))
             sizes = np.concatenate([np.bincount(segments) for segments in rows])

@@ -46,8 +46,10 @@ class Corpus:
         default_factory=dict
     )  # as read
     mixed: tuple[Part, ...] = ()
-    long_weight: float | None = None  # these two are the config's keys
+    long_weight: float | None = None  # these four are the config's keys
     long_length: int | None = None
+    splice: float | None = None
+    splice_reach: int | None = None
 
     @property
     def parts(self) -> tuple[Part, ...]:

@@ -201,10 +201,14 @@ class Documents:
     def _ends(self) -> Offsets:
         return np.cumsum(self.sizes)
 
+    def locate(self, place: int) -> tuple[int, int]:
+        """Returns the document that holds a place of the concatenated ones, and the place in it."""
+        number = int(self._ends.searchsorted(place, "right"))
+        return number, place - int(self._ends[number] - self.sizes[number])
+
     def stretches(self, start: int, size: int) -> list[Int[np.ndarray, " length"]]:
         """Reads `size` tokens of the concatenated documents, as one array per document reached."""
-        number, parts = int(self._ends.searchsorted(start, "right")), []
-        skip = start - int(self._ends[number] - self.sizes[number])
+        (number, skip), parts = self.locate(start), []
         while size:
             parts.append(self[number][skip : skip + size])
             size, number, skip = size - len(parts[-1]), number + 1, 0

@@ -82,7 +82,8 @@ def examine(
     layouts = stack.layouts(lay_out(stack.position, stack.mask, x.shape))
 
     def log_probability(x: Array) -> Array:
-        return jax.nn.log_softmax(model.logits(stack(x, layouts, last=1).states)[0, 0])[target]
+        logits = model.logits(stack(x, layouts, last=1, tokens=tokens))
+        return jax.nn.log_softmax(logits[0, 0])[target]
 
     with model.config.precision():
         layers = list(stack.weighed(x, layouts, queries))
@@ -127,13 +128,13 @@ def diagnose(
 
 def _attention_rows(model: Transformer, means: AttentionSums, edges: list[int]) -> list[Row]:
     rows = []
-    for layer, head, number in np.ndindex(means.mass.shape):
-        at = layer, head, number
+    for at in np.ndindex(means.mass.shape):
+        layer, head, number = model.config.attention_blocks[at[0]], *at[1:]
         pairs = float(means.pairs[at])
         has_bias = pairs and "bias" in model.stack.method(layer).hooks(layer)
         rows.append(
             {"layer": layer, "head": head, "first": edges[number], "last": edges[number + 1] - 1}
-            | {"mass": float(means.mass[at]), "entropy": float(means.entropy[layer, head])}
+            | {"mass": float(means.mass[at]), "entropy": float(means.entropy[at[:2]])}
             | {"score": float(means.score[at]) / pairs if pairs else None}
             | {"bias": float(means.bias[at]) / pairs if has_bias else None}
         )

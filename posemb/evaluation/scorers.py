@@ -47,9 +47,8 @@ class TransformerScorer:
         Each layer that would see that token keeps it: hiding it would raise the loss whatever the
         distant text, and showing it to another layer could lower the loss.
         """
-        position = self.model.stack.position
-        if any("mix_tokens" in position.hooks(layer) for layer in range(position.dims.layers)):
-            return None  # its state would carry text past any window
+        if self.model.stack.carries_state:
+            return None  # which would take text past any window
         narrowed = rebuilder(self.model)(self.values)
         if start_distance is not None:
             narrowed.stack.masks = tuple(

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from posemb.attention import backends
+from posemb.config.plugin_options import MIXER
 from posemb.config.resolve import Experiment
 from posemb.config.schema import Settings
 from posemb.data.batches import TrainingBatches
@@ -27,6 +28,7 @@ from posemb.experiment.plan import plan_evaluation, plan_validation
 from posemb.experiment.recording import scorer_of
 from posemb.experiment.request import Request
 from posemb.experiment.session import Session
+from posemb.models import mixer_check
 from posemb.models.cache_check import warn_if_undecodable
 from posemb.models.gradient_coverage import warn_if_unreached
 from posemb.models.parameters import Parameters, count, parameters
@@ -159,6 +161,7 @@ class Job:
         self.check_devices()
         first, parent = self.inheritance()
         if (self.checkpoints.latest() or 0) < settings.train.steps:
+            self.require_sound_mixer()
             self.compiled_step  # noqa: B018
             warn_if_undecodable(self.model)
             warn_if_unreached(self.model)
@@ -206,6 +209,14 @@ class Job:
             given=sorted(self.given),
             preset=Settings.of(self.given).model.preset,
         )
+
+    def require_sound_mixer(self) -> None:
+        """Refuses a user's mixer that would train well and then give wrong numbers."""
+        plugin = self.experiment.plugins.get(MIXER)
+        if plugin and plugin.code:
+            with plugin.running():
+                problem = mixer_check.problem_of(self.model.stack.mixers[0])
+            require(not problem, f"{problem}. `posemb mixers --check` tests a mixer.")
 
     def try_metrics(self, inherited: Parameters | None) -> None:
         """Runs users' metrics on the initial weights, so that a mistake shows before training."""

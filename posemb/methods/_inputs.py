@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 
 from posemb.errors import UsageError, require_positive
 from posemb.position import At, Dims, Hidden, State
-from posemb.sequence import shift
+from posemb.sequence import convolve
 
 
 def required(x: Hidden | None, method: str) -> Hidden:
@@ -18,11 +18,6 @@ def required(x: Hidden | None, method: str) -> Hidden:
 
 def normal_param(rngs: nnx.Rngs, *size: int) -> nnx.Param:
     return nnx.Param(0.02 * jax.random.normal(rngs.params(), size))
-
-
-def unit(x: Float[Array, "*shape width"]) -> Float[Array, "*shape width"]:
-    x = x.astype(jnp.float32)
-    return x * jax.lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6)
 
 
 class Affine(nnx.Module):
@@ -48,10 +43,4 @@ class Convolved(nnx.Module):
     def __call__(
         self, x: Hidden, at: At, state: State
     ) -> tuple[Float[Array, "batch length outputs"], State]:
-        y, taps = x @ self.down[at.layer] @ self.up[at.layer], self.taps[at.layer]
-        total, kept = taps[0] * y, []
-        for tap, before in zip(taps[1:], state or [None] * (len(taps) - 1), strict=True):
-            y, last = shift(y, at, before)
-            total += tap * y
-            kept.append(last)
-        return total, kept
+        return convolve(x @ self.down[at.layer] @ self.up[at.layer], self.taps[at.layer], at, state)

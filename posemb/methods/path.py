@@ -23,7 +23,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array
 
-from posemb.methods._inputs import Affine, Convolved, required, unit
+from posemb.methods._inputs import Affine, Convolved, required
 from posemb.position import (
     At,
     Dims,
@@ -41,7 +41,7 @@ from posemb.position import (
     Values,
     per_query_head,
 )
-from posemb.sequence import unit_lower_inverse
+from posemb.sequence import unit, unit_lower_inverse
 
 BLOCK = 32  # keys whose reflections are composed at once
 

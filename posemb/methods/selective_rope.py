@@ -23,9 +23,9 @@ from flax import nnx
 
 from posemb import rotary
 from posemb.errors import require, require_positive
-from posemb.methods._inputs import Convolved, required, unit
+from posemb.methods._inputs import Convolved, required
 from posemb.position import At, Dims, Hidden, Keys, Mixed, Position, Queries, State, Values
-from posemb.sequence import sum_of_turns
+from posemb.sequence import sum_of_turns, unit
 
 
 class SelectiveRoPE(Position):

@@ -50,6 +50,10 @@ class Attention(nnx.Module):
             for width in (wide, narrow)
         )
         self.shift = KVShift(config, _spare_key(rngs, 0)) if config.kv_shift and not cross else None
+        spare = nnx.Rngs(_spare_key(rngs, 2))
+        self.gate = Linear(config, config.width, wide, spare) if config.output_gate else None
+        is_normed = config.output_gate == "normed"
+        self.head_norm = Norm(config, config.head_width) if is_normed else None
         self.sink = (
             nnx.Param(INIT_DEVIATION * jax.random.normal(_spare_key(rngs, 1), (config.heads,)))
             if config.learned_sinks
@@ -82,7 +86,8 @@ class Attention(nnx.Module):
         else:
             out, cache = cached_attention(method, q, k, v, x, layout, cache, self._project, softmax)
         cache = cache._replace(unshifted=unshifted)
-        return self._merge(out[:, -last:]), cache, aux_means(method, q, k, x, layout.at)
+        out = self._merge(out[:, -last:], query_input[:, -last:])
+        return out, cache, aux_means(method, q, k, x, layout.at)
 
     def weighed(self, x: Hidden, method: Position, layout: Layout, last: int) -> Weighed:
         """Returns the logits and weights of the `last` queries, for diagnostics."""
@@ -102,7 +107,7 @@ class Attention(nnx.Module):
             q, _, extras = method.encode(q, self._project(query_input)[1], query_input, at)
         queries = QuerySide(q, extras, at, visible, self._softmax(q))
         out = attend_sides(method, queries, keys, None, None, self.backend, self._project, dropout)
-        return self._merge(out)
+        return self._merge(out, query_input)
 
     def source_keys(self, memory: Memory, layer: int) -> KeySide:
         x, (_, at) = memory.states, memory.places(layer)
@@ -117,10 +122,15 @@ class Attention(nnx.Module):
     def _shifted_keys(
         self, x: Hidden, layout: Layout, before: Unshifted | None = None
     ) -> tuple[Keys, Values, Unshifted | None]:
-        k, v = self._keys(x)
-        if self.shift and isinstance(layout, ShardLayout):
+        if self.shift is None:
+            return *self._keys(x), None
+        norms_last = self.config.kv_shift == "gated"  # as in FoX Pro
+        k = self._heads(x, self.key, None if norms_last else self.key_norm)
+        v = self._heads(x, self.value)
+        if isinstance(layout, ShardLayout):
             before = layout.shards.token_before(k), layout.shards.token_before(v)
-        return self.shift(k, v, layout.at, before) if self.shift else (k, v, None)
+        k, v, unshifted = self.shift(k, v, x, layout.at, before)
+        return self._normed(k, self.key_norm) if norms_last else k, v, unshifted
 
     def _softmax(self, q: Queries) -> Softmax:
         if self.sink is None:
@@ -137,10 +147,14 @@ class Attention(nnx.Module):
     def _heads(self, x: Hidden, linear: Linear, norm: Norm | None = None) -> Array:
         y, limit = linear(x), self.config.clip_qkv
         y = y if limit is None else jnp.clip(y, -limit, limit)
+        return self._normed(y.reshape(*x.shape[:2], -1, self.config.head_width), norm)
+
+    def _normed(self, heads: Array, norm: Norm | None) -> Array:
         if norm and self.config.qk_norm == "all_heads":
-            y, norm = norm(y), None
-        heads = y.reshape(*x.shape[:2], -1, self.config.head_width)
+            return norm(heads.reshape(*heads.shape[:2], -1)).reshape(heads.shape)
         return norm(heads) if norm else heads
 
-    def _merge(self, heads: Float[Array, "batch last heads head_width"]) -> Last:
-        return self.output(heads.reshape(*heads.shape[:2], -1))
+    def _merge(self, heads: Float[Array, "batch last heads head_width"], x: Last) -> Last:
+        """The gate acts on what a backend returned, so it rules none out."""
+        out = (self.head_norm(heads) if self.head_norm else heads).reshape(*heads.shape[:2], -1)
+        return self.output(out * jax.nn.sigmoid(self.gate(x)) if self.gate else out)

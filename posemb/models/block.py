@@ -2,6 +2,7 @@
 
 from typing import Literal, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 
@@ -10,11 +11,15 @@ from posemb.attention.cross import Memory
 from posemb.attention.dropout import NO_DROPOUT, Dropout
 from posemb.attention.hooks import Weighed
 from posemb.attention.layout import Layout
+from posemb.errors import located, require
+from posemb.mixers import Mixer
 from posemb.models.attention import Attention, Aux, Last
 from posemb.models.config import ModelConfig
 from posemb.models.experts import Experts
 from posemb.models.layers import FeedForward, Norm
-from posemb.position import Hidden, Position
+from posemb.models.parameters import parameters, rebuilder
+from posemb.position import At, Hidden, Position, State
+from posemb.system import mesh
 
 Role = Literal["single", "encoder", "decoder"]  # a stack's part in its model
 BALANCE = "experts/balance"
@@ -34,9 +39,26 @@ def deep_norm_constants(layers: int, role: Role) -> tuple[float, float]:
     return branches**0.25, (4 * branches) ** -0.25
 
 
+def mixed(mixer: Mixer, x: Hidden, at: At, state: State) -> tuple[Hidden, State]:
+    """Calls a mixer, and checks the shapes of what it returns."""
+    out, where = mixer(x, at, state), located(mixer.__call__)
+    require(
+        isinstance(out, tuple) and len(out) == 2 and jnp.shape(out[0]) == x.shape,
+        f"{where} must return an array in the shape of x, here {x.shape}, and then its state.",
+    )
+    require(
+        state is None or jax.tree.map(jnp.shape, state) == jax.tree.map(jnp.shape, out[1]),
+        f"{where} must return a state of one shape, however many tokens it is given.",
+    )
+    return out
+
+
 class Block(nnx.Module):
-    def __init__(self, config: ModelConfig, rngs: nnx.Rngs, role: Role) -> None:
-        self.config, self.alpha = config, 1.0
+    def __init__(
+        self, config: ModelConfig, rngs: nnx.Rngs, role: Role, mixer: Mixer | None = None
+    ) -> None:
+        """A `mixer` takes the place of self-attention, between the same norms."""
+        self.config, self.alpha, self.mixer = config, 1.0, mixer
         # As in GPT-2, outputs start smaller in deeper models, so that their sum does not grow.
         gains = 1.0, (2 * config.layers) ** -0.5
         if config.norm_placement == "deep":
@@ -51,7 +73,10 @@ class Block(nnx.Module):
             )
 
         self.attention_norm, self.attention_output_norm = norms()
-        self.attention = Attention(config, rngs, *gains)
+        if mixer is None:
+            self.attention = Attention(config, rngs, *gains)
+        else:
+            self.mixer_shapes = tuple(x.shape for x in jax.tree.leaves(parameters(mixer)))
         if role == "decoder":
             self.cross_attention_norm, self.cross_attention_output_norm = norms()
             self.cross_attention = Attention(config, rngs, *gains, cross=True)
@@ -74,9 +99,14 @@ class Block(nnx.Module):
         norm, layer, entering = self.attention_norm, layout.at.layer, x[:, -last:]
         query_input = self._read(x, norm)
         key_input = query_input if keys_from is None else self._read(keys_from, norm)
-        out, cache, aux = self.attention.self_attention(
-            query_input, key_input, method, layout, last, dropout.fold_in(0), cache
-        )
+        if self.mixer is None:
+            out, cache, aux = self.attention.self_attention(
+                query_input, key_input, method, layout, last, dropout.fold_in(0), cache
+            )
+        else:
+            whole = self._with_whole_weights(self.mixer)
+            out, state = mixed(whole, query_input, layout.at, cache and cache.state)
+            out, cache, aux = out[:, -last:], LayerCache(None, state), {}
         x = self._add(entering, out, norm, self.attention_output_norm, dropout.fold_in(1))
         parallel = self.config.parallel_residual
         if memory is not None:
@@ -98,6 +128,14 @@ class Block(nnx.Module):
     def weighed(self, x: Hidden, method: Position, layout: Layout, last: int) -> Weighed:
         return self.attention.weighed(self._read(x, self.attention_norm), method, layout, last)
 
+    def _with_whole_weights(self, mixer: Mixer) -> Mixer:
+        """Under FSDP, gathers what a mixer's own layers would not know to."""
+        parts, tree = jax.tree.flatten(parameters(mixer))
+        whole = [
+            mesh.whole(x, size, x.dtype) for x, size in zip(parts, self.mixer_shapes, strict=True)
+        ]
+        return rebuilder(mixer)(jax.tree.unflatten(tree, whole))
+
     def _read(self, x: Hidden, norm: Norm | None) -> Hidden:
         return norm(x) if norm and not self.config.norm_follows_sum else x.astype(self.config.dtype)
 
@@ -105,6 +143,8 @@ class Block(nnx.Module):
         self, x: Last, branch: Last, norm: Norm | None, output_norm: Norm | None, dropout: Dropout
     ) -> Last:
         branch = dropout(output_norm(branch) if output_norm else branch).astype(jnp.float32)
+        if self.config.residual_scale != 1:
+            branch *= self.config.residual_scale
         return (
             norm(self.alpha * x + branch) if norm and self.config.norm_follows_sum else x + branch
         )

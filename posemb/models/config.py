@@ -55,23 +55,26 @@ class ModelConfig(Hyperparameters):
         pattern = self.position_layers or "M"
         return pattern[layer % len(pattern)]
 
-    def flops_per_token(self, length: int) -> float:
-        """Returns the FLOPs per token of a causal decoder's forward pass."""
-        return self.stack_flops(length, True) / length + 2 * self.width * self.vocabulary
-
     def stack_flops(self, length: int, causal: bool, source: int = 0) -> int:
-        """Counts one row's forward matmul FLOPs, without masked pairs and idle experts."""
+        """Counts one row's forward matmul FLOPs, without masked pairs, idle experts and mixers."""
         wide, narrow = self.heads * self.head_width, self.kv_heads * self.head_width
         feed_forward = (3 if self.gated else 2) * self.width * self.feed_forward_width
         if self.experts:
             feed_forward = self.active_experts * feed_forward + self.width * self.experts
-        layer = length * (2 * self.width * (wide + narrow) + feed_forward)
+        layer = length * feed_forward
+        attention = 2 * (wide + narrow) + (wide if self.output_gate else 0)
+        if self.kv_shift == "gated":
+            attention += 2 * self.kv_heads
+        projected = attention * len(self.attention_blocks)
+        if self.copy_head:
+            projected += 2 * narrow + self.heads
         if source:
             layer += 2 * self.width * (length * wide + source * narrow) + 2 * wide * length * source
-        back = [self.mask(causal, n).causal_pairs(length) for n in range(self.layers)]
+            layer += length * self.width * wide if self.output_gate else 0
+        back = [self.mask(causal, n).causal_pairs(length) for n in self.attention_layers]
         pairs = sum(back) if causal else sum(2 * count - length for count in back)
-        return 2 * (self.layers * layer + 2 * wide * pairs)
+        return 2 * (self.layers * layer + length * self.width * projected + 2 * wide * pairs)
 
     def dims(self, causal: bool, train_length: int) -> Dims:
-        sizes = (self.width, self.heads, self.kv_heads, self.head_width, self.layers)
+        sizes = (self.width, self.heads, self.kv_heads, self.head_width, self.depth)
         return Dims(*sizes, causal, train_length, self.attention_scale or self.head_width**-0.5)

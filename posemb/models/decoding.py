@@ -45,8 +45,9 @@ def prefill(
             keys = [b.cross_attention.source_keys(memory, n) for n, b in enumerate(stack.blocks)]
             memory = memory._replace(encoded=keys, methods=())  # a loop's state holds only arrays
         parts = [layout.part(0, length) for layout in layouts]
-        out = stack(model.embed(prompts.tokens), parts, 1, _for_tokens(model, memory, 0, length))
-        logits = model.logits(out.states[:, 0])
+        x, source = model.embed(prompts.tokens), _for_tokens(model, memory, 0, length)
+        out = stack(x, parts, 1, source, tokens=prompts.tokens)
+        logits = model.logits(out)[:, 0]
     capacity = segments.shape[1]
     caches = [
         start_cache(k, mask, capacity) for k, mask in zip(out.caches, stack.masks, strict=True)
@@ -66,8 +67,9 @@ def advance(
     parts = [layout.part(state.read, count) for layout in state.layouts]
     memory = _for_tokens(model, state.memory, state.read, count)
     with model.config.precision():
-        out = model.stack(model.embed(tokens), parts, memory=memory, caches=state.caches)
-        return model.logits(out.states), state._replace(caches=out.caches, read=state.read + count)
+        x = model.embed(tokens)
+        out = model.stack(x, parts, memory=memory, caches=state.caches, tokens=tokens)
+        return model.logits(out), state._replace(caches=out.caches, read=state.read + count)
 
 
 def _for_tokens(

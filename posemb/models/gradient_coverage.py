@@ -75,8 +75,8 @@ def _used(stack: Stack, length: int) -> dict[str, np.ndarray]:
         x = position.embed(x, layouts[0].at)
         outputs = [x]
         x *= jax.lax.rsqrt((x * x).mean(-1, keepdims=True))
-        for layer, layout in enumerate(layouts):
-            method = stack.method(layer, position)
+        for layer in stack.config.attention_layers:
+            method, layout = stack.method(layer, position), layouts[layer]
             queries, keys, _ = encoded_sides(method, *stand_in_qkv(dims, x), x, layout)
             ends = (take(queries, start, count) for start in (0, length - count))
             both = jax.tree.map(lambda *parts: jnp.concatenate(parts, 1), *ends)

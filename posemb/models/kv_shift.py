@@ -10,11 +10,12 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from posemb.models.config import ModelConfig
-from posemb.position import At, Keys, Values
+from posemb.models.layers import Linear
+from posemb.position import At, Hidden, Keys, Values
 from posemb.sequence import LastToken, shift
 
 Unshifted = tuple[LastToken | None, LastToken | None]  # the latest key and value, for decoding
-PerHead = Float[Array, " kv_heads"]
+PerHead = Float[Array, "*tokens kv_heads"]
 SHARES = 0.05, 0.95
 
 
@@ -25,7 +26,7 @@ class Share(nnx.Module):
         shares = np.linspace(*SHARES, heads) if heads > 1 else np.array([0.5])
         self.logit = nnx.Param(jnp.asarray(np.log(shares / (1 - shares)), jnp.float32))
 
-    def __call__(self) -> tuple[PerHead, PerHead]:
+    def __call__(self, x: Hidden) -> tuple[PerHead, PerHead]:
         share = jax.nn.sigmoid(self.logit[...].astype(jnp.float32))
         return 1 - share, share
 
@@ -37,24 +38,41 @@ class FreeGains(nnx.Module):
         draw = jax.random.uniform(key, (heads,))
         self.current, self.previous = nnx.Param(draw), nnx.Param(1 - draw)
 
-    def __call__(self) -> tuple[PerHead, PerHead]:
+    def __call__(self, x: Hidden) -> tuple[PerHead, PerHead]:
         return self.current[...], self.previous[...]
+
+
+class GatedShare(nnx.Module):
+    """Each token chooses each head's share, as in FoX Pro (Lin et al. 2025, arXiv 2503.02130)."""
+
+    def __init__(self, config: ModelConfig, key: Array) -> None:
+        self.logit = Linear(config, config.width, config.kv_heads, nnx.Rngs(key))
+
+    def __call__(self, x: Hidden) -> tuple[PerHead, PerHead]:
+        share = jax.nn.sigmoid(self.logit(x).astype(jnp.float32))
+        return 1 - share, share
 
 
 class KVShift(nnx.Module):
     def __init__(self, config: ModelConfig, key: Array) -> None:
-        heads, both = config.kv_heads, config.kv_shift == "keys_and_values"
+        def gains(key: Array) -> Share | FreeGains | GatedShare:
+            if config.kv_shift == "keys":
+                return Share(config.kv_heads)
+            if config.kv_shift == "gated":
+                return GatedShare(config, key)
+            return FreeGains(config.kv_heads, key)
+
         for_keys, for_values = jax.random.split(key)
-        self.key = FreeGains(heads, for_keys) if both else Share(heads)
-        self.value = FreeGains(heads, for_values) if both else None
+        self.key = gains(for_keys)
+        self.value = None if config.kv_shift == "keys" else gains(for_values)
 
     def __call__(
-        self, k: Keys, v: Values, at: At, before: Unshifted | None
+        self, k: Keys, v: Values, x: Hidden, at: At, before: Unshifted | None
     ) -> tuple[Keys, Values, Unshifted]:
         last_k, last_v = before or (None, None)
-        k, last_k = _mixed(k, *self.key(), at, last_k)
+        k, last_k = _mixed(k, *self.key(x), at, last_k)
         if self.value:
-            v, last_v = _mixed(v, *self.value(), at, last_v)
+            v, last_v = _mixed(v, *self.value(x), at, last_v)
         return k, v, (last_k, last_v)
 
 
@@ -62,4 +80,4 @@ def _mixed(
     x: Keys, current: PerHead, previous: PerHead, at: At, before: LastToken | None
 ) -> tuple[Keys, LastToken]:
     earlier, last = shift(x, at, before)
-    return (current[:, None] * x + previous[:, None] * earlier).astype(x.dtype), last
+    return (current[..., None] * x + previous[..., None] * earlier).astype(x.dtype), last

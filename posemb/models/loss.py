@@ -35,6 +35,13 @@ class Scored(NamedTuple):
     )
 
 
+def ranks_first(
+    scores: Float[Array, "*tokens vocabulary"], targets: Int[Array, "*tokens"]
+) -> Bool[Array, "*tokens"]:
+    rivals = scores >= jnp.take_along_axis(scores, targets[..., None], -1)
+    return rivals.sum(-1, dtype=jnp.float32) == 1
+
+
 def score(
     states: Float[Array, "batch length width"],
     head: Float[Array, "width vocabulary"],
@@ -44,9 +51,8 @@ def score(
 ) -> Scored:
     def of_tokens(tokens: tuple[Array, Array]) -> Scored:
         scores, target = logits(tokens[0], head, cap), tokens[1]
-        rivals = scores >= jnp.take_along_axis(scores, target[..., None], -1)
         nats = optax.softmax_cross_entropy_with_integer_labels(scores, target)
-        return Scored(nats, rivals.sum(-1, dtype=jnp.float32) == 1)
+        return Scored(nats, ranks_first(scores, target))
 
     chunk = chunk or chunk_tokens(head.shape[1])
     tokens = states.reshape(targets.size, -1), targets.ravel()

@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array
+from jaxtyping import Array, Int
 
 from posemb import rotary
 from posemb.attention.cache import LayerCache
@@ -17,9 +17,11 @@ from posemb.attention.dropout import NO_DROPOUT, Dropout
 from posemb.attention.hooks import Weighed
 from posemb.attention.layout import Layout
 from posemb.errors import require
+from posemb.mixers import Mixer
 from posemb.models.attention import Aux, Last
 from posemb.models.block import Block, Output, Role
 from posemb.models.config import ModelConfig
+from posemb.models.copy_head import CopyHead, Pointer
 from posemb.models.layers import INIT_DEVIATION, Norm
 from posemb.position import At, Dims, Encoded, Hidden, Keys, Position, Queries
 
@@ -42,6 +44,11 @@ class PlainRoPE(Position):
 
 
 def _check_position_layers(config: ModelConfig, position: Position) -> None:
+    require(
+        config.attention_layers or not position.hooks(0) - {"embed", "positions"},
+        f"{type(position).__name__} acts in attention, which model.mixer_layers gives to no layer. "
+        "Add an A, or set model.position_embedding_type=nope.",
+    )
     require(
         config.position_layers is None or "embed" not in position.hooks(0),
         f"{type(position).__name__} acts on the input, so no layer can leave it out. Unset "
@@ -79,26 +86,37 @@ class EnhancedMaskDecoder(nnx.Module):
 
 class Pass(NamedTuple):
     states: Last
-    caches: list[LayerCache]  # one per layer, like `aux`
+    caches: list[LayerCache]  # one per layer, and then the copy head's
     aux: list[Aux]
+    pointer: Pointer | None = None
 
 
 class Stack(nnx.Module):
-    def __init__(self, config: ModelConfig, position: Position, rngs: nnx.Rngs, role: Role) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        position: Position,
+        rngs: nnx.Rngs,
+        role: Role,
+        mixers: Mapping[int, Mixer],
+    ) -> None:
         self.config = config
-        self.masks = tuple(config.mask(position.dims.causal, n) for n in range(config.layers))
+        self.masks = tuple(config.mask(position.dims.causal, n) for n in range(config.depth))
         self.mask = self.masks[0]
         _check_position_layers(config, position)
         self.position = position
         self.embedding_norm = Norm(config, dtype="float32") if config.embedding_norm else None
-        self.blocks = nnx.List([Block(config, rngs, role) for _ in range(config.layers)])
+        self.blocks = nnx.List(
+            [Block(config, rngs, role, mixers.get(n)) for n in range(config.layers)]
+        )
         self.norm = None if config.norm_follows_sum else Norm(config)
         length = position.dims.train_length
-        # Its key is drawn either way, so that the other weights do not depend on it.
+        # The key of these two is drawn either way, so that the other weights do not depend on them.
         key = rngs.params()
         self.mask_decoder = (
             EnhancedMaskDecoder(config, length, key) if config.enhanced_mask_decoder else None
         )
+        self.copy_head = CopyHead(config, nnx.Rngs(key)) if config.copy_head else None
         self.max_length = (
             min(position.max_length or length, length) if self.mask_decoder else position.max_length
         )
@@ -112,6 +130,16 @@ class Stack(nnx.Module):
         if kind == "N":
             return Position(dims, nnx.Rngs())
         return self.position if position is None else position
+
+    @property
+    def mixers(self) -> list[Mixer]:
+        return [block.mixer for block in self.blocks if block.mixer]
+
+    @property
+    def carries_state(self) -> bool:
+        """Whether text can reach a token by another way than attention."""
+        hooks = map(self.position.hooks, self.config.attention_layers)
+        return bool(self.mixers) or any("mix_tokens" in some for some in hooks)
 
     def narrow(self, window: int) -> None:
         """Limits every layer to a window of at most this size from now on. Sinks stay visible."""
@@ -136,17 +164,24 @@ class Stack(nnx.Module):
         memory: Memory | None = None,
         dropout: Dropout = NO_DROPOUT,
         caches: Sequence[LayerCache] | None = None,
+        tokens: Int[Array, "batch length"] | None = None,
     ) -> Pass:
-        """Runs the layers. Asking for only the `last` tokens' states saves most of one layer."""
-        x, length = dropout.fold_in(0)(self._placed(x, layouts[0])), x.shape[1]
+        """Runs the layers. Asking for only the `last` tokens' states saves most of one layer.
+
+        A copy head also needs the `tokens` that `x` embeds.
+        """
+        embedded, length, last = x, x.shape[1], last or x.shape[1]
+        x = dropout.fold_in(0)(self._placed(x, layouts[0]))
         kept, aux = [], []
-        for number, (block, layout) in enumerate(zip(self.blocks, layouts, strict=True)):
-            final = number == len(self.blocks) - 1
+        # These read every token's final state, as the experts' load-balancing loss does.
+        reads_all = self.mask_decoder or self.copy_head or self.config.experts
+        for number, block in enumerate(self.blocks):
+            layout, final = layouts[number], number == len(self.blocks) - 1
             layer = functools.partial(
                 block,
                 method=self.method(number),
                 layout=layout,
-                last=last if last and final and not self.mask_decoder else length,
+                last=last if final and not reads_all else length,
                 memory=memory,
                 dropout=dropout.fold_in(number + 1),
                 cache=caches[number] if caches else None,
@@ -157,15 +192,21 @@ class Stack(nnx.Module):
             )
             kept.append(cache)
             aux.append(outputs)
-        x = x[:, -(last or length) :]
-        return Pass(self.norm(x) if self.norm else x.astype(self.config.dtype), kept, aux)
+        x = self.norm(x) if self.norm else x.astype(self.config.dtype)
+        if self.copy_head is None:
+            return Pass(x[:, -last:], kept, aux)
+        assert tokens is not None
+        method, earlier = self.method(len(self.blocks)), caches[-1] if caches else None
+        pointer, cache = self.copy_head(x, embedded, tokens, method, layouts[-1], last, earlier)
+        return Pass(x[:, -last:], [*kept, cache], aux, pointer)
 
     def weighed(self, x: Hidden, layouts: Sequence[Layout], last: int) -> Iterator[Weighed]:
-        """Yields each layer's attention weights for the `last` tokens of a decoder-only model."""
+        """Yields each attention block's weights for the `last` tokens of a decoder-only model."""
         x = self._placed(x, layouts[0])
-        for block, layout in zip(self.blocks, layouts, strict=True):
-            method = self.method(layout.at.layer)
-            yield block.weighed(x, method, layout, last)
+        for number, block in enumerate(self.blocks):
+            method, layout = self.method(number), layouts[number]
+            if block.mixer is None:
+                yield block.weighed(x, method, layout, last)
             x = block(x, method=method, layout=layout, last=x.shape[1]).states
 
     def _placed(self, x: Hidden, layout: Layout) -> Hidden:

@@ -1,5 +1,7 @@
 """The Transformer, as a decoder, an encoder or an encoder-decoder."""
 
+from collections.abc import Mapping
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,20 +15,32 @@ from posemb.attention.layout import Layout, lay_out
 from posemb.attention.masks import visible_across
 from posemb.attention.shards import ShardLayout, Shards
 from posemb.errors import require
+from posemb.mixers import Mixer
 from posemb.models import loss
 from posemb.models.attention import Aux
 from posemb.models.block import BALANCE, Role
 from posemb.models.config import ModelConfig
+from posemb.models.copy_head import Copies
 from posemb.models.layers import INIT_DEVIATION, NONLINEARITIES, Linear, Norm
-from posemb.models.stack import Stack
+from posemb.models.parameters import parameters
+from posemb.models.stack import Pass, Stack
 from posemb.position import Position
 
 SOURCE_STREAM, DROPOUT_STREAM = 1, 2  # folded into a training step's key
 
 
 class Transformer(nnx.Module):
-    def __init__(self, config: ModelConfig, positions: dict[str, Position], rngs: nnx.Rngs) -> None:
-        """`positions` has a method for "encoder", "decoder" or both: that sets the architecture."""
+    def __init__(
+        self,
+        config: ModelConfig,
+        positions: dict[str, Position],
+        rngs: nnx.Rngs,
+        mixers: Mapping[int, Mixer] | None = None,
+    ) -> None:
+        """`positions` has a method for "encoder", "decoder" or both: that sets the architecture.
+
+        `mixers` take attention's place in these layers of a decoder-only model.
+        """
         self.config = config
         # A tied head would otherwise start with logits that are too small to learn from.
         init = nnx.initializers.normal(
@@ -38,7 +52,7 @@ class Transformer(nnx.Module):
         def stack(name: Role) -> Stack | None:
             if name not in positions:
                 return None
-            return Stack(config, positions[name], rngs, name if both else "single")
+            return Stack(config, positions[name], rngs, name if both else "single", mixers or {})
 
         self.encoder, self.decoder = stack("encoder"), stack("decoder")
         if config.sequence_shards > 1:
@@ -110,14 +124,19 @@ class Transformer(nnx.Module):
 
         Returns:
             Logits, as `[batch, length, outputs]`. A classifier's answer is at each row's last
-            token.
+            token. With a copy head, they are the logarithms of the mixture's probabilities.
         """
         with self.config.precision():
-            states, _ = self._states(tokens, source, segments, source_segments, length, prefix)
-            return self.logits(states)
+            return self.logits(
+                self._pass(tokens, source, segments, source_segments, length, prefix)
+            )
 
-    def logits(self, states: Float[Array, "*tokens width"]) -> Float[Array, "*tokens outputs"]:
-        """Computes logits from the final states of `stack`."""
+    def logits(self, out: Pass) -> Float[Array, "batch last outputs"]:
+        """Computes logits from what `stack` returned."""
+        own = self._own_logits(out.states)
+        return out.pointer.map(Copies.mixed, own.shape[-1], own) if out.pointer else own
+
+    def _own_logits(self, states: Float[Array, "*tokens width"]) -> Float[Array, "*tokens outputs"]:
         return loss.logits(
             self._head_input(states), self._head_kernel(), self.config.output_softcap
         )
@@ -143,13 +162,10 @@ class Transformer(nnx.Module):
                 tokens, targets, key, Shards(shards, tokens.shape[1]), **inputs
             )
         dropout = self._dropout(key, np.arange(len(tokens)) if rows is None else rows)
-        # The load-balancing loss needs whole rows, even in the final layer.
-        last = None if self.config.experts else targets.shape[1]
+        last = targets.shape[1]
         with self.config.precision():
-            states, layers = self._states(tokens, **inputs, key=key, last=last, dropout=dropout)
-            states = self._head_input(states[:, -targets.shape[1] :])
-            head, cap = self._head_kernel(), self.config.output_softcap
-            scored = loss.score(states, head, jnp.asarray(targets), cap=cap)
+            out = self._pass(tokens, **inputs, key=key, last=last, dropout=dropout)
+            scored, layers = self._scored(out, jnp.asarray(targets)), out.aux
         names = dict.fromkeys(name for layer in layers for name in layer)
         aux = {n: jnp.stack([layer[n] for layer in layers if n in layer]).mean(0) for n in names}
         penalties = [aux["loss"]] if "loss" in aux else []
@@ -157,6 +173,17 @@ class Transformer(nnx.Module):
             penalties.append(self.config.balance_weight * aux.pop(BALANCE))
         penalty = jnp.stack(penalties).sum(0) if penalties else None
         return scored._replace(penalty=penalty, aux=aux or None)
+
+    def _scored(self, out: Pass, targets: Int[Array, "batch last"]) -> loss.Scored:
+        if out.pointer is None:
+            states, cap = self._head_input(out.states), self.config.output_softcap
+            return loss.score(states, self._head_kernel(), targets, cap=cap)
+
+        def of_strip(copies: Copies, states: Array, targets: Array) -> loss.Scored:
+            flat = self._own_logits(states.reshape(targets.size, -1))
+            return copies.scored(flat.reshape(*targets.shape, -1), targets)
+
+        return out.pointer.map(of_strip, self.config.vocabulary, out.states, targets)
 
     def _score_shards(
         self,
@@ -173,14 +200,15 @@ class Transformer(nnx.Module):
         layouts = [ShardLayout.of(layout, shards) for layout in stack.layouts(whole)]
         own = shards.own((tokens, jnp.pad(targets, ((0, 0), (shards.length - last, 0)))))
         with self.config.precision():
-            states = self._head_input(stack(self.embed(own[0]), layouts).states)
-            scored = loss.score(states, self._head_kernel(), own[1], cap=self.config.output_softcap)
+            scored = self._scored(stack(self.embed(own[0]), layouts), own[1])
         return jax.tree.map(lambda x: x[:, -last:], shards.gathered(scored))
 
     @property
     def has_aux_outputs(self) -> bool:
         methods = [stack.position for stack in (self.encoder, self.decoder) if stack]
-        return any("aux_outputs" in m.hooks(n) for m in methods for n in range(self.config.layers))
+        return any(
+            "aux_outputs" in m.hooks(n) for m in methods for n in self.config.attention_blocks
+        )
 
     def flops(self, tokens: int, source: int = 0) -> int:
         """Returns the FLOPs of one row's forward pass, with logits for every token."""
@@ -188,6 +216,9 @@ class Transformer(nnx.Module):
         outputs = (config.classes or config.vocabulary) + config.width * (not self.decoder)
         encoder = config.stack_flops(source, False) if source else 0
         stack = config.stack_flops(tokens, self.stack.mask.causal, source)
+        for mixer in self.stack.mixers:
+            entries = sum(x.size for x in jax.tree.leaves(parameters(mixer)) if x.ndim > 1)
+            stack += tokens * (2 * entries + mixer.flops_per_token())
         return encoder + stack + 2 * tokens * config.width * outputs
 
     def supports(self, tokens: int, source: int = 0) -> bool:
@@ -198,7 +229,7 @@ class Transformer(nnx.Module):
         for stack in filter(None, (self.encoder, self.decoder)):
             stack.position.constrain()
 
-    def _states(
+    def _pass(
         self,
         tokens: ArrayLike,
         source: ArrayLike | None = None,
@@ -210,14 +241,15 @@ class Transformer(nnx.Module):
         key: PRNGKeyArray | None = None,
         last: int | None = None,
         dropout: Dropout = NO_DROPOUT,
-    ) -> tuple[Float[Array, "batch last width"], list[Aux]]:
+    ) -> Pass:
         stack, x = self.stack, self.embed(tokens)
         layout = self._layout(x.shape, segments, length, key, prefix)
         memory, earlier = self.read(
             source, source_segments, layout, len(x), key, dropout.fold_in(0)
         )
-        states, _, aux = stack(x, stack.layouts(layout), last, memory, dropout.fold_in(1))
-        return states, earlier + aux
+        layouts, ids = stack.layouts(layout), jnp.asarray(tokens)
+        out = stack(x, layouts, last, memory, dropout.fold_in(1), tokens=ids)
+        return out._replace(aux=earlier + out.aux)
 
     def _layout(
         self,
@@ -260,7 +292,7 @@ class Transformer(nnx.Module):
         )
         key = None if key is None else jax.random.fold_in(key, SOURCE_STREAM)
         layout = lay_out(stack.position, stack.mask, x.shape, segments, key=key)
-        states, _, aux = stack(x, stack.layouts(layout), dropout=dropout)
+        states, _, aux, _ = stack(x, stack.layouts(layout), dropout=dropout)
         visible = visible_across(decoder_layout.documents, layout.documents)
         alignment = self.config.cross_position
         places = placed(alignment, decoder_layout.at, layout.at, visible) if alignment else ()

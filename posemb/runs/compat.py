@@ -24,6 +24,9 @@ FORMAT, VERSION_KEY = 2, "format_version"
 EARLIER_KEYS: dict[str, Any] = {
     "model.learned_sinks": False,
     "model.embedding_scale": 1.0,
+    "model.residual_scale": 1.0,
+    "model.output_gate": False,
+    "model.copy_head": False,
     "data.start_token": False,
     "data.special_tokens": False,
     "train.optimizer": "adamw",
@@ -32,7 +35,7 @@ EARLIER_KEYS: dict[str, Any] = {
 EARLIER_CORPUS_KEYS: dict[str, Any] = {"data.overlap": "score"}
 EARLIER_TEXT_KEYS: dict[str, Any] = {"data.split_by": "size", "data.rows": "documents"}
 # The same for methods' options.
-EARLIER_OPTIONS: dict[str, Any] = {"other": "nope"}
+EARLIER_OPTIONS: dict[str, Any] = {"other": "nope", "ungated_heads": 0, "first_ungated_layer": 0}
 # Options' defaults that have changed, by class. Labels never showed these values, and still do not.
 EARLIER_DEFAULTS: dict[str, dict[str, Any]] = {
     "Relative": {"num_buckets": 32, "max_distance": 128, "gain": 1.0},

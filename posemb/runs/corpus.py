@@ -59,9 +59,13 @@ def prepare_corpus(
             for split, d in part.splits.items()
         ]
         console.note_once(f"Data{name and f' from {name}'}: {'; '.join(sizes)}.")
-    packed, long_weight = data.packing == "documents", data.long_weight
     return dataclasses.replace(
-        corpus, packed=packed, long_weight=long_weight, long_length=data.long_length
+        corpus,
+        packed=data.packing == "documents",
+        long_weight=data.long_weight,
+        long_length=data.long_length,
+        splice=data.splice,
+        splice_reach=data.splice_reach,
     )
 
 

@@ -29,8 +29,10 @@ def training_code(experiment: Experiment) -> dict[str, UserCode]:
 
 def recipe_keys(settings: Settings) -> Flat:
     """The keys that decide the weights. Files count by their content, so they may move."""
+    mixer = settings.model.mixer
     portable = settings.replace(
-        train={"init_from": None, "optimizer": name_of(settings.train.optimizer)}
+        model={"mixer": mixer and name_of(mixer)},
+        train={"init_from": None, "optimizer": name_of(settings.train.optimizer)},
     )
     recipe = {
         key: value

@@ -81,7 +81,7 @@ def require_own_dataset(location: str) -> None:
 def code_in(config: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     """Yields the key and the spec of each user-written plug-in that a flat config names."""
     for key, value in config.items():
-        if key.endswith(("position_embedding_type", "train.optimizer")):
+        if key.endswith(("position_embedding_type", "model.mixer", "train.optimizer")):
             specs = [value]
         elif key == "eval.protocols":
             specs = value or []

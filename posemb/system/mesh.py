@@ -233,12 +233,13 @@ def partitions(x: Array) -> bool:
 def gathered(values: Any, specs: Any) -> Any:
     """Gathers sharded weights inside `per_device`. Their gradients come back summed and sharded.
 
-    The blocks' matrices stay sharded, and each block gathers its own with `whole` when it runs.
+    The blocks' matrices and mixers stay sharded, and each block gathers its own with `whole`.
     """
 
     def gather(path: tuple[Any, ...], x: Array, spec: PartitionSpec) -> Array:
         names = [part.key for part in path]
-        if AXIS not in spec or (names[1] == "blocks" and names[-1] == "kernel"):
+        by_block = names[1] == "blocks" and (names[-1] == "kernel" or names[3] == "mixer")
+        if AXIS not in spec or by_block:
             return x
         return jax.lax.all_gather(x, AXIS, axis=tuple(spec).index(AXIS), tiled=True)
 

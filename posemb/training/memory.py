@@ -75,9 +75,7 @@ def _require_room_for_state(weight_bytes: int, number: str, fsdp: bool) -> None:
 def check_cache(experiment: Experiment, new_tokens: int) -> None:
     """Checks that the KV cache fits. A layer with no window keeps every token's key and value."""
     model_config = experiment.model_config
-    layers = sum(
-        model_config.mask(True, layer).reach is None for layer in range(model_config.layers)
-    )
+    layers = sum(model_config.mask(True, n).reach is None for n in model_config.attention_layers)
     size = (
         2
         * model_config.kv_heads

@@ -222,7 +222,7 @@ def _steps_per_call(model: Transformer, rows: int, widths: Widths) -> int:
     A CPU gets fresh scratch memory from the system on each call, and touching that for the first
     time takes a fifth of a small model's step. An accelerator would wait for Python between steps.
     """
-    flops = 3 * model.config.flops_per_token(max(widths)) * rows * sum(widths)
+    flops = 3.0 * model.flops(*widths) * rows
     if device.platform() != "cpu":
         flops /= mesh.mesh().size
     return min(max(int(CALL_FLOPS / flops), 1), MOST_STEPS_PER_CALL)

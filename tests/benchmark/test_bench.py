@@ -3,9 +3,10 @@ import json
 import jax
 import pytest
 
+import posemb
 from posemb.benchmark.suite import as_table
 from posemb.cli.main import main
-from tests.helpers import METHOD, SMALL, flags, model_config
+from tests.helpers import METHOD, SMALL, flags
 
 
 @pytest.mark.slow
@@ -29,13 +30,8 @@ def test_bench_reports_each_method_length_and_work(capsys):
     assert {row["length"] * row["batch_size"] for row in rows} == {128}
     for row in rows:
         passes = 3 if row["work"] == "train" else 1
-        flops = (
-            passes
-            * model_config(
-                width=16, layers=1, heads=2, kv_heads=2, feed_forward_width=64
-            ).flops_per_token(row["length"])
-            * row["tokens_per_second"]
-        )
+        per_token = posemb.build(SMALL).flops(row["length"]) / row["length"]
+        flops = passes * per_token * row["tokens_per_second"]
         assert row["matmul_share"] == pytest.approx(flops / row["matmul_gflops"] / 1e9)
         assert row["peak_mib"] > 0
     assert len(as_table(rows)[2]) == 8
@@ -44,12 +40,8 @@ def test_bench_reports_each_method_length_and_work(capsys):
 @pytest.mark.parametrize(("window", "pairs"), [(None, 10), (2, 7)])
 def test_flops_count_weights_and_visible_pairs(window, pairs):
     weights = 4 * 8 * 8 + 2 * 8 * 32 + 8 * 256
-    assert (
-        model_config(
-            width=8, layers=1, heads=2, kv_heads=2, feed_forward_width=32, window=window
-        ).flops_per_token(4)
-        == 2 * weights + 4 * 8 * pairs / 4
-    )
+    model = posemb.build(SMALL | {"model.width": 8, "model.window": window})
+    assert model.flops(4) == 4 * 2 * weights + 4 * 8 * pairs
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """A whole model with ALiBi and two heads, written out for one row in float64 NumPy."""
 
 import numpy as np
-from scipy.special import erf
+from scipy.special import erf, expit
 
 from posemb.models.parameters import named, parameters
 from tests.helpers import softmax
@@ -45,9 +45,10 @@ class Reference:
         cap = self.option(option)
         return cap * np.tanh(x / cap) if cap else x
 
-    def heads(self, x, name, count):
+    def heads(self, x, name, count, before_norm=lambda head, number: head):
         limit = self.option("clip_qkv", np.inf)
         x = np.clip(self.linear(x, name), -limit, limit)
+        x = np.hstack([before_norm(head, n) for n, head in enumerate(np.split(x, count, 1))])
         kind = not name.endswith("value") and self.option("qk_norm")
         heads = np.split(self.norm(x, f"{name}_norm") if kind == "all_heads" else x, count, 1)
         return [self.norm(head, f"{name}_norm") if kind is True else head for head in heads]
@@ -80,11 +81,23 @@ class Reference:
             return x
         return np.array([own * x[t] + (other * x[t - 1] if t else 0) for t in range(len(x))])
 
+    def gated_shift(self, x, asked, name, part):
+        def shifted(head, number):
+            if self.option("kv_shift") != "gated" or asked is not x:
+                return head
+            share = expit(x @ self.weight(f"{name}.shift.{part}.logit.kernel")[:, number])
+            before = [0 * head[0], *head]
+            return np.array([a * before[t] + (1 - a) * head[t] for t, a in enumerate(share)])
+
+        return shifted
+
     def attention(self, x, asked, name, biases):
         shared = self.option("kv_heads", 2)
         queries = self.heads(x, f"{name}.query", 2)
-        keys = self.heads(asked, f"{name}.key", shared)
-        values = self.heads(asked, f"{name}.value", shared)
+        keys, values = (
+            self.heads(asked, f"{name}.{part}", shared, self.gated_shift(x, asked, name, part))
+            for part in ("key", "value")
+        )
         mixed = []
         for head, q in enumerate(queries):
             k, v = keys[head % shared], values[head % shared]
@@ -97,7 +110,10 @@ class Reference:
                 logits = np.c_[logits, np.full(len(q), self.weight(f"{name}.sink")[head])]
                 v = np.r_[v, 0 * v[:1]]
             mixed.append(softmax(logits) @ v)
-        return self.linear(np.hstack(mixed), f"{name}.output")
+        if self.option("output_gate") == "normed":
+            mixed = [self.norm(head, f"{name}.head_norm") for head in mixed]
+        gate = expit(x @ self.weight(f"{name}.gate.kernel")) if self.option("output_gate") else 1
+        return self.linear(np.hstack(mixed) * gate, f"{name}.output")
 
     def dense(self, x, apply):
         activation = self.option("activation", "gelu")
@@ -147,7 +163,8 @@ class Reference:
                 out = branch(
                     read if self.placement == "output" else self.norm(read, f"{at}_norm"), at
                 )
-                x = x + (self.norm(out, f"{at}_output_norm") if self.placement != "pre" else out)
+                out = self.norm(out, f"{at}_output_norm") if self.placement != "pre" else out
+                x = x + self.option("residual_scale", 1) * out
         return x if self.placement in ("post", "deep") else self.norm(x, f"{name}.norm")
 
     def logits(self, ids, source=None):

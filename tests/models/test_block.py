@@ -28,6 +28,10 @@ FAMILIES = {
         **{"attention_softcap": 1.5, "output_softcap": 2.0, "clip_qkv": 2.0},
         **{"embedding_scale": 4.0, "learned_sinks": True, "tie_embeddings": True},
     },
+    "fox_pro_granite": {
+        **{"kv_shift": "gated", "qk_norm": True, "output_gate": "normed", "norm": "rms"},
+        **{"residual_scale": 0.3},
+    },
     "t5": {
         **{"architecture": "encoder_decoder", "norm_placement": "deep", "activation": "geglu"},
         **{"attention_scale": 0.6, "tie_embeddings": True, "output_scale": 0.25},
@@ -58,6 +62,9 @@ SINGLE = [
     ({"norm_placement": "output"}, {"parallel_residual": True}),
     *(({"norm": norm}, {}) for norm in ("rms", "layer_no_bias")),
     ({"embedding_norm": True}, {}),
+    ({"output_gate": True}, {"architecture": "encoder_decoder"}),
+    ({"kv_shift": "gated"}, {"qk_norm": "all_heads", "kv_heads": 1}),
+    ({"residual_scale": 0.5}, {}),
     ({"parallel_residual": True}, {"architecture": "encoder_decoder"}),
 ]
 
@@ -153,9 +160,9 @@ def test_flops_count_active_experts_gates_and_each_layers_own_mask():
         sinks=1,
         **options,
     )
-    matrices = 2 * (2 * 8 * 6 + 2 * 8 * 3 + 2 * 3 * 8 * 32 + 8 * 5) + 8 * 256
+    matrices = 2 * (2 * 8 * 6 + 2 * 8 * 3 + 2 * 3 * 8 * 32 + 8 * 5)
     pairs = (1 + 2 + 3 + 4) + (1 + 2 + 3 + 3)
-    assert sizes.flops_per_token(4) == 2 * (matrices + 2 * 6 * pairs / 4)
+    assert sizes.stack_flops(4, True) == 2 * (4 * matrices + 2 * 6 * pairs)
 
 
 @pytest.mark.parametrize(

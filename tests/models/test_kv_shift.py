@@ -16,7 +16,7 @@ from tests.models.test_block import config
 from tests.models.test_decoding import ALTERNATING, decoded_and_whole
 
 SHIFT = "model.kv_shift"
-KINDS = ["keys_and_values", pytest.param("keys", marks=pytest.mark.slow)]
+KINDS = ["keys_and_values", "gated", pytest.param("keys", marks=pytest.mark.slow)]
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -1,6 +1,7 @@
 """A few queries at a time, against all their keys. It serves every method, in linear memory."""
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,13 +10,17 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from posemb.attention import device
-from posemb.attention.hooks import KeySide, one_strip, take
+from posemb.attention.hooks import KeySide, QuerySide, one_strip, take
+from posemb.attention.masks import Mask
 from posemb.attention.spec import FEATURES, Backend, Call
 from posemb.position import Outputs, PerToken
 
 # Under a causal mask, queries run in this many groups, each reading keys up to its last query.
 # Four groups skip 75% of the masked scores, and each extra group is another loop to compile.
 BANDS = 4
+# Takes a strip's queries and keys, the keys' slots and the number of its first query. It returns a
+# pytree of [batch, queries, ...] arrays.
+OfStrip = Callable[[QuerySide, KeySide, PerToken | None, int | Int[Array, ""]], Any]
 
 
 def attend(call: Call, size: int | None = None) -> Outputs:
@@ -23,10 +28,19 @@ def attend(call: Call, size: int | None = None) -> Outputs:
     method, queries, keys, mask, project, _ = call
     batch, _, heads, _ = queries.q.shape
     size = size or device.strip_size(batch, heads, keys.k.shape[1])
+
+    def of_strip(some: QuerySide, near: KeySide, slots: PerToken | None, _: object) -> Outputs:
+        return one_strip(method, some, near, project, slots)
+
+    return over_strips(of_strip, queries, keys, mask, size)
+
+
+def over_strips(of_strip: OfStrip, queries: QuerySide, keys: KeySide, mask: Mask, size: int) -> Any:
+    """Joins the results of strips of `size` queries, each given the keys that it may see."""
     count, key_count = queries.q.shape[1], keys.k.shape[1]
     offset, whole = key_count - count, count // size
 
-    def band(start: int, strips: int, size: int) -> Outputs:
+    def band(start: int, strips: int, size: int) -> Any:
         seen = offset + start + strips * size if mask.causal else key_count
         width = seen
         if mask.reach is not None:
@@ -36,10 +50,10 @@ def attend(call: Call, size: int | None = None) -> Outputs:
         stored = _move_tokens(take(keys, 0, seen), 1, -1)
 
         @jax.checkpoint
-        def step(first_query: Int[Array, ""]) -> Outputs:
+        def step(first_query: Int[Array, ""]) -> Any:
             some, band_keys = take(queries, first_query, size), _move_tokens(stored, -1, 1)
             if width == seen:
-                return one_strip(method, some, band_keys, project)
+                return of_strip(some, band_keys, None, first_query)
             first_key = jnp.clip(offset + first_query - (mask.reach or 0), 0, seen - width)
             near, slots = take(band_keys, first_key, width), first_key + jnp.arange(width)[None]
             if mask.sinks and some.visible.sinks:
@@ -47,17 +61,17 @@ def attend(call: Call, size: int | None = None) -> Outputs:
                 sinks = some.visible.sinks.first[:, :1] + jnp.arange(mask.sinks)
                 hidden_if_near = jnp.where(sinks < first_key, sinks, -1)
                 near, slots = _join((_pick(band_keys, sinks), hidden_if_near), (near, slots))
-            return one_strip(method, some, near, project, slots)
+            return of_strip(some, near, slots, first_query)
 
-        outputs = lax.map(step, start + size * jnp.arange(strips)).swapaxes(0, 1)
-        return outputs.reshape(outputs.shape[0], strips * size, *outputs.shape[3:])
+        outputs = lax.map(step, start + size * jnp.arange(strips))
+        return jax.tree.map(lambda x: lax.collapse(x.swapaxes(0, 1), 1, 3), outputs)
 
     bands = BANDS if mask.causal and mask.reach is None else 1
     edges = sorted({whole * i // bands for i in range(bands + 1)})
     parts = [band(a * size, b - a, size) for a, b in itertools.pairwise(edges)]
     if count % size:
         parts.append(band(whole * size, 1, count % size))
-    return jnp.concatenate(parts, axis=1)
+    return jax.tree.map(lambda *x: jnp.concatenate(x, axis=1), *parts)
 
 
 def _move_tokens(keys: KeySide, source: int, destination: int) -> KeySide:
