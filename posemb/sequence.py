@@ -48,12 +48,13 @@ def convolve(
     Returns:
         The weighted sums, in the shape of `x`, and the next state.
     """
-    total, kept = taps[0] * x, []
+    shape, rows = x.shape, (-1, *x.shape[2:])  # a batch axis of 1 would slow a CPU's gradient
+    total, kept = taps[0] * x.reshape(rows), []
     for distance in range(1, len(taps)):
         x, last = shift(x, at, state[distance - 1] if state else None)
-        total += taps[distance] * x
+        total += taps[distance] * x.reshape(rows)
         kept.append(last)
-    return total, kept
+    return total.reshape(shape), kept
 
 
 def cumsum(x: Tokens, at: At, state: LastToken | None) -> tuple[Tokens, LastToken]:
@@ -136,8 +137,8 @@ def _(coupling: tuple[Square], change: tuple[Square]) -> tuple[Square, Square]:
 
 
 def unit(x: Float[Array, "*shape width"]) -> Float[Array, "*shape width"]:
-    x = x.astype(jnp.float32)
-    return x * jax.lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6)
+    flat = x.astype(jnp.float32).reshape(-1, x.shape[-1])
+    return (flat * jax.lax.rsqrt((flat * flat).sum(-1, keepdims=True) + 1e-6)).reshape(x.shape)
 
 
 def _starts(at: At, x: Tokens) -> Bool[Array, "#batch length ..."]:

@@ -25,6 +25,11 @@ def require_sizes(**sizes: int | None) -> None:
         )
 
 
+def _flat(x: Float[Array, "*tokens channels"]) -> Float[Array, "rows channels"]:
+    """On a CPU, a weight's gradient is many times faster with one axis of tokens."""
+    return x.reshape(-1, x.shape[-1])
+
+
 class Projection(nnx.Module):
     def __init__(self, inputs: int, outputs: int, rngs: nnx.Rngs, gain: float = 1.0) -> None:
         draw = jax.random.normal(rngs.params(), (inputs, outputs))
@@ -36,8 +41,7 @@ class Projection(nnx.Module):
         return cls(inputs, dims.width, rngs, (2 * dims.layers) ** -0.5)
 
     def __call__(self, x: Tokens) -> Tokens:
-        flat = x.reshape(-1, x.shape[-1])  # faster on a CPU, as in `models.layers.Linear`
-        return (flat @ self.kernel[...].astype(x.dtype)).reshape(*x.shape[:2], -1)
+        return (_flat(x) @ self.kernel[...].astype(x.dtype)).reshape(*x.shape[:2], -1)
 
 
 class Convolved(Projection):
@@ -55,8 +59,8 @@ class Convolved(Projection):
         self, x: Tokens, heads: int, at: At, state: State
     ) -> tuple[Float[Array, "batch length heads channels"], State]:
         y, state = convolve(self(x), self.taps[...].astype(jnp.float32), at, state)
-        y = jax.nn.silu(y if self.bias is None else y + self.bias[...])
-        return y.reshape(*y.shape[:2], heads, -1), state
+        y = _flat(y) if self.bias is None else _flat(y) + self.bias[...]
+        return jax.nn.silu(y).reshape(*x.shape[:2], heads, -1), state
 
 
 class Decay(nnx.Module):
@@ -72,9 +76,9 @@ class Decay(nnx.Module):
     def __call__(self, x: Tokens) -> tuple[Array, Array]:
         """Returns the steps and the decays' logarithms, as [batch, length, heads, channels]."""
         rate = jnp.exp(self.log_rate[...].astype(jnp.float32))
-        step = jax.nn.softplus(x.astype(jnp.float32) + self.offset[...])
-        step = step.reshape(*x.shape[:2], len(rate), -1)
-        return step, -rate[:, None] * step
+        step = jax.nn.softplus(_flat(x).astype(jnp.float32) + self.offset[...])
+        log_decay, shape = -rate.repeat(step.shape[1] // len(rate)) * step, (*x.shape[:2], len(rate), -1)
+        return step.reshape(shape), log_decay.reshape(shape)
 
 
 class RMSNorm(nnx.Module):
@@ -83,4 +87,6 @@ class RMSNorm(nnx.Module):
         self.scale, self.epsilon = nnx.Param(jnp.ones(width)), epsilon
 
     def __call__(self, x: Float[Array, "*tokens width"]) -> Float[Array, "*tokens width"]:
-        return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + self.epsilon) * self.scale[...]
+        flat = _flat(x)
+        flat *= jax.lax.rsqrt((flat * flat).mean(-1, keepdims=True) + self.epsilon)
+        return (flat * self.scale[...]).reshape(x.shape)

@@ -11,8 +11,9 @@ CHUNK = 32  # a power of two
 Heads = Float[Array, "batch length heads channels"]
 PerHead = Float[Array, "batch length heads"]
 Memory = Float[Array, "batch heads key_width value_width"]
-Chunks = Float[Array, "chunks batch heads size channels"]
-Pairs = Float[Array, "chunks batch heads size size"]
+# One axis holds every chunk of every row and head, since XLA is slow on a CPU with more.
+Chunks = Float[Array, "chunks size channels"]
+Pairs = Float[Array, "chunks size size"]
 
 
 def recurrence(
@@ -49,32 +50,38 @@ def recurrence(
     def cut(x: Array) -> Chunks:
         """Pads with zeros, which leave S as it is."""
         x = x.astype(jnp.float32).reshape(*x.shape[:3], -1)
+        x = jnp.broadcast_to(x, (batch, length, heads, x.shape[-1]))
         x = jnp.pad(x, ((0, 0), (0, -length % size), (0, 0), (0, 0)))
-        return x.reshape(len(x), -1, size, *x.shape[2:]).transpose(1, 0, 3, 2, 4)
+        x = x.reshape(batch, -1, size, heads, x.shape[-1])
+        return jax.lax.collapse(x.transpose(1, 0, 3, 2, 4), 0, 3)
 
-    def step(memory: Memory, chunk: tuple[Array | None, ...]) -> tuple[Memory, tuple[Array, Array]]:
+    def step(memory: Array, chunk: tuple[Array | None, ...]) -> tuple[Array, tuple[Array, Array]]:
         kept, lasting_keys, written, erasing = chunk
         written = written if erasing is None else written - erasing @ memory
         return kept * memory + lasting_keys @ written, (memory, written)
 
     with jax.default_matmul_precision("highest"):
         q, k, v, lower = cut(q), cut(k), cut(v), jnp.tri(size)
-        decayed = lower @ cut(log_decay)  # since the chunk's start
-        document = lower @ cut(at.index[..., None] == 0)  # 0 if it began in an earlier chunk
+        decayed = jnp.einsum("ij,njc->nic", lower, cut(log_decay))  # since the chunk's start
+        starts = cut(at.index[..., None] == 0)
+        document = jnp.einsum("ij,njc->nic", lower, starts)  # 0 if it began in an earlier chunk
         sees = (document == document.mT) & (lower > 0)
         from_start = jnp.exp(decayed) * (document == 0)
-        to_end = jnp.exp(decayed[..., -1:, :] - decayed) * (document == document[..., -1:, :])
+        to_end = jnp.exp(decayed[:, -1:] - decayed) * (document == document[:, -1:])
         erasing = None
         if strength is not None:
             # What a token writes depends on all earlier writes, which is a triangular system.
             strength = cut(strength)
-            solve = unit_lower_inverse(strength * sees * _products(k, k, decayed)) * strength.mT
-            v, erasing = solve @ v, solve @ (from_start * k)
+            solve = unit_lower_inverse(strength * sees * _products(k, k, decayed))
+            v, erasing = solve @ (strength * v), solve @ (strength * from_start * k)
         first = jnp.zeros((batch, heads, k.shape[-1], width)) if state is None else state
-        chunks = from_start[..., -1:, :].mT, (to_end * k).mT, v, erasing
-        state, (memories, written) = jax.lax.scan(step, first, chunks)
+        chunks = from_start[:, -1:].mT, (to_end * k).mT, v, erasing
+        in_order = jax.tree.map(lambda x: x.reshape(-1, batch * heads, *x.shape[1:]), chunks)
+        last, each = jax.lax.scan(step, jax.lax.collapse(first, 0, 2), in_order)
+        memories, written = (jax.lax.collapse(x, 0, 2) for x in each)
         out = (from_start * q) @ memories + (sees * _products(q, k, decayed)) @ written
-    return out.transpose(1, 0, 3, 2, 4).reshape(batch, -1, heads, width)[:, :length], state
+    out = out.reshape(-1, batch, heads, size, width).transpose(1, 0, 3, 2, 4)
+    return jax.lax.collapse(out, 1, 3)[:, :length], last.reshape(first.shape)
 
 
 def _products(a: Chunks, b: Chunks, decayed: Chunks) -> Pairs:
