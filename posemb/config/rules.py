@@ -24,6 +24,9 @@ from posemb.system.text import format_of
 MULTIPLES = (1, 2, 4, 8, 16)  # of the training length, at which a model is scored
 ON_TEXT = {"decoder": "causal_lm", "encoder": "masked_lm", "encoder_decoder": "continuation"}
 MIXER_PERIOD = 4  # layers, as in Qwen3.5 and Kimi Linear
+# Only a target's first tokens need its source, so a small encoder-decoder learns to read that only
+# from many short rows. With AdamW it then stays on a plateau under a bias as flat as ALiBi's.
+SHORT_ROWS, CONTINUATION_OPTIMIZER = {"length": 16, "batch_size": 64}, "muon"
 OF_ATTENTION = (
     *("model.qk_norm", "model.kv_shift", "model.output_gate", "model.learned_sinks"),
     *("model.attention_dropout", "model.attention_softcap", "model.clip_qkv"),
@@ -35,6 +38,7 @@ TARGETS, SPAN_TARGETS, WINDOWS, WHOLE_WINDOWS = 8192, 32768, 32, 8
 
 def completed(settings: Settings) -> Settings:
     for step in (
+        _with_continuation,
         _with_mixer,
         _with_model,
         _with_training,
@@ -51,6 +55,17 @@ def completed(settings: Settings) -> Settings:
 
 def _require_divides(part: str, size: int, whole: str, total: int) -> None:
     require(total % size == 0, f"{part}={size} does not divide {whole}={total}. Change either.")
+
+
+def _with_continuation(settings: Settings) -> Settings:
+    """It must be the first step, since later ones no longer know which keys were given."""
+    if objective_of(settings) != "continuation" or settings.train.init_from:
+        return settings
+    given = settings.train.model_fields_set
+    defaults: dict[str, Any] = {"optimizer": CONTINUATION_OPTIMIZER}
+    if not given & {"length", "source_length"}:
+        defaults |= SHORT_ROWS
+    return settings.replace(train={k: v for k, v in defaults.items() if k not in given})
 
 
 def _with_mixer(settings: Settings) -> Settings:

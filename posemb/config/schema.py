@@ -367,7 +367,8 @@ class Train(Section):
     length: Annotated[int, LENGTH] = 64
     """Input tokens per row. It is the target's length for `continuation` and pairs, the source's
     for `span_corruption`, and the longest prompt's for a task. When a published model is scored,
-    it is the length that the model was last trained at."""
+    it is the length that the model was last trained at. A new `continuation` model that is given
+    neither length gets 16, and then a `train.batch_size` of 64."""
     source_length: Annotated[int | None, LENGTH, For(("continuation", "pairs"))] = None
     """The source's length for `continuation` and pairs. Unset, it is `train.length`."""
     batch_size: Annotated[int, LENGTH] = 16
@@ -377,7 +378,8 @@ class Train(Section):
     micro_batches: Annotated[int, POSITIVE, Change.RESUMING] = 1
     """Accumulates each step's gradient over this many parts of the batch, to save memory."""
     optimizer: str = "adamw"
-    """`adamw`, `muon`, `sgd`, or your own as `FILE.py:function`."""
+    """`adamw`, `muon`, `sgd`, or your own as `FILE.py:function`. A new `continuation` model
+    defaults to `muon`."""
     optimizer_options: dict[str, Any] = {}
     """An option of the optimiser."""
     learning_rate: Annotated[float, POSITIVE] = 3e-3
