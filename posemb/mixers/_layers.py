@@ -78,9 +78,11 @@ class Decay(nnx.Module):
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, width: int, epsilon: float) -> None:
+    def __init__(self, width: int, epsilon: float, groups: int = 1) -> None:
         require(epsilon > 0, f"model.mixer_options.norm_epsilon must be above 0, not {epsilon}.")
-        self.scale, self.epsilon = nnx.Param(jnp.ones(width)), epsilon
+        self.scale, self.epsilon, self.groups = nnx.Param(jnp.ones(width)), epsilon, groups
 
     def __call__(self, x: Float[Array, "*tokens width"]) -> Float[Array, "*tokens width"]:
-        return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + self.epsilon) * self.scale[...]
+        y = x.reshape(*x.shape[:-1], self.groups, -1)
+        y *= jax.lax.rsqrt((y * y).mean(-1, keepdims=True) + self.epsilon)
+        return y.reshape(x.shape) * self.scale[...]

@@ -7,7 +7,7 @@ convolution with a bias, and SiLU. Each head then updates its matrix S:
 
     S = exp(-A d) S + d k v',  with d = softplus(w . x + c)
     y = S'q + D v
-    output = RMSNorm(y * SiLU(W x)), over all heads together
+    output = RMSNorm(y * SiLU(W x)), over each group of heads
 
 The heads fall into `key_heads` groups that share their q and k. `value_width` defaults to
 attention's head width, `heads` to twice attention's, and `key_width`, the paper's state size, to
@@ -59,7 +59,7 @@ class Mamba2(Mixer):
         self.decay = Decay(self.heads, self.heads, rngs)
         self.skip = nnx.Param(jnp.ones(self.heads))
         self.gate = Projection(dims.width, values, rngs)
-        self.norm = RMSNorm(values, norm_epsilon)
+        self.norm = RMSNorm(values, norm_epsilon, key_heads)
         self.output = Projection.to_stream(values, dims, rngs)
 
     def __call__(self, x: Hidden, at: At, state: State) -> tuple[Hidden, State]:
