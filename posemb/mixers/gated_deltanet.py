@@ -13,7 +13,7 @@ to unit length, and q is divided by the root of `key_width`. Each head then upda
 `key_heads`, several heads share their q and k, as in Qwen3.5. `reflections=True` doubles b, as in
 Olmo Hybrid, so that S can change sign.
 
-Checked against: transformers (Qwen3.5)
+Checked against: transformers (Qwen3.5, Olmo Hybrid)
 """
 
 import jax
