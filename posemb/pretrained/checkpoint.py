@@ -63,15 +63,16 @@ class Checkpoint:
         own = _shapes(jax.eval_shape(lambda: parameters(experiment.build())))
         wanted = _shapes(like)
         self._require_fit(own, wanted)
-        sources = self.family.sources(experiment.model_config)
+        sources = families.sources(self.family, experiment.model_config, experiment.settings.model)
         plan = {name: slots(sources, name, shape) for name, shape in wanted.items()}
         rename = functools.partial(families.unprefixed, self.family)
         tensors = Tensors(self.name, self.files.shards(), rename)
         tensors.check([slot for parts in plan.values() for slot in parts])
 
         def load(name: str) -> jax.Array:
-            # bfloat16 would round away most of a small value that 1 has been added to.
-            exact = jnp.float32 if plan[name][0].source.offset else dtype
+            # bfloat16 would round away most of a small value that 1 has been added to, and a
+            # mixer's decay would compound its rounding over every token.
+            exact = jnp.float32 if plan[name][0].source.offset or ".decay." in name else dtype
             read = functools.partial(tensors.read, plan[name], exact)
             return mesh.read_weight(wanted[name], split, read)
 

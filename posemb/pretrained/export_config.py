@@ -35,6 +35,8 @@ def config_json(model_config: ModelConfig, flat: Flat) -> dict[str, Any]:
         architecture == "decoder",
         f"{CANNOT}\n  model.architecture={architecture}: posemb exports only decoder-only models",
     )
+    mixer = flat["model.mixer"]
+    require(not mixer, f"{CANNOT}\n  model.mixer={mixer}: posemb imports hybrids, but exports none")
     configs = {
         name: {"model_type": name} | write(model_config, flat)
         for name in families.NAMES

@@ -10,7 +10,10 @@ from posemb.system.mesh import Part
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """The checkpoint's module for one of ours. `{expert}` in its name stands for each expert."""
+    """The checkpoint's module for one of ours. `{expert}` in its name stands for each expert.
+
+    Where our side names a parameter and not a module, this names a tensor, in full.
+    """
 
     name: str
     inputs_first: bool = False  # GPT-2 stores a matrix as we do, and PyTorch stores its transpose
@@ -51,9 +54,10 @@ class Slot:
     """One array of ours, or one expert's share of it, within one stored tensor."""
 
     source: Source
-    suffix: str  # .weight or .bias
+    suffix: str  # .weight, .bias or nothing
     shape: tuple[int, ...]  # ours
     is_matrix: bool
+    is_filter: bool = False  # PyTorch's is [channels, 1, taps], with the farthest token first
 
     @property
     def name(self) -> str:
@@ -63,11 +67,15 @@ class Slot:
     def stored_shape(self) -> tuple[int, ...]:
         shares = self.source.shares
         outputs = self.shape[-1] * sum(shares) // shares[self.source.part]
+        if self.is_filter:
+            return outputs, 1, self.shape[0]
         shape = (*self.shape[:-1], outputs)
         return shape[::-1] if self._transposed else shape
 
     def stored_part(self, part: Part) -> Part:
         """The stored slice to read for this slice of ours. A fused tensor gives all outputs."""
+        if self.is_filter:
+            return (slice(None),) * 3
         needed = (*part[:-1], slice(None)) if self._is_fused else part
         return needed[::-1] if self._transposed else needed
 
@@ -75,6 +83,8 @@ class Slot:
         """Converts the slice that `stored_part` names into this slice of our array."""
         view = self._view(stored)
         ours = view.reshape(*view.shape[:-3], -1)
+        if self.is_filter:
+            return ours[part]
         ours = ours[..., part[-1]] if self._is_fused else ours
         return ours.astype(np.float32) + self.source.offset if self.source.offset else ours
 
@@ -94,6 +104,7 @@ class Slot:
     def _view(self, stored: np.ndarray) -> np.ndarray:
         shares, part = self.source.shares, self.source.part
         stored = stored.T if self._transposed else stored
+        stored = stored[:, 0, ::-1].T if self.is_filter else stored
         runs = stored.reshape(*stored.shape[:-1], self.source.groups, sum(shares), -1)
         return runs[..., sum(shares[:part]) : sum(shares[: part + 1]), :]
 
@@ -101,6 +112,8 @@ class Slot:
 def slots(sources: Sources, name: str, shape: tuple[int, ...]) -> list[Slot]:
     """Finds our parameter `name` in the checkpoint, as one slot or one for each expert."""
     module, _, leaf = name.rpartition(".")
+    if name in sources:
+        return [Slot(_source(sources[name]), "", shape, False, is_filter=leaf == "taps")]
     source = _source(sources[module])
     suffix, is_matrix = ".bias" if leaf == "bias" else ".weight", leaf == "kernel"
     if "{expert}" not in source.name:

@@ -64,6 +64,18 @@ def scaled(**fields):
         ("mistral", {"layer_types": ["full_attention"] * 2}, "layer_types"),
         ("qwen2", {"use_sliding_window": False}, "layer_types.*use_sliding_window"),
         ("qwen3", {"attention_bias": True}, "attention_bias=true"),
+        ("qwen3_5_text", {"hidden_act": "gelu_new"}, 'hidden_act="gelu_new"'),
+        ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate=false"),
+        ("qwen3_5_text", {"layer_types": ["sliding_attention"] * 3}, "layer_types.*linear_att"),
+        ("qwen3_5", {"text_config": {"num_experts": 8}}, "text_config.num_experts=8"),
+        ("qwen3_5", {"tie_word_embeddings": False}, "text_config.tie_word_embeddings=true"),
+        ("granitemoehybrid", {"num_local_experts": 4}, "num_local_experts=4.*shared expert"),
+        ("granitemoehybrid", {"num_local_experts": GONE}, "num_local_experts.*must be 0"),
+        ("granitemoehybrid", {"time_step_limit": [0.0, 0.1]}, "time_step_limit="),
+        ("granitemoehybrid", {"mamba_conv_bias": False}, "mamba_conv_bias=false"),
+        ("granitemoehybrid", {"mamba_proj_bias": True}, "mamba_proj_bias=true"),
+        ("granitemoehybrid", {"mamba_d_head": 3}, "mamba_d_head=3.*only 8"),
+        ("granitemoehybrid", {"position_embedding_type": "alibi"}, 'type="alibi"'),
         ("smollm3", {"no_rope_layers": [1, 0]}, "no_rope_layers=.*cover the 3 layers"),
         ("smollm3", {"no_rope_layers": GONE, "no_rope_layer_interval": 1}, "interval=1"),
         ("olmo3-yarn", {"rope_theta": 1e6}, "rope_theta=1000000.0: transformers 4 gives"),
@@ -159,6 +171,12 @@ def stating(family, longest, **fields):
         pytest.param(CONFIGS["google/gemma-3-4b-it"], 131072, None, id="Gemma 3"),
         pytest.param(CONFIGS["Qwen/Qwen3-8B"], 32768, None, id="Qwen3"),
         pytest.param(stating("qwen3", 131072, **ADDED_YARN), 32768, 32768, id="Qwen3 with YaRN"),
+        pytest.param(
+            stating("qwen3_5_text", 131072, **ADDED_YARN), 32768, 32768, id="Qwen3.5 with YaRN"
+        ),
+        pytest.param(
+            stating("granitemoehybrid", 32768, num_local_experts=0), 32768, None, id="Granite 4"
+        ),
         pytest.param(stating("qwen2", 131072), 32768, None, id="Qwen2.5"),
         pytest.param(stating("mistral", 32768, sliding_window=4096), 8192, None, id="Mistral v0.1"),
         pytest.param(stating("mistral", 32768, sliding_window=None), 32768, None, id="v0.2"),

@@ -112,8 +112,9 @@ def test_the_comparison_would_notice_a_wrong_setting(family, mistake):
 
 @pytest.mark.parametrize("family", families.NAMES)
 def test_absent_fields_take_the_defaults_of_transformers(family):
-    defaults = PUBLISHED["defaults"][family]
-    module, config = families.translate({"model_type": family})
+    dense = {"num_local_experts": 0} if family == "granitemoehybrid" else {}  # or it is refused
+    defaults = PUBLISHED["defaults"][family] | dense
+    module, config = families.translate({"model_type": family} | dense)
     assert config == families.translate(defaults)[1]
     defaults = defaults.get("text_config", defaults)
     assert defaults["eos_token_id"] == module.END
@@ -124,6 +125,8 @@ def test_absent_fields_take_the_defaults_of_transformers(family):
     "case",
     [
         "gemma3_text",
+        "qwen3_5_text",
+        "granitemoehybrid",
         *(
             pytest.param(case, marks=pytest.mark.slow)
             for case in ("qwen3", "smollm3", "olmo2", "olmo3", "gemma2", "phi3_mini", "mpt")
@@ -151,6 +154,12 @@ def test_gemma_s_gains_are_not_rounded_in_bfloat16():
     for name, array in named(weights_of(FIXTURES / "gemma3_text", dtype=jnp.bfloat16)).items():
         assert array.dtype == (jnp.float32 if name.endswith("scale") else jnp.bfloat16)
         close(array.astype(jnp.float32), exact[name], 0)
+
+
+def test_a_mixer_s_decay_is_not_rounded_in_bfloat16():
+    weights = named(weights_of(FIXTURES / "granitemoehybrid", dtype=jnp.bfloat16))
+    exact = {name.partition("mixer.")[2] for name, x in weights.items() if x.dtype == jnp.float32}
+    assert exact == {"decay.log_rate", "decay.offset"}
 
 
 @pytest.mark.slow

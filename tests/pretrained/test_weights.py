@@ -147,7 +147,9 @@ def test_the_revision_of_a_folder_follows_its_content_and_not_its_place(tmp_path
     assert len({original, other_weights, other_config}) == 3
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "phi3", "mixtral", "gemma2"])
+@pytest.mark.parametrize(
+    "family", ["gpt2", "gpt_neox", "phi3", "mixtral", "gemma2", "qwen3_5", "granitemoehybrid"]
+)
 def test_any_part_of_a_weight_can_be_read_alone(family, monkeypatch):
     weights = load_fixture(family)[1]
 
@@ -172,6 +174,12 @@ def test_gemma_3_s_text_model_is_found_under_either_prefix(tmp_path):
 
     edit_weights(copy_of("gemma3", tmp_path), respell)
     close(reload(tmp_path, "gemma3"), load_fixture("gemma3")[1], 0)
+
+
+def test_qwen3_5_s_drafting_head_is_left_out(tmp_path):
+    extra = {"mtp.fc.weight": np.ones((16, 32), np.float32)}
+    edit_weights(copy_of("qwen3_5", tmp_path), lambda tensors: tensors.update(extra))
+    close(reload(tmp_path, "qwen3_5"), load_fixture("qwen3_5")[1], 0)
 
 
 @pytest.mark.slow

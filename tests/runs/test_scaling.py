@@ -89,6 +89,7 @@ YARN = {METHOD: "yarn", FACTOR: 4}
     [
         ("gemma3_text-yarn", YARN),
         ("smollm3-yarn", YARN),
+        ("qwen3_5_text-yarn", YARN),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
             for case in [
@@ -117,6 +118,23 @@ def test_a_method_that_transformers_lacks_serves_the_same_layers(ask):
     )
     close(found, wanted, 1e-5)
     assert np.abs(found - expected("gemma3_text")["logits"]).max() > 100 * TOLERANCE
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("case", "changes"), [("qwen3_5_text-yarn", YARN), ("granitemoehybrid", {})], ids=str
+)
+def test_a_hybrid_is_fine_tuned_but_not_exported(case, changes, tiny, tmp_path, capsys):
+    config = {key: value for key, value in tiny.items() if not key.startswith("model.")}
+    parent = checkpoint("chat_json", case.partition("-")[0], tmp_path / "parent")
+    config |= changes | {"train.init_from": parent, "train.length": 32, "train.steps": 2}
+    job = checked_job(config | {"train.learning_rate": 3e-3}, tmp_path / "run", None)
+    first = logits(rebuilder(job.model)(job.inheritance()[0]), case)
+    close(first, expected(case)["logits"], TOLERANCE)
+    job.validation_loss()
+    assert np.abs(logits(posemb.load(tmp_path / "run")[0], case) - first).max() > 100 * TOLERANCE
+    assert main(["export", "--workdir", str(tmp_path / "run"), "--out", str(tmp_path / "out")]) == 2
+    assert "model.mixer=" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, Protocol, cast
 
 from posemb.config.declaring import Flat
+from posemb.config.schema import Model
 from posemb.errors import require
 from posemb.models.config import ModelConfig
 from posemb.pretrained.fields import Fields
@@ -21,6 +22,7 @@ class Family(Protocol):
     To be exported, it also needs `config(shape, flat)`, its nearest config.json to our model. If
     it is part of a larger model, its `text_name(stored)` strips the prefixes of tensors' names.
     Unless it is a causal language model, its `objective(name, config)` says what it is.
+    If it has a mixer, `mixer_sources(layers, options)` adds to `sources`.
     """
 
     PREFIX: str  # of every tensor's name but the head's
@@ -40,6 +42,13 @@ def find(model_type: Any) -> Family:
         f"Its config.json has model_type={model_type!r}, and posemb reads {', '.join(NAMES)}.",
     )
     return cast(Family, importlib.import_module(f"{__name__}.{model_type}"))
+
+
+def sources(family: Family, model_config: ModelConfig, model: Model) -> Sources:
+    own = family.sources(model_config)
+    if model.mixer and (of_mixer := getattr(family, "mixer_sources", None)):
+        return {**own, **of_mixer(model.layers, model.mixer_options)}
+    return own
 
 
 def unprefixed(family: Family, stored: str) -> str | None:
