@@ -91,7 +91,9 @@ def long(config):
         "train.length": LONGER * config["train.length"],
         "train.batch_size": config["train.batch_size"] // LONGER,
     }
-    return named({"rope, trained long": SHIFT | {METHOD: "rope"} | rows, "fox, trained long": BOTH | rows})
+    return named(
+        {"rope, trained long": SHIFT | {METHOD: "rope"} | rows, "fox, trained long": BOTH | rows}
+    )
 
 
 def search(config):

@@ -77,16 +77,19 @@ class Decay(nnx.Module):
         """Returns the steps and the decays' logarithms, as [batch, length, heads, channels]."""
         rate = jnp.exp(self.log_rate[...].astype(jnp.float32))
         step = jax.nn.softplus(_flat(x).astype(jnp.float32) + self.offset[...])
-        log_decay, shape = -rate.repeat(step.shape[1] // len(rate)) * step, (*x.shape[:2], len(rate), -1)
+        log_decay, shape = (
+            -rate.repeat(step.shape[1] // len(rate)) * step,
+            (*x.shape[:2], len(rate), -1),
+        )
         return step.reshape(shape), log_decay.reshape(shape)
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, width: int, epsilon: float) -> None:
+    def __init__(self, width: int, epsilon: float, groups: int = 1) -> None:
         require(epsilon > 0, f"model.mixer_options.norm_epsilon must be above 0, not {epsilon}.")
-        self.scale, self.epsilon = nnx.Param(jnp.ones(width)), epsilon
+        self.scale, self.epsilon, self.groups = nnx.Param(jnp.ones(width)), epsilon, groups
 
     def __call__(self, x: Float[Array, "*tokens width"]) -> Float[Array, "*tokens width"]:
-        flat = _flat(x)
-        flat *= jax.lax.rsqrt((flat * flat).mean(-1, keepdims=True) + self.epsilon)
-        return (flat * self.scale[...]).reshape(x.shape)
+        y = x.reshape(-1, x.shape[-1] // self.groups)
+        y *= jax.lax.rsqrt((y * y).mean(-1, keepdims=True) + self.epsilon)
+        return (y.reshape(-1, x.shape[-1]) * self.scale[...]).reshape(x.shape)
