@@ -62,6 +62,7 @@ nav:
           - guides/wandb.md
       - Your own ideas:
           - guides/write-a-method.md
+          - guides/hybrids.md
           - guides/write-an-evaluator.md
           - guides/write-an-optimiser.md
           - guides/own-model.md

@@ -5,7 +5,7 @@
 The paper trains on strings of up to 50 letters, and gives only curves: Hard-ALiBi copies almost
 perfectly up to 1,000 letters, and ALiBi and NoPE last far longer than RoPE. This is a small form of
 that experiment, which takes about 7 CPU minutes. It trains on 20 letters, and is scored on up to
-80. Our results on three seeds are in experiments/study/README.md.
+80. Our results on three seeds are in experiments/reproductions/README.md.
 
 The model finds its place by matching the last few letters, and a longer string needs a longer
 match. Six masked heads, as in the paper, let a key describe the five letters before it. This

@@ -16,7 +16,7 @@ reads, which we report as error_rate:
     fox                     8.3          36.3      0
     path                    0             0.0001   0
 
-Our own table is in experiments/study/README.md. Training takes from about 30 CPU minutes with rope
+Our own table is in experiments/reproductions. Training takes from about 30 CPU minutes with rope
 to 60 with stick_breaking. The sparse test has about 350,000 reads, so one wrong read is 0.0003%.
 
 Where this departs from the paper:

@@ -3,6 +3,10 @@
 RULES.md explains them.
 """
 
+from pathlib import Path
+
+from posemb.config.load import read_config
+
 METHOD, OPTION = "model.position_embedding_type", "model.position_options."
 RATE, SEEDS, LONGER = "train.learning_rate", (0, 1, 2), 16
 CORPORA = {
@@ -108,7 +112,13 @@ def search(config):
     )
 
 
-PARTS = {part.__name__: part for part in (methods, copying, long, search)}
+def best(config):
+    """The recipe of configs/long_context_books.py, which the search chose."""
+    recipe = read_config(Path(__file__).parents[2] / "configs" / "long_context_books.py")
+    return named({"best": {k: v for k, v in recipe.items() if k.startswith(("model.", "train."))}})
+
+
+PARTS = {part.__name__: part for part in (methods, copying, long, search, best)}
 
 
 def get_config(name):
@@ -120,4 +130,7 @@ def get_config(name):
         _, rate, _ = config.pop(f"sweep.tune.{RATE}")
         config |= {RATE: rate, "eval.split": "validation", "sweep.seeds": (3,)}
         config["eval.controls"], multiples = False, (1, 4, LONGER, 4 * LONGER)
+    if part == "best":
+        del config[f"sweep.tune.{RATE}"]
+        multiples = (1, 4, LONGER, 4 * LONGER)
     return config | {"eval.lengths": tuple(length * multiple for multiple in multiples)}

@@ -9,9 +9,9 @@ convolution with a bias, and SiLU. Each head then updates its matrix S:
     y = S'q + D v
     output = RMSNorm(y * SiLU(W x)), over each group of heads
 
-The heads fall into `key_heads` groups that share their q and k. `value_width` defaults to
-attention's head width, `heads` to twice attention's, and `key_width`, the paper's state size, to
-twice `value_width`.
+The heads fall into `key_heads` groups that share their q and k. `heads` and `value_width`
+default to attention's, and `key_width`, the paper's state size, to twice `value_width`. That gives
+about as many parameters as attention has. The paper's layer has twice as many heads.
 
 Checked against: transformers (Granite 4)
 """
@@ -42,7 +42,7 @@ class Mamba2(Mixer):
         super().__init__(dims, rngs)
         require_sizes(heads=heads, key_heads=key_heads, convolution_width=convolution_width)
         require_sizes(key_width=key_width, value_width=value_width)
-        self.heads, self.key_heads = heads or 2 * dims.heads, key_heads
+        self.heads, self.key_heads = heads or dims.heads, key_heads
         self.value_width = value_width or dims.head_width
         self.key_width = key_width or 2 * self.value_width
         require(

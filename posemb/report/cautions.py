@@ -83,6 +83,11 @@ def _of_training(comparison: Comparison) -> Iterator[str]:
     for term in dict.fromkeys(term for entry in entries for term in entry.unequal):
         names = named(entry for entry in entries if term in entry.unequal)
         yield f"Unequal {term}, against the baseline {baseline.curve.title}: {names}."
+    if spliced := [entry for entry in entries if entry.runs[0].is_spliced]:
+        yield (
+            f"Trained on spliced rows: {named(spliced)}. Their passages were chosen by reading "
+            "further back than the training length."
+        )
     if outside := [entry for entry in entries if entry.runs[0].outside]:
         yield (
             f"Trained outside posemb: {named(outside)}. Size, token budget, training data and "

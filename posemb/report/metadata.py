@@ -83,6 +83,10 @@ class RunMetadata:
         }
 
     @property
+    def is_spliced(self) -> bool:
+        return bool(self.provenance.recipe.get("data.splice"))
+
+    @property
     def published(self) -> bool:
         return not self.steps and not self.outside
 

@@ -11,7 +11,9 @@ import posemb
 from posemb.data.batches import TrainingBatches
 from posemb.data.corpus import Corpus
 from posemb.data.objectives import Objective
+from posemb.report.findings import findings_of
 from tests.data.helpers import documents_of
+from tests.report import simulated
 
 LENGTH, REACH = 16, 600
 TEXTS = [
@@ -71,3 +73,13 @@ def test_only_the_given_share_of_rows_is_spliced():
 def test_splicing_that_cannot_work_is_refused(keys):
     with pytest.raises(posemb.UsageError, match=r"data\.splice"):
         posemb.build(keys)
+
+
+def test_a_report_says_which_models_were_trained_on_spliced_rows(tmp_path):
+    runs = [
+        simulated.write_run(tmp_path, "fox", 0, recipe={"data.splice": 0.5}),
+        simulated.write_run(tmp_path, "rope", 0),
+    ]
+    (caution,) = (line for line in findings_of(runs).cautions if "spliced" in line)
+    assert "fox" in caution
+    assert "rope" not in caution

@@ -60,7 +60,11 @@ OTHER_VALUES = {
     },
     "scale_invariant": WRAPPER | {"tau": (2, {})},
     "asentmax": WRAPPER,
-    "fox": {"initial_offset": (5, {})},
+    "fox": {
+        "initial_offset": (5, {}),
+        "ungated_heads": (1, {}),
+        "first_ungated_layer": (1, {"ungated_heads": 1}),
+    },
     "stick_breaking": {"attend_current": (True, {})},
     "pope": {"base": (50, {}), "initial_phase": ("uniform", {})},
     "ntk": SCALED,
@@ -120,6 +124,7 @@ OTHER_VALUES = {
 }
 # Where the smallest model would not show an option.
 LARGER = {"interleave": {"model.layers": 2}, "nape": {"model.heads": 4}}
+LARGER["fox"] = {"model.layers": 2}
 
 
 def options_of(cls):

@@ -208,6 +208,17 @@ def test_fox_with_a_constant_gate_is_alibi_even_after_100_000_tokens():
     close(last_query(fox, q, k, v), last_query(make("alibi", 8, 2), q, k, v))
 
 
+def test_foxs_ungated_heads_have_no_position_term_and_the_others_keep_theirs():
+    q, k, v = normal(3, 1, 5000, 4, 2)
+    free, gated, nope = (
+        last_query(method, q, k, v)
+        for method in (make("fox", 4, 2, ungated_heads=1), make("fox", 4, 2), make("nope", 4, 2))
+    )
+    close(free[-1], nope[-1])
+    close(free[:-1], gated[:-1])
+    assert abs(gated[-1] - nope[-1]).max() > 0.01
+
+
 @pytest.mark.slow
 def test_stick_breaking_is_exact_after_100_000_tokens_and_with_huge_logits():
     q, k, v = normal(3, 1, 100_000, 2, 2)

@@ -5,6 +5,7 @@ import pytest
 
 import posemb
 from posemb.attention.layout import lay_out
+from posemb.config.resolve import resolve
 from posemb.models.parameters import named, parameters
 from tests.helpers import METHOD, SMALL, close, small_model, tokens
 
@@ -132,3 +133,20 @@ def test_the_enhanced_mask_decoder_follows_its_definition():
 def test_bad_input_is_refused(config, arguments, message):
     with pytest.raises(posemb.UsageError, match=message):
         posemb.build(SMALL | config)(tokens(1, 4), **arguments)
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({}, (16, 16, 64, "muon")),
+        ({"train.batch_size": 16, "train.optimizer": "adamw"}, (16, 16, 16, "adamw")),
+        ({"train.length": 64}, (64, 64, 16, "muon")),
+        ({"train.source_length": 32}, (64, 32, 16, "muon")),
+        ({"data.objective": "span_corruption"}, (64, None, 16, "adamw")),
+    ],
+)
+def test_a_new_encoder_decoder_has_the_defaults_under_which_it_reads_its_source(keys, expected):
+    config = posemb.default_config()
+    config.update_from_flattened_dict({"model.architecture": "encoder_decoder"} | keys)
+    train = resolve(config).settings.train
+    assert (train.length, train.source_length, train.batch_size, train.optimizer) == expected

@@ -30,7 +30,7 @@ def at_full_size(name):
     )
 
 
-@pytest.mark.parametrize("name", [name for name in PRESETS if name not in ENCODERS])
+@pytest.mark.parametrize("name", sorted(PRESETS.keys() - ENCODERS - {"fox_pro"}))
 def test_a_preset_is_what_importing_the_published_model_gives(name):
     ours, theirs = resolve(at_full_size(name)), resolve(imported(name))
     assert vars(ours.model_config) == vars(theirs.model_config)
@@ -42,10 +42,16 @@ def test_a_preset_is_what_importing_the_published_model_gives(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", sorted(PRESETS.keys() - {"fox_pro"}))
 def test_parameter_counts_are_those_of_transformers(name):
     found = count(parameters(abstract(at_full_size(name))))
     assert found + ABSENT.get(name, 0) == PUBLISHED["presets"][name]["parameters"]
+
+
+@pytest.mark.slow
+def test_fox_pro_has_its_papers_360_million_parameters_without_the_embeddings():
+    model = abstract(with_preset("fox_pro", {"model.vocabulary_size": 50257}))
+    assert count(parameters(model)) - 50257 * 1024 == pytest.approx(360e6, rel=0.03)
 
 
 def test_the_other_sizes_follow_width_and_heads():

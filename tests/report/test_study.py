@@ -1,150 +1,95 @@
-"""The study's sweeps, and its claims on simulated runs whose answer is known."""
+"""The study's sweeps, and that its published numbers follow from its committed sums."""
 
 import importlib
-import json
 import math
+import re
 from pathlib import Path
 
 import pytest
 
-from posemb.config.schema import METHOD
+from posemb.config.resolve import resolve
 from posemb.report.findings import findings_of
-from posemb.report.plots import canvas
-from posemb.runs.results import EVALUATOR_METRICS
+from posemb.report.verdicts import TOLERANCE, verdict
 from posemb.sweeps.spec import merged, parse
 from tests.helpers import ROOT
 from tests.report import simulated
 
-# How much each method's loss rises with every doubling of length.
-RISES = {"alibi": 0, "kerple": 0.03, "relative": 0.1, "rope": 0.5, "sinusoidal": 0.6, "xpos": 0.5}
+STUDY = ROOT / "experiments" / "study"
 
 
 @pytest.fixture
 def study(monkeypatch):
     """Imports one of the study's scripts."""
-    monkeypatch.syspath_prepend(ROOT / "experiments" / "study")
+    monkeypatch.syspath_prepend(STUDY)
     return importlib.import_module
 
 
-@pytest.mark.slow
-def test_claims_are_held_refuted_or_left_open_by_their_rules(tmp_path, monkeypatch, study):
-    monkeypatch.setattr(simulated, "LENGTHS", (8, 32, 256))
-    publish, runs = study("publish"), []
-    for method, rise in RISES.items():
-        runs += simulated.write_seeds(tmp_path, method, lambda n, _, r=rise: r * math.log2(n / 8))
-    mask = {"variant": "block: mask_block=4", "mask": "mask_block=4"}
-    runs += simulated.write_seeds(tmp_path, "xpos", lambda *_: -0.1, **mask)
-
-    def outcomes(some):
-        return [
-            row[1] for row in publish.claims({"books_no_shift": findings_of(some)}).rows if row[0]
-        ]
-
-    # Flat ALiBi, KERPLE, T5 between; then xPos masked alone, with rivals not run, and unmasked.
-    assert outcomes(runs) == ["held", "not held", "held", "held", "undecided", "not held"]
-    assert set(outcomes(runs[1:])) == {"undecided"}  # every claim needs all of ALiBi's seeds
-    assert canvas.content(publish.headline(findings_of(runs)), "png").startswith(b"\x89PNG")
-
-
-def test_the_headline_keeps_another_split_and_leaves_out_masked_models(tmp_path, study):
-    runs = simulated.write_seeds(tmp_path, "dape", lambda *_: 0, variant="split=validation")
-    mask = {"variant": "block: mask_block=4", "mask": "mask_block=4"}
-    runs += simulated.write_seeds(tmp_path, "xpos", lambda *_: 0, **mask)
-    (legend,) = study("drawings").headline(findings_of(runs)).subfigs[0].legends
-    assert [text.get_text() for text in legend.texts] == ["dape (3 seeds)"]
-
-
-@pytest.mark.parametrize(
-    ("nope", "relative", "outcome"),
-    [
-        ({8: 100, 10: 80}, {8: 100, 10: 60}, "held"),
-        ({8: 100, 10: 50}, {8: 100, 10: 90}, "not held"),
-        ({8: 70, 10: 50}, {8: 100, 10: 90}, "undecided"),  # NoPE never learned the task
-        ({8: 100, 10: 80}, {8: 70, 10: 0}, "undecided"),  # or a rival did not
-    ],
-)
-def test_nopes_claim_needs_both_sides_to_have_learned_the_task(
-    tmp_path, study, nope, relative, outcome
-):
-    solved = {name: {8: 100, 10: 10} for name in ("sinusoidal", "rope", "alibi")}
-    solved |= {"nope": nope, "relative": relative}
+def test_stored_sums_give_the_reports_gains_and_verdicts(tmp_path, study):
+    (sweep := tmp_path / "sweep").mkdir()
+    effects = {"falls": lambda n, condition: -0.1 * math.log2(n) * (condition == "plain")}
+    effects["rises"] = lambda n, _: 0.1 * math.log2(n)
     runs = [
-        simulated.write_task_run(tmp_path, method, seed, counts)
-        for method, counts in solved.items()
+        simulated.write_run(
+            sweep, name, seed, effect, config={"name": name, "train": {"learning_rate": 0.1}}
+        )
+        for name, effect in effects.items()
         for seed in range(3)
     ]
-    tasks = dict.fromkeys(("copy", "reverse"), findings_of(runs))
-    assert study("claims").claims(tasks).rows[0][1] == outcome
+    study("sums").store(sweep, tmp_path / "sums.csv")
+    curves = study("sums").curves(tmp_path / "sums.csv")["fixed_targets"]
+    (comparison,) = findings_of(runs).comparisons
+    assert [entry.verdict.uses_context.shown for entry in comparison.entries] == [32, 8]
+    for entry in comparison.entries:
+        again = verdict(curves[entry.curve.title], None, TOLERANCE)
+        assert again.stable == entry.verdict.stable
+        assert again.uses_context == entry.verdict.uses_context
+        assert again.gains[32].gain == pytest.approx(entry.gains(32).gain, abs=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("path", "fox", "outcome"), [(0, 30, "held"), (0, 0, "not held"), (30, 30, "not held")]
-)
-def test_flip_flop_is_judged_on_the_sparse_test_without_the_shifted_row(
-    tmp_path, monkeypatch, study, path, fox, outcome
-):
-    monkeypatch.setattr(simulated, "LENGTHS", (8,))
-
-    def run(method, wrong, shift="none", steps=10):
-        folder = simulated.write_run(tmp_path, method, 0, variant="task.ignore=0.98", steps=steps)
-        simulated.add_metric(folder, "error_rate", "lower", lambda _: ([wrong] * 1000, 100))
-        rows = EVALUATOR_METRICS.read(folder)
-        EVALUATOR_METRICS.write(folder, [row | {"kind": "rate"} for row in rows])
-        model = {"width": 8, "layers": 1, "kv_shift": shift}
-        (folder / "config.json").write_text(json.dumps({"model": model}))
-        return folder
-
-    wrong = {"path": path, "fox": fox, "rope": 40, "stick_breaking": 40}
-    runs = [*map(run, wrong, wrong.values()), run("fox", 9, "keys", 11)]
-    findings = findings_of(runs)
-    assert study("claims").claims({"flip_flop": findings}).rows[0][1] == outcome
-    table = study("flip_flop").beside_the_paper(findings).texts()
-    ours = {row[0]: row[3].split()[0] for row in table if row[1] == "ours"}
-    assert ours == {name: f"{n}%" for name, n in (wrong | {"fox, shifted keys": 9}).items()}
+def test_the_published_tables_follow_from_the_committed_sums(study):
+    tables, _ = study("publish").products(STUDY / "results")
+    assert tables == (STUDY / "results" / "tables.md").read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize(("at_4x", "outcome"), [(100, "held"), (90, "undecided"), (50, "not held")])
-def test_hard_alibis_claim_needs_the_whole_interval_above_the_bar(tmp_path, study, at_4x, outcome):
-    solved = {8: 100, 16: 100, 32: at_4x}
-    runs = [simulated.write_task_run(tmp_path, "hard_alibi", seed, solved) for seed in range(3)]
-    assert study("claims").claims({"hard_alibi": findings_of(runs)}).rows[0][1] == outcome
+def test_the_pages_quote_only_rows_and_intervals_of_those_tables():
+    tables = (STUDY / "results" / "tables.md").read_text(encoding="utf-8")
+    page = (STUDY / "README.md").read_text(encoding="utf-8")
+    rows = re.findall(r"^\| .*\d\.\d.*\|$", page, re.MULTILINE)
+    intervals = re.findall(r"\S+ \[\S+, \S+\]", " ".join(page.split()))
+    assert rows
+    assert [quoted for quoted in rows + intervals if quoted not in tables] == []
 
 
-@pytest.mark.parametrize("size", ["", ",gpu"])
-@pytest.mark.parametrize("corpus", ["code", "books"])
-def test_the_shift_is_all_that_differs_in_training_between_a_pair_of_rankings(study, corpus, size):
-    def trainings(name):
-        sweep = parse(merged(study("sweeps").get_config(name + size), {}))
-        tuned = study("sweeps").TUNED if not size else {}
+def test_each_model_took_the_rate_that_won_its_tuning(study):
+    read = study("sums").read
+    for path in (STUDY / "results").glob("*_tuning.csv"):
+        trials = sorted(read(path), key=lambda trial: -float(trial["validation_loss"] or "inf"))
+        used = read(path.with_stem(path.stem.removesuffix("_tuning")))
+        assert len(trials) == 3 * len({row["model"] for row in used})
+        assert {t["model"]: t["rate"] for t in trials} == {r["model"]: r["rate"] for r in used}
+
+
+@pytest.mark.parametrize("size", ["", pytest.param(",gpu", marks=pytest.mark.slow)])
+def test_every_model_has_the_same_tokens_seeds_and_tuning(study, size):
+    terms = set()
+    for part in study("run").DECODERS:
+        sweep = parse(merged(study("sweeps").get_config(f"code,{part}{size}"), {}))
         for point in sweep.points:
-            rate = {"train.learning_rate": tuned.get(point[METHOD])}
-            found = rate | sweep.base | point | {"seeds": sweep.seeds}
-            yield {key: value for key, value in found.items() if ".variants." not in key}
-
-    plain = [one | {"model.kv_shift": "keys"} for one in trainings(corpus + "_no_shift")]
-    assert len(plain) == 12
-    assert plain == list(trainings(corpus))
-    assert not any("model.kv_shift" in one for one in trainings(corpus + "_no_shift"))
+            settings = resolve(sweep.base, point).settings
+            tokens = settings.train.steps * settings.train.batch_size * settings.train.length
+            terms.add((tokens, sweep.seeds, str(sweep.tune), settings.eval.lengths))
+    assert len(terms) == 1
 
 
-def test_the_rates_that_later_rankings_keep_are_the_published_winners(study):
-    page = (study("publish").HERE / "results" / "code_tuning.md").read_text(encoding="utf-8")
-    header, _, *rows = (line.split("|")[1:-1] for line in page.splitlines() if "|" in line)
-    best = {
-        method.strip(): min(zip(map(float, losses), map(float, header[1:]), strict=True))[1]
-        for method, *losses in rows
-    }
-    assert best == study("sweeps").TUNED
-
-
-def test_one_command_runs_every_ranking_at_gpu_size_and_spares_the_published_results(study):
+def test_one_command_runs_the_study_at_gpu_size_and_spares_the_published_results(study):
     run = study("run")
-    arguments = run.parse(["rankings", "my books", "--code", "my code", "--gpu"])
-    sweeps = [words for part in arguments.parts for words in run.sweep_arguments(part, arguments)]
+    arguments = run.parse(["--novels", "my books", "--code", "my code", "--gpu"])
+    sweeps = [run.sweep_arguments(part, arguments) for part in arguments.parts]
     sources = {words[1].rpartition(":")[2]: words[-1].partition("=")[2] for words in sweeps}
     assert sources == {
-        **dict.fromkeys(("code,gpu", "code_no_shift,gpu", "others,gpu"), "my code"),
-        **dict.fromkeys(("books,gpu", "books_no_shift,gpu"), "my books"),
+        f"{corpus},{part},gpu": source
+        for corpus, source in (("novels", "my books"), ("code", "my code"))
+        for part in ("methods", "copying", "long")
     }
     assert arguments.out == Path("runs/study_gpu/results")
 
@@ -152,11 +97,13 @@ def test_one_command_runs_every_ranking_at_gpu_size_and_spares_the_published_res
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("books", "give a folder of books"),
-        ("code novels", "give a folder of books"),
-        ("books novels --code sources", "--code is for"),
-        ("tasks --gpu", "--gpu is for"),
-        ("rankings novels --gpu", "give a larger --code"),
+        ("novels_long", "give --novels"),
+        ("code_long --novels books", "give --novels"),
+        ("novels_long --novels books --code sources", "--code is for"),
+        ("code_search --gpu", "is not one of"),
+        ("--novels books --gpu", "give a larger --code"),
+        ("novels_long --novels configs --publish", "novels.sha256"),
+        ("code_long --code sources --publish", "built-in corpus"),
     ],
 )
 def test_the_runner_ignores_no_argument(study, capsys, words, message):

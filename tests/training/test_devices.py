@@ -90,6 +90,15 @@ def test_losses_gradients_and_scores_match_one_device(alone, spread, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_hybrid_with_a_copy_head_matches_one_device_under_fsdp(tmp_path):
+    config = CONFIG | {"model.layers": 2, "model.mixer": "mamba2", "model.copy_head": True}
+    posemb.train(config, tmp_path / "alone")
+    words = ("train", "--workdir", tmp_path / "split", *flags(config | {"train.fsdp": True}))
+    finish(launch(*words, devices=4))
+    assert_same_run(tmp_path / "split", tmp_path / "alone")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("alone", ["decoder"], indirect=True)
 def test_a_checkpoint_goes_on_with_another_number_of_devices(alone, tmp_path):
     config, expected = alone

@@ -1,0 +1,146 @@
+"""Computes every table and figure of the study from its stored sums alone.
+
+python experiments/study/publish.py [FOLDER_OF_SUMS]
+"""
+
+import math
+import sys
+from pathlib import Path
+
+import drawings
+import sums
+
+from posemb.report.plots import canvas
+from posemb.report.verdicts import TOLERANCE, saved, unlearned_seeds, verdict
+
+RESULTS = Path(__file__).parent / "results"
+CORPORA, BASELINE = ("novels", "code"), "fox"
+
+
+def table(title, header, rows):
+    lines = [header, ["---", *["--:"] * (len(header) - 1)], *rows]
+    return f"## {title}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def nats(estimate):
+    return "{:+.3f} [{:+.3f}, {:+.3f}]".format(*estimate) if estimate else ""
+
+
+def share(estimate):
+    return "{:.0%} [{:.0%}, {:.0%}]".format(*estimate) if estimate and estimate.value > 0 else ""
+
+
+def perplexity(curve, length):
+    return (
+        f"{math.exp(curve.points[length]):.1f}"
+        if length in curve.by_seed
+        else curve.why_not(length)
+    )
+
+
+def multiple(bounds, curve):
+    return bounds if isinstance(bounds, str) else f"{bounds.shown // curve.train_length}x"
+
+
+def decoder_tables(name, curves):
+    """Yields the main table, then each length's gains and headroom, then paired differences."""
+    first = next(iter(curves.values()))
+    short, *longer = first.points
+    long = longer[-1]
+    ranked = sorted(
+        curves.values(), key=lambda c: c.points[long] if long in c.by_seed else math.inf
+    )
+    judged = {c.title: verdict(c, None, TOLERANCE) for c in ranked}
+    rows = []
+    for curve in ranked:
+        row = [curve.title, perplexity(curve, short), perplexity(curve, long)]
+        row.append(nats(saved(curve.sample(short), curve.sample(long))))
+        if one := judged[curve.title]:
+            row.append(share(one.gains[long].share) if one.gains else "")
+            row += [multiple(one.stable, curve), multiple(one.uses_context, curve)]
+        rows.append(row if one else [*row, "", "", ""])
+    header = [
+        "model",
+        f"perplexity at {short}",
+        f"at {long:,}",
+        "gain, in nats",
+        "share of headroom",
+    ]
+    yield table(name, [*header, "stable to", "uses context to"], rows)
+    for size in ("gain", "headroom", "share"):
+        shown = share if size == "share" else nats
+        rows = [
+            [title, *(shown(getattr(gains, size)) for gains in one.gains.values())]
+            for title, one in judged.items()
+            if one and one.gains
+        ]
+        yield table(f"{name}: {size} by length", ["model", *(f"{n:,}" for n in longer)], rows)
+    base = curves.get(BASELINE, first)
+    rows = [
+        [c.title, *(nats(saved(c.sample(n), base.sample(n))) for n in (short, long))]
+        + [f"{c.rows[0]['parameters']:,}", c.rows[0]["rate"], str(len(c.seeds))]
+        for c in ranked
+    ]
+    header = ["model", f"at {short}", f"at {long:,}", "parameters", "rate", "seeds"]
+    yield table(f"{name}: loss minus that of {base.title}", header, rows)
+
+
+def source_table(name, curves):
+    """What the true source saves over a shuffled one, and how far each model is stable."""
+    rows = []
+    for curve in (curve for curve in curves.values() if not curve.control):
+        shuffled, trained = curves[f"{curve.title}, shuffled source"], curve.train_length
+        by_seed = shuffled.sample(trained).by_seed - curve.sample(trained).by_seed
+        reading = len(curve.seeds) - unlearned_seeds(curve, shuffled)
+        row = [curve.title, ", ".join(f"{x:.2f}" for x in by_seed), f"{reading} of {len(by_seed)}"]
+        if one := verdict(curve, shuffled, TOLERANCE):
+            longest = max(curve.points)
+            row += [perplexity(curve, n) for n in (trained, longest)]
+            row += [nats(saved(shuffled.sample(longest), curve.sample(longest)))]
+            row += [multiple(one.stable, curve)]
+        rows.append(row)
+    header = ["model", "nats that the source saves, by seed", "seeds that read it"]
+    if len(rows[0]) > len(header):
+        header += [
+            "perplexity as trained",
+            f"with a source of {longest}",
+            "saved there",
+            "stable to",
+        ]
+    return table(name, header, rows)
+
+
+def products(folder):
+    """Returns the text of tables.md, and a function that draws each figure, by its name."""
+
+    def curves(*parts):
+        paths = [path for part in parts if (path := folder / f"{part}.csv").exists()]
+        return sums.curves(*paths) if paths else {}
+
+    tables, figures = [], {}
+    for corpus in CORPORA:
+        groups = {"": ("methods", "copying", "long"), ", search": ("search",), ", best": ("best",)}
+        for suffix, parts in groups.items():
+            if scored := curves(*(f"{corpus}_{part}" for part in parts)).get("fixed_targets"):
+                tables += decoder_tables(corpus.capitalize() + suffix, scored)
+                if drawings.can_draw(scored):
+                    figures[corpus] = lambda scored=scored: drawings.headline(scored)
+    for part in ("causes", "sources"):
+        if scored := curves(f"encoder_decoder_{part}"):
+            tables.append(source_table(f"Encoder-decoders: {part}", scored["source_length"]))
+            if part == "sources":
+                figures["encoder_decoder"] = lambda scored=scored: drawings.both_axes(scored)
+    heading = "# All tables\n\n`publish.py` computes these from the sums in this folder.\n"
+    return "\n".join([heading, *tables]), figures
+
+
+def publish(folder):
+    text, figures = products(folder)
+    (folder / "tables.md").write_text(text, encoding="utf-8")
+    with canvas.styled():
+        for name, draw in figures.items():
+            draw().savefig(folder / f"{name}.png", dpi=drawings.DPI)
+
+
+if __name__ == "__main__":
+    publish(Path(sys.argv[1]) if sys.argv[1:] else RESULTS)
