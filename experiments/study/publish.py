@@ -76,11 +76,13 @@ def decoder_tables(name, curves):
         ]
         yield table(f"{name}: {size} by length", ["model", *(f"{n:,}" for n in longer)], rows)
     base = curves.get(BASELINE, first)
-    rows = [
-        [c.title, *(nats(saved(c.sample(n), base.sample(n))) for n in (short, long))]
-        + [f"{c.rows[0]['parameters']:,}", c.rows[0]["rate"], str(len(c.seeds))]
-        for c in ranked
-    ]
+    rows = []
+    for curve in ranked:
+        gaps = (nats(saved(curve.sample(n), base.sample(n))) for n in (short, long))
+        run = curve.rows[0]
+        rows.append(
+            [curve.title, *gaps, f"{run['parameters']:,}", run["rate"], str(len(curve.seeds))]
+        )
     header = ["model", f"at {short}", f"at {long:,}", "parameters", "rate", "seeds"]
     yield table(f"{name}: loss minus that of {base.title}", header, rows)
 
