@@ -25,7 +25,7 @@ MULTIPLES = (1, 2, 4, 8, 16)  # of the training length, at which a model is scor
 ON_TEXT = {"decoder": "causal_lm", "encoder": "masked_lm", "encoder_decoder": "continuation"}
 MIXER_PERIOD = 4  # layers, as in Qwen3.5 and Kimi Linear
 # Only a target's first tokens need its source, so a small encoder-decoder learns to read that only
-# from many short rows. With AdamW it then stays on a plateau under a bias as flat as ALiBi's.
+# from many short rows. Under a bias, AdamW still leaves it on a plateau: experiments/encoder_decoder.
 SHORT_ROWS, CONTINUATION_OPTIMIZER = {"length": 16, "batch_size": 64}, "muon"
 OF_ATTENTION = (
     *("model.qk_norm", "model.kv_shift", "model.output_gate", "model.learned_sinks"),
@@ -164,8 +164,8 @@ def _check_masks(model: Model) -> None:
     )
     require(
         "L" in model.letters(pattern) or not model.window,
-        f"Layers count from 0, so model.window_layers={layers} leaves no attention among these "
-        f"{model.depth} with a window. Change it.",
+        f"Layers count from 0, so model.window_layers={layers} leaves none of these "
+        f"{model.depth} with attention under a window. Change it.",
     )
     require(
         not model.global_window or "G" in model.letters(pattern),
@@ -182,8 +182,8 @@ def _check_position_layers(model: Model) -> None:
     require(
         not model.position_layers or ("M" in model.letters(pattern) and set(pattern) <= set("MRN")),
         f"model.position_layers cannot be {pattern!r}. Give a pattern that repeats, of M (the "
-        f"method), R (plain RoPE) and N (none), with an M for attention among these "
-        f"{model.depth} layers.",
+        f"method), R (plain RoPE) and N (none), with an M among these {model.depth} layers, "
+        "in one that has attention.",
     )
     require(
         ("R" in model.letters(pattern)) == (model.plain_rope_base is not None),

@@ -55,7 +55,9 @@ def recurrence(
         x = x.reshape(batch, -1, size, heads, x.shape[-1])
         return jax.lax.collapse(x.transpose(1, 0, 3, 2, 4), 0, 3)
 
-    def step(memory: Array, chunk: tuple[Array | None, ...]) -> tuple[Array, tuple[Array, Array]]:
+    def step(
+        memory: Array, chunk: tuple[Array, Array, Array, Array | None]
+    ) -> tuple[Array, tuple[Array, Array]]:
         kept, lasting_keys, written, erasing = chunk
         written = written if erasing is None else written - erasing @ memory
         return kept * memory + lasting_keys @ written, (memory, written)

@@ -61,10 +61,10 @@ def gaps(mixer: Mixer) -> Gaps:
         packed, _ = mixed(probed, row, places(probed, row, segments), None)
 
         def step(state: Any, slot: Array) -> tuple[Any, Array]:
-            out, state = mixed(probed, *take((x, at), slot, 1), state)
+            out, state = mixed(probed, take(x, slot, 1), take(at, slot, 1), state)
             return state, out[:, 0]
 
-        _, state = mixed(probed, *take((x, at), 0, half), None)
+        _, state = mixed(probed, x[:, :half], take(at, 0, half), None)
         _, later = jax.lax.scan(step, state, jnp.arange(half, LENGTH))
         differences = (
             whole[0, :half] - whole[1, :half],

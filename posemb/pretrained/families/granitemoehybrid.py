@@ -71,7 +71,7 @@ def mixer_sources(layers: int, options: Flat) -> Sources:
     keys, values = _hybrid.channels(options)
     convolved = {"value": values, "key": keys, "query": keys}  # the paper's x, B and C
     projected = {"gate": values, **convolved, "step": options["heads"]}
-    mixer = {
+    mixer: Sources = {
         **_hybrid.side_by_side("mamba.in_proj", projected),
         **_hybrid.side_by_side("mamba.conv1d.weight", convolved, ".taps"),
         **_hybrid.side_by_side("mamba.conv1d.bias", convolved, ".bias"),

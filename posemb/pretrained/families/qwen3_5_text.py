@@ -56,7 +56,7 @@ def sources(model_config: ModelConfig) -> Sources:
 def mixer_sources(layers: int, options: Flat) -> Sources:
     keys, values = _hybrid.channels(options)
     convolved = {"query": keys, "key": keys, "value": values}
-    mixer = {
+    mixer: Sources = {
         **_hybrid.side_by_side("linear_attn.in_proj_qkv", convolved),
         **_hybrid.side_by_side("linear_attn.conv1d.weight", convolved, ".taps"),
         "mixer.gate": "linear_attn.in_proj_z",
