@@ -6,6 +6,7 @@ from posemb import methods
 from posemb.config.declaring import Flat, under
 from posemb.config.load import checked, flatten
 from posemb.config.method_options import declared_options, wraps
+from posemb.config.rules import with_continuation
 from posemb.config.schema import METHOD, OPTIONS, Settings, is_method_key
 from posemb.config.values import fit
 from posemb.errors import require, require_choice
@@ -131,7 +132,7 @@ def _as_inner(given: Flat) -> Flat:
 
 
 def _pattern(name: str, given: Flat) -> Flat:
-    settings = Settings.of(given)
+    settings = with_continuation(Settings.of(given))  # which may decide the length
     layers = settings.model.layers
     period = fit("every", settings.model.position_options.get("every") or min(layers, PERIOD), int)
     require(period <= layers, f"every={period} exceeds model.layers. Lower it.")

@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from posemb.config.declaring import nest
-from posemb.config.schema import BUILTIN, BYTES, KEYS, TEXT, Data, Model, Settings
+from posemb.config.schema import BUILTIN, BYTES, KEYS, TEXT, Data, Model, Settings, Train
 from posemb.config.tokens import with_tokens
 from posemb.data import hub, records, tasks, tfds
 from posemb.data.files import absolute
@@ -25,27 +25,27 @@ MULTIPLES = (1, 2, 4, 8, 16)  # of the training length, at which a model is scor
 ON_TEXT = {"decoder": "causal_lm", "encoder": "masked_lm", "encoder_decoder": "continuation"}
 MIXER_PERIOD = 4  # layers, as in Qwen3.5 and Kimi Linear
 # Only a target's first tokens need its source, so a small encoder-decoder learns to read that only
-# from many short rows. Under a bias, AdamW still leaves it on a plateau: experiments/encoder_decoder.
+# from many short rows. Under a bias it also needs Muon, as experiments/encoder_decoder shows.
 SHORT_ROWS, CONTINUATION_OPTIMIZER = {"length": 16, "batch_size": 64}, "muon"
 OF_ATTENTION = (
     *("model.qk_norm", "model.kv_shift", "model.output_gate", "model.learned_sinks"),
     *("model.attention_dropout", "model.attention_softcap", "model.clip_qkv"),
     "eval.diagnostic_windows",
 )
+MASKS = ("model.window", "model.mask_block", "eval.mask")  # which also apply to a copy head
 TASK_EXAMPLES, VOCABULARY = 256, 8192
 TARGETS, SPAN_TARGETS, WINDOWS, WHOLE_WINDOWS = 8192, 32768, 32, 8
 
 
 def completed(settings: Settings) -> Settings:
     for step in (
-        _with_continuation,
+        with_continuation,
         _with_mixer,
         _with_model,
         _with_training,
         _with_objective,
         with_tokens,
         _with_data,
-        _with_splicing,
         _with_only_source,
         _with_evaluation,
     ):
@@ -57,15 +57,20 @@ def _require_divides(part: str, size: int, whole: str, total: int) -> None:
     require(total % size == 0, f"{part}={size} does not divide {whole}={total}. Change either.")
 
 
-def _with_continuation(settings: Settings) -> Settings:
+def with_continuation(settings: Settings) -> Settings:
     """It must be the first step, since later ones no longer know which keys were given."""
     if objective_of(settings) != "continuation" or settings.train.init_from:
         return settings
-    given = settings.train.model_fields_set
+    return settings.replace(train=continuation_defaults(settings.train))
+
+
+def continuation_defaults(train: Train) -> dict[str, Any]:
+    """Those that apply beside the keys that `train` was given."""
+    given = train.model_fields_set
     defaults: dict[str, Any] = {"optimizer": CONTINUATION_OPTIMIZER}
     if not given & {"length", "source_length"}:
         defaults |= SHORT_ROWS
-    return settings.replace(train={k: v for k, v in defaults.items() if k not in given})
+    return {name: value for name, value in defaults.items() if name not in given}
 
 
 def _with_mixer(settings: Settings) -> Settings:
@@ -91,7 +96,8 @@ def _with_mixer(settings: Settings) -> Settings:
     settings = settings.replace(
         model={"mixer": user_code.absolute(model.mixer), "mixer_layers": pattern}
     )
-    for key in OF_ATTENTION if not settings.model.attention_blocks else ():
+    idle = () if settings.model.attention_blocks else OF_ATTENTION
+    for key in idle if settings.model.attention_layers else (*idle, *MASKS):
         require(
             not settings.get(key),
             f"{key} does nothing while no block has attention. Unset it, or add an A to "
@@ -281,6 +287,12 @@ def _with_data(settings: Settings) -> Settings:
         "data.cache_dir must be a local folder, since its files are mapped into memory.",
     )
     _check_sources(data)
+    length = settings.train.length
+    require(
+        not data.splice or 4 <= length <= (data.splice_reach or length),
+        "data.splice needs a train.length of at least 4, and at most data.splice_reach. "
+        "Change either.",
+    )
     changes: dict[str, Any] = {
         name: absolute(value)
         for name, value in vars(data).items()
@@ -358,19 +370,6 @@ def _check_sources(data: Data) -> None:
             f"data.encoding cannot be {data.encoding!r}. Give Python's name for a text "
             "encoding, such as cp1252, shift_jis or utf-16-le."
         ) from None
-
-
-def _with_splicing(settings: Settings) -> Settings:
-    if not settings.data.splice:
-        return settings
-    length = settings.train.length
-    reach = settings.data.splice_reach or MULTIPLES[-1] * length
-    require(
-        4 <= length <= reach,
-        "data.splice needs a train.length of at least 4, and at most data.splice_reach. "
-        "Change either.",
-    )
-    return settings.filled(data={"splice_reach": reach})
 
 
 def _with_only_source(settings: Settings) -> Settings:

@@ -11,7 +11,7 @@ from posemb.data.documents import Documents, Pairs
 from posemb.data.examples import Batch, Example, Rows, collate
 from posemb.data.objectives import Objective
 from posemb.data.sources import short_names
-from posemb.data.splicing import Splicer
+from posemb.data.splicing import DEFAULT_REACH, Splicer
 from posemb.errors import require
 from posemb.system import console
 
@@ -98,7 +98,8 @@ class _Windows(_Epochs):
         super().__init__(room // self._stride + 1, seed, number)
         self._slack, self._shift = room % self._stride, functools.lru_cache(2)(self._shift_of)
         self._splice = corpus.splice or 0
-        self._splicer = Splicer(pool.text, corpus.splice_reach) if corpus.splice_reach else None
+        reach = corpus.splice_reach or DEFAULT_REACH * objective.length
+        self._splicer = Splicer(pool.text, reach) if corpus.splice else None
         self.examples = self.places.map_with_index(self._example)
 
     def _shift_of(self, epoch: int) -> int:
@@ -152,7 +153,7 @@ class TrainingBatches:
     def __init__(self, corpus: Corpus, objective: Objective, batch_size: int, seed: int) -> None:
         self.objective, self.batch_size, self._packed = objective, batch_size, corpus.packed
         self._mixed: list[_Windows] = []
-        self._splice = corpus.splice, corpus.splice_reach
+        self._splice = corpus.splice
         if objective.name == "pairs":  # which are made a batch at a time
             self._pairs = fitting_pairs(corpus.pairs["train"], objective, "training")
             self._epochs = _Epochs(len(self._pairs), seed)
@@ -186,8 +187,8 @@ class TrainingBatches:
             words.append(f"{100 * share:.3g}% from {name} ({seen * share / one.size:.3g} epochs)")
         if self._epochs.size and not self._mixed:
             words.append(f"{seen / self._epochs.size:.3g} epochs")
-        if all(self._splice):
-            words.append("up to {:.0%} of rows spliced from {:,} tokens back".format(*self._splice))
+        if self._splice:
+            words.append(f"up to {100 * self._splice:.3g}% of them spliced")
         if self._packed:  # document masks shorten the distances that training sees
             rows = (self.examples[n].segments for n in range(min(seen, DESCRIBED_WINDOWS)))
             sizes = np.concatenate([np.bincount(segments) for segments in rows])

@@ -14,6 +14,7 @@ from posemb.data.examples import Ids
 STRETCHES, STRETCH = 256, 1 << 14
 # A pair's weight is its surprise above this, in nats: nothing if it is over 1 in 3,000 pairs.
 COMMON = 8.0
+DEFAULT_REACH = 16  # times the training length
 Pairs = Int[np.ndarray, " count"]
 
 

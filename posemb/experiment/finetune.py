@@ -9,7 +9,7 @@ from posemb.config import references
 from posemb.config.declaring import Change, Flat
 from posemb.config.plugin_options import OPTIMIZER, Find, find_plugin
 from posemb.config.resolve import Experiment, resolve
-from posemb.config.rules import objective_of
+from posemb.config.rules import continuation_defaults, objective_of
 from posemb.config.schema import DEFAULTS, SOURCE, SOURCES, Settings, change_of
 from posemb.data.contamination import Trained
 from posemb.data.corpus import Corpus
@@ -37,6 +37,8 @@ SPLIT_KEYS = ("data.split_by", "data.rows", "data.test_documents", "data.validat
 OBJECTIVE_KEYS = (
     "data.objective",
     "data.packing",
+    "data.splice",
+    "data.splice_reach",
     "data.mask_rate",
     "data.mean_span",
     "train.source_length",
@@ -165,6 +167,9 @@ def _inherited(trained: Settings, own: Flat) -> Flat:
         ]
     elif is_run and _sources_in(own) & trained.data.weights.keys():
         keys += SPLIT_KEYS  # or its test text was trained on
+    if is_run and trained.data.objective == "continuation":  # it keeps a new model's defaults
+        defaults = continuation_defaults(Settings.of(own).train)
+        keys += [f"train.{k}" for k, v in defaults.items() if getattr(trained.train, k) == v]
     # Rounded, so that it is 3e-4 and not 3.0000001e-4.
     rate = float(f"{RATE_SHARE * trained.train.learning_rate:.12g}") if is_run else PUBLISHED_RATE
     return {key: trained.get(key) for key in keys} | {"train.learning_rate": rate}

@@ -44,10 +44,13 @@ class PlainRoPE(Position):
 
 
 def _check_position_layers(config: ModelConfig, position: Position) -> None:
+    acting = {
+        n for n in range(config.depth) if position.hooks(n) - {"embed", "positions", "constrain"}
+    }
     require(
-        config.attention_layers or not position.hooks(0) - {"embed", "positions"},
-        f"{type(position).__name__} acts in attention, which model.mixer_layers gives to no layer. "
-        "Add an A, or set model.position_embedding_type=nope.",
+        not acting or acting.intersection(config.attention_layers),
+        f"{type(position).__name__} acts only in layers that model.mixer_layers gives to the "
+        "mixer. Change that, or set model.position_embedding_type=nope.",
     )
     require(
         config.position_layers is None or "embed" not in position.hooks(0),

@@ -129,6 +129,8 @@ def test_memory_and_flops_are_linear_in_length(mixer):
         ({PATTERN: "MX"}, PATTERN),
         ({PATTERN: "M"}, "nope"),
         ({PATTERN: "M", METHOD: "nope", "model.kv_shift": "keys"}, "model.kv_shift"),
+        ({PATTERN: "M", METHOD: "nope", "eval.mask": "block"}, "eval.mask"),
+        ({METHOD: "interleave"}, PATTERN),
         ({"model.window": 4, "model.window_layers": "even"}, "model.window_layers"),
         ({"model.position_layers": "MN"}, "model.position_layers"),
         ({"model.architecture": "encoder"}, MIXER),

@@ -1,3 +1,5 @@
+import json
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,7 @@ import posemb
 from posemb.attention.layout import lay_out
 from posemb.config.resolve import resolve
 from posemb.models.parameters import named, parameters
-from tests.helpers import METHOD, SMALL, close, small_model, tokens
+from tests.helpers import METHOD, SMALL, close, small_model, tokens, write_corpus
 
 SEQ2SEQ = {"model.architecture": "encoder_decoder"}
 ENCODER = {"model.architecture": "encoder"}
@@ -150,3 +152,18 @@ def test_a_new_encoder_decoder_has_the_defaults_under_which_it_reads_its_source(
     config.update_from_flattened_dict({"model.architecture": "encoder_decoder"} | keys)
     train = resolve(config).settings.train
     assert (train.length, train.source_length, train.batch_size, train.optimizer) == expected
+
+
+def test_a_presets_window_follows_that_default_length():
+    config = {"model.preset": "local_rope", "model.architecture": "encoder_decoder"}
+    assert resolve(config).settings.model.window == 16 // 4
+
+
+@pytest.mark.slow
+def test_a_later_stage_keeps_those_defaults(tmp_path):
+    config = {"model.architecture": "encoder_decoder", "model.width": 16, "model.layers": 1}
+    config |= {"data.source": str(write_corpus(tmp_path / "text")), "wandb.mode": "disabled"}
+    config |= {"eval.lengths": (16,), "eval.targets": 64, "train.validation_targets": 64}
+    posemb.train(config | {"stages": [{"train.steps": 2}, {"train.steps": 1}]}, tmp_path / "run")
+    train = json.loads((tmp_path / "run" / "config.json").read_text())["train"]
+    assert (train["length"], train["batch_size"], train["optimizer"]) == (16, 64, "muon")
