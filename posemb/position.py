@@ -72,9 +72,9 @@ Project = Callable[[Hidden], tuple[Queries, Keys]]
 
 @dataclasses.dataclass(frozen=True)
 class Dims:
-    """The sizes of the stack of layers that a position method serves.
+    """The sizes of the stack of layers that a position method or a mixer serves.
 
-    A method receives them when it is built, and keeps them as `self.dims`.
+    Each receives them when it is built, and keeps them as `self.dims`.
     """
 
     width: int

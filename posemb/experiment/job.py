@@ -216,7 +216,7 @@ class Job:
         if plugin and plugin.code:
             with plugin.running():
                 problem = mixer_check.problem_of(self.model.stack.mixers[0])
-            require(not problem, f"{problem}. `posemb mixers --check` tests a mixer.")
+            require(not problem, f"{problem}. `posemb mixers --check FILE.py:Class` tests it.")
 
     def try_metrics(self, inherited: Parameters | None) -> None:
         """Runs users' metrics on the initial weights, so that a mistake shows before training."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from posemb.report.keys import parse
 from posemb.runs.provenance import Provenance
 
-METHOD, OPTIONS = "position_embedding_type", ".position_options."
+METHOD, OPTIONS, MIXER = "position_embedding_type", ".position_options.", "model.mixer"
 # A key, and the runs among which it is compared: "" for all, or the method whose option it is.
 Setting = tuple[str, str]
 
@@ -54,7 +54,7 @@ def _differing(own: dict[Setting, Any], kept: list[Setting], labelled: set[str])
     words = [
         f"{key.rpartition('.')[2]}={value}"
         for key, value in shown.items()
-        if key.partition(OPTIONS)[2] not in labelled
+        if key != MIXER and key.partition(OPTIONS)[2] not in labelled
     ]
     cells = {key: json.dumps(v) if isinstance(v, list) else v for key, v in shown.items()}
     return Differing(dict.fromkeys(key for key, _ in kept) | cells, " ".join(words))

@@ -65,7 +65,7 @@ def label_of(
     parent: Origin | None,
     extensions: Sequence[Any] = (),
 ) -> str:
-    """The method, its chosen options, and a hash of all that decides the weights but the seed."""
+    """The method, its options and any mixer, and a hash of all else that decides but the seed."""
     if parent and not experiment.settings.train.steps:
         # A published model's length, objective and tokenizer are not all settled by its files.
         objective, name = experiment.objective, parent.label.rpartition(" #")[0]
@@ -77,6 +77,8 @@ def label_of(
     inputs = [corpus.fingerprint, *codes, *map(json.dumps, extensions)]
     digest = fingerprint([json.dumps(recipe, sort_keys=True), *inputs])
     words = ["/".join(dict.fromkeys(_method_words(experiment, s) for s in experiment.methods))]
+    if mixer := experiment.settings.model.mixer:
+        words.append(f"mixer={name_of(mixer)}")
     if parent:
         words.append("fine-tuned")
     if extensions:
