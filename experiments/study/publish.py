@@ -23,11 +23,11 @@ def table(title, header, rows):
 
 
 def nats(estimate):
-    return "{:+.3f} [{:+.3f}, {:+.3f}]".format(*estimate) if estimate else ""
+    return "{:+z.3f} [{:+z.3f}, {:+z.3f}]".format(*estimate) if estimate else ""
 
 
 def share(estimate):
-    return "{:.0%} [{:.0%}, {:.0%}]".format(*estimate) if estimate and estimate.value > 0 else ""
+    return "{:.0%} [{:z.0%}, {:z.0%}]".format(*estimate) if estimate and estimate.value > 0 else ""
 
 
 def perplexity(curve, length):

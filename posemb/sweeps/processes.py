@@ -144,7 +144,9 @@ def run_all(board: Board, tasks: Sequence[Task], places: list[str | None]) -> No
             if stopping:
                 ask_to_stop(process)
             if log:
-                relay.follow(task.name, _lines(process, reader))
+                # Training opens its lines with its folder's name, which tuning makes longer.
+                name = task.name if task.kind == "evaluation" else own.folder(task).name
+                relay.follow(name, _lines(process, reader))
             code = process.wait()
             ask_to_stop(process)
         if not stopping and own.state(task)[0] not in (*SETTLED, "failed", "running"):
