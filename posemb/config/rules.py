@@ -25,7 +25,7 @@ MULTIPLES = (1, 2, 4, 8, 16)  # of the training length, at which a model is scor
 ON_TEXT = {"decoder": "causal_lm", "encoder": "masked_lm", "encoder_decoder": "continuation"}
 MIXER_PERIOD = 4  # layers, as in Qwen3.5 and Kimi Linear
 # Only a target's first tokens need its source, so a small encoder-decoder learns to read that only
-# from many short rows. Under a bias it also needs Muon, as experiments/study shows.
+# from many short rows. Under a bias it also needs Muon: AdamW stalls on a plateau.
 SHORT_ROWS, CONTINUATION_OPTIMIZER = {"length": 16, "batch_size": 64}, "muon"
 OF_ATTENTION = (
     *("model.qk_norm", "model.kv_shift", "model.output_gate", "model.learned_sinks"),
