@@ -55,7 +55,7 @@ def test_fine_tuning_at_another_length_keeps_the_parent_s_buckets(tiny, tmp_path
     ids=str,
 )
 def test_the_t5_preset_has_t5_s_bias_and_lends_it_to_no_other_method(chosen, expected):
-    preset = {"model.preset": "t5-tiny"}
+    preset = {"model.preset": "t5-tiny", "train.length": 64}
     for experiment in (resolve(preset | chosen), resolve(preset, chosen)):
         assert expected.items() <= experiment.settings.model.decoder.position_options.items()
 
