@@ -186,7 +186,8 @@ def test_a_run_records_its_own_mixer_and_runs_only_that_code(own, tmp_path, monk
     posemb.train(config | {"eval.diagnostic_windows": 1}, run)
     assert json.loads((run / "config.json").read_text())["model"]["mixer_options"] == {"gain": 2.0}
     assert ",rope mixer=Mean #" in (run / "results.csv").read_text()
-    assert ",windowed," not in (run / "documents.csv").read_text()
+    rows = [row for row in (run / "documents.csv").read_text().splitlines() if ",windowed," in row]
+    assert {row.split(",")[-2] for row in rows} == {"unsupported"}
     model, _ = posemb.load(run)
     logits = model(tokens(1, 5))
 

@@ -67,7 +67,8 @@ QUICK = ("fox", "stick_breaking")
     "method", [pytest.param(m, marks=[pytest.mark.slow] * (m not in QUICK)) for m in METHODS]
 )
 def test_under_every_method_it_gives_probabilities_and_decodes_as_a_full_pass(method):
-    cached, whole = decoded_and_whole(small_model(method, **COPY))
+    table = {"train.length": 32} if method in ("axial", "learned_absolute") else {}
+    cached, whole = decoded_and_whole(small_model(method, **COPY, **table))
     close(cached, whole, 1e-4)
     close(whole, log_softmax(np.float64(whole), -1), 1e-4)
 

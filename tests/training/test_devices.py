@@ -35,6 +35,8 @@ CONFIG = SMALL | {
     "eval.examples": 5,
     "wandb.mode": "disabled",
 }
+# At the default rate, Adam's steps can grow a difference in rounding past the tolerances.
+GENTLE = CONFIG | {"train.learning_rate": 1e-4}
 SPREADS = {
     "jit": (1, 4, {}),
     "fsdp": (1, 4, {"train.fsdp": True, "train.micro_batches": 2}),
@@ -91,7 +93,7 @@ def test_losses_gradients_and_scores_match_one_device(alone, spread, tmp_path):
 
 @pytest.mark.slow
 def test_a_hybrid_with_a_copy_head_matches_one_device_under_fsdp(tmp_path):
-    config = CONFIG | {"model.layers": 2, "model.mixer": "mamba2", "model.copy_head": True}
+    config = GENTLE | {"model.layers": 2, "model.mixer": "mamba2", "model.copy_head": True}
     posemb.train(config, tmp_path / "alone")
     words = ("train", "--workdir", tmp_path / "split", *flags(config | {"train.fsdp": True}))
     finish(launch(*words, devices=4))
@@ -118,7 +120,7 @@ def test_a_checkpoint_goes_on_with_another_number_of_devices(alone, tmp_path):
 @pytest.mark.slow
 @pytest.mark.skipif(cores.count() < 2, reason="needs two cores")
 def test_a_command_splits_the_batch_over_cores_and_resumes_exactly(tmp_path):
-    config = CONFIG | {"train.batch_size": 64, "train.length": 16}
+    config = GENTLE | {"train.batch_size": 64, "train.length": 16}
     expected, split, resumed = (tmp_path / name for name in ("expected", "split", "resumed"))
     options = {"devices": None, "env": {cores.THREADS: "2"}}
     process = launch("train", "--workdir", split, *flags(config), **options)
