@@ -179,7 +179,7 @@ def test_a_mixer_that_sees_ahead_is_not_trained(own, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_run_records_its_own_mixer_and_runs_only_that_code(own, tmp_path, monkeypatch):
+def test_a_run_records_its_own_mixer_and_runs_only_that_code(own, tmp_path, monkeypatch, capsys):
     config = TINY | {"data.source": str(write_corpus(tmp_path / "text")), "model.layers": 2}
     config |= {MIXER: f"{own}:Mean", "model.mixer_options.gain": 2, "eval.controls": True}
     run = tmp_path / "run"
@@ -194,8 +194,9 @@ def test_a_run_records_its_own_mixer_and_runs_only_that_code(own, tmp_path, monk
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "someone_else"))
     with pytest.raises(posemb.UsageError, match="not executed"):
         posemb.load(run)
-    with pytest.raises(posemb.UsageError, match="not executed"):
-        posemb.train(run / "config.json", tmp_path / "again")
+    again = ["--config", str(run / "config.json"), "--workdir", str(tmp_path / "again")]
+    assert main(["train", *again]) == 2
+    assert "not executed" in capsys.readouterr().err
     own.write_text(OWN.replace("+ 1)", "+ 2)"))
     with pytest.raises(posemb.UsageError, match="changed"):
         posemb.load(run)

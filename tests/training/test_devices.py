@@ -46,7 +46,7 @@ SPREADS = {
 }
 
 
-def assert_same_weights(found, expected):
+def assert_same_weights(found, expected, gradient_tolerance=1e-6):
     for name in ("loss", "gradient_norm", "validation_loss"):
         a, b = ([line.get(name, 0) for line in Metrics(run).read()] for run in (found, expected))
         assert len(b) == 20
@@ -57,11 +57,11 @@ def assert_same_weights(found, expected):
         for r in (found, expected)
     )
     assert min(abs(x).max() for k, x in named(b["mu"]).items() if ".position." in k) > 1e-6
-    close(a["mu"], b["mu"], 1e-6)
+    close(a["mu"], b["mu"], gradient_tolerance)
 
 
-def assert_same_run(found, expected):
-    assert_same_weights(found, expected)
+def assert_same_run(found, expected, gradient_tolerance=1e-6):
+    assert_same_weights(found, expected, gradient_tolerance)
     (row,), (wanted,) = RESULTS.read(found), RESULTS.read(expected)
     assert (row["examples"], row["tokens"], row["label"]) == (5, wanted["tokens"], wanted["label"])
     assert row["loss"] == pytest.approx(wanted["loss"], abs=1e-5)
@@ -97,7 +97,8 @@ def test_a_hybrid_with_a_copy_head_matches_one_device_under_fsdp(tmp_path):
     posemb.train(config, tmp_path / "alone")
     words = ("train", "--workdir", tmp_path / "split", *flags(config | {"train.fsdp": True}))
     finish(launch(*words, devices=4))
-    assert_same_run(tmp_path / "split", tmp_path / "alone")
+    # The copy head's gradients are large: on one device, micro-batches alone move them by 1e-6.
+    assert_same_run(tmp_path / "split", tmp_path / "alone", gradient_tolerance=1e-5)
 
 
 @pytest.mark.slow
