@@ -1,9 +1,10 @@
-"""A small decoder that gains from 16 times its training length on novels.
+"""A recipe for a small decoder that gains from context past its training length on novels.
 
     posemb train --config configs/long_context_books.py --workdir runs/long_context_books \\
         --config.data.source=FOLDER_OF_BOOKS
 
-It is FoX Pro's block with a copy head, which was the best of a search on validation text.
+It is FoX Pro's block with a copy head, which was the best of a search on validation text. The
+search trained for 1,200 steps, and this longer run has not been scored.
 """
 
 import posemb
