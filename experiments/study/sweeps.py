@@ -132,5 +132,6 @@ def get_config(name):
         config["eval.controls"], multiples = False, (1, 4, LONGER, 4 * LONGER)
     if part == "best":
         del config[f"sweep.tune.{RATE}"]
-        multiples = (1, 4, LONGER, 4 * LONGER)
+        config["eval.targets"] *= 4  # since a span of targets grows with the longest length
+        multiples = (*multiples, 2 * LONGER, 4 * LONGER)
     return config | {"eval.lengths": tuple(length * multiple for multiple in multiples)}
