@@ -51,6 +51,8 @@ def decoder_tables(name, curves):
         curves.values(), key=lambda c: c.points[long] if long in c.by_seed else math.inf
     )
     judged = {c.title: verdict(c, None, TOLERANCE) for c in ranked}
+    header = ["model", f"perplexity at {short}", f"at {long:,}", "gain, in nats"]
+    header += ["share of headroom", "stable to", "uses context to"]
     rows = []
     for curve in ranked:
         row = [curve.title, perplexity(curve, short), perplexity(curve, long)]
@@ -59,14 +61,9 @@ def decoder_tables(name, curves):
             row.append(share(one.gains[long].share) if one.gains else "")
             row += [multiple(one.stable, curve), multiple(one.uses_context, curve)]
         rows.append(row if one else [*row, "", "", ""])
-    header = [
-        "model",
-        f"perplexity at {short}",
-        f"at {long:,}",
-        "gain, in nats",
-        "share of headroom",
-    ]
-    yield table(name, [*header, "stable to", "uses context to"], rows)
+    if len(first.seeds) == 1:  # a lead, which gets no verdicts
+        header, *rows = (line[:-2] for line in (header, *rows))
+    yield table(name, header, rows)
     for size in ("gain", "headroom", "share"):
         shown = share if size == "share" else nats
         rows = [
