@@ -22,7 +22,7 @@ def get_config():
     config.model.feed_forward_width = 256
     config.train.optimizer = "muon"
     config.train.learning_rate = 1e-2
-    config.train.steps = 7000
+    config.train.steps = 6000
     config.train.validate_every = 1000
     config.train.checkpoint_every = 1000
     return config
