@@ -3,6 +3,7 @@
 python experiments/study/publish.py [FOLDER_OF_SUMS]
 """
 
+import itertools
 import math
 import sys
 from pathlib import Path
@@ -30,6 +31,14 @@ def share(estimate):
     return "{:.0%} [{:z.0%}, {:z.0%}]".format(*estimate) if estimate and estimate.value > 0 else ""
 
 
+SIZES = {
+    "gain": ("gain by length", nats),
+    "headroom": ("headroom by length", nats),
+    "share": ("share by length", share),
+    "over_swapped": ("gain over the input with its older half swapped", nats),
+}
+
+
 def perplexity(curve, length):
     return (
         f"{math.exp(curve.points[length]):.1f}"
@@ -42,15 +51,8 @@ def multiple(bounds, curve):
     return bounds if isinstance(bounds, str) else f"{bounds.shown // curve.train_length}x"
 
 
-def decoder_tables(name, curves):
-    """Yields the main table, then each length's gains and headroom, then paired differences."""
-    first = next(iter(curves.values()))
-    short, *longer = first.points
-    long = longer[-1]
-    ranked = sorted(
-        curves.values(), key=lambda c: c.points[long] if long in c.by_seed else math.inf
-    )
-    judged = {c.title: verdict(c, None, TOLERANCE) for c in ranked}
+def main_table(name, ranked, judged):
+    short, *_, long = ranked[0].points
     header = ["model", f"perplexity at {short}", f"at {long:,}", "gain, in nats"]
     header += ["share of headroom", "stable to", "uses context to"]
     rows = []
@@ -61,18 +63,26 @@ def decoder_tables(name, curves):
             row.append(share(one.gains[long].share) if one.gains else "")
             row += [multiple(one.stable, curve), multiple(one.uses_context, curve)]
         rows.append(row if one else [*row, "", "", ""])
-    if len(first.seeds) == 1:  # a lead, which gets no verdicts
+    if len(ranked[0].seeds) == 1:  # a lead, which gets no verdicts
         header, *rows = (line[:-2] for line in (header, *rows))
-    yield table(name, header, rows)
-    for size in ("gain", "headroom", "share"):
-        shown = share if size == "share" else nats
-        rows = [
-            [title, *(shown(getattr(gains, size)) for gains in one.gains.values())]
-            for title, one in judged.items()
-            if one and one.gains
-        ]
-        yield table(f"{name}: {size} by length", ["model", *(f"{n:,}" for n in longer)], rows)
-    base = curves.get(BASELINE, first)
+    return table(name, header, rows)
+
+
+def tables_by_length(name, ranked, judged):
+    header = ["model", *(f"{n:,}" for n in list(ranked[0].points)[1:])]
+    gains = {title: one.gains.values() for title, one in judged.items() if one and one.gains}
+    for size, (words, shown) in SIZES.items():
+        rows = [[title, *(shown(getattr(g, size)) for g in each)] for title, each in gains.items()]
+        yield table(f"{name}: {words}", header, rows)
+    rows = [
+        [c.title, *(nats(saved(c.sample(a), c.sample(b))) for a, b in itertools.pairwise(c.points))]
+        for c in ranked
+    ]
+    yield table(f"{name}: gain over the length before", header, rows)
+
+
+def differences_table(name, ranked, base):
+    short, *_, long = base.points
     rows = []
     for curve in ranked:
         gaps = (nats(saved(curve.sample(n), base.sample(n))) for n in (short, long))
@@ -81,7 +91,19 @@ def decoder_tables(name, curves):
             [curve.title, *gaps, f"{run['parameters']:,}", run["rate"], str(len(curve.seeds))]
         )
     header = ["model", f"at {short}", f"at {long:,}", "parameters", "rate", "seeds"]
-    yield table(f"{name}: loss minus that of {base.title}", header, rows)
+    return table(f"{name}: loss minus that of {base.title}", header, rows)
+
+
+def decoder_tables(name, curves):
+    long = max(next(iter(curves.values())).points)
+    ranked = sorted(
+        curves.values(), key=lambda c: c.points[long] if long in c.by_seed else math.inf
+    )
+    judged = {c.title: verdict(c, None, TOLERANCE) for c in ranked}
+    yield main_table(name, ranked, judged)
+    yield from tables_by_length(name, ranked, judged)
+    if len(ranked) > 1:
+        yield differences_table(name, ranked, curves.get(BASELINE, ranked[0]))
 
 
 def source_table(name, curves):
