@@ -194,7 +194,8 @@ class Strip:
 
     def _products(self, a: Array, b: Array) -> Float[Array, "batch heads a_tokens b_tokens"]:
         """Both are [batch, tokens, heads, width], but `b` may share its rows or heads."""
-        b = jnp.broadcast_to(per_query_head(b, a.shape[2]), (len(a), b.shape[1], *a.shape[2:]))
+        # Unlike `broadcast_to`, this also gives `b` the sharding of `a`, which explicit axes need.
+        b = per_query_head(b, a.shape[2]) + jnp.zeros_like(a[:, :1], b.dtype)
         return products.reverse_inner(a, b) if self._on_tiles else products.inner(a, b)
 
 
