@@ -58,11 +58,12 @@ def headline(curves):
             axes.annotate(
                 words, (leaves, top), (2, -4), "data", "offset points", color=colour, va="top"
             )
-    bottom, lowest = 0.98 * min(ends)[0], 0
-    for height, title, colour in sorted(ends):
-        lowest = max(height, lowest)
-        axes.text(1.06 * lengths[-1], lowest, title, color=colour, va="center", clip_on=False)
-        lowest += (top - bottom) * (0.08 if "\n" in title else 0.05)
+    line = 0.05 * (top - min(ends)[0])  # a line of text, in perplexity
+    bottom, free = min(ends)[0] - 2 * line, top
+    for height, title, colour in sorted(ends, reverse=True):
+        free = min(height + 0.4 * line, free)
+        axes.text(1.06 * lengths[-1], free, title, color=colour, va="top", clip_on=False)
+        free -= line * len(title.splitlines())
     _length_axis(axes, lengths, best.train_length, "length of the input")
     axes.set(ylim=(bottom, top), xlim=(0.95 * lengths[0], 1.03 * lengths[-1]))
     axes.set_ylabel("perplexity of the same targets")

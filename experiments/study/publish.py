@@ -94,11 +94,37 @@ def differences_table(name, ranked, base):
     return table(f"{name}: loss minus that of {base.title}", header, rows)
 
 
-def decoder_tables(name, curves):
+def by_rank(curves):
     long = max(next(iter(curves.values())).points)
-    ranked = sorted(
-        curves.values(), key=lambda c: c.points[long] if long in c.by_seed else math.inf
-    )
+    return sorted(curves.values(), key=lambda c: c.points[long] if long in c.by_seed else math.inf)
+
+
+def overview_cells(curve):
+    if curve is None:
+        return ["not run", "", ""]
+    short, *_, long = curve.points
+    one = verdict(curve, None, TOLERANCE)
+    return [
+        f"{perplexity(curve, short)} → {perplexity(curve, long)}",
+        nats(saved(curve.sample(short), curve.sample(long))),
+        multiple(one.uses_context, curve) if one else "",
+    ]
+
+
+def overview(by_corpus):
+    """The corpora side by side, with the models in their order on the first."""
+    header = ["model"]
+    for corpus in by_corpus:
+        header += [f"perplexity on {corpus}", "gain, in nats", "uses context to"]
+    rows = {c.title: [c.title] for curves in by_corpus.values() for c in by_rank(curves)}
+    for curves in by_corpus.values():
+        for title, row in rows.items():
+            row += overview_cells(curves.get(title))
+    return table("From the shortest input to the longest", header, rows.values())
+
+
+def decoder_tables(name, curves):
+    ranked = by_rank(curves)
     judged = {c.title: verdict(c, None, TOLERANCE) for c in ranked}
     yield main_table(name, ranked, judged)
     yield from tables_by_length(name, ranked, judged)
@@ -138,14 +164,18 @@ def products(folder):
         paths = [path for part in parts if (path := folder / f"{part}.csv").exists()]
         return sums.curves(*paths) if paths else {}
 
-    tables, figures = [], {}
+    tables, figures, compared = [], {}, {}
     for corpus in CORPORA:
         groups = {"": ("methods", "copying", "long"), ", search": ("search",), ", best": ("best",)}
         for suffix, parts in groups.items():
             if scored := curves(*(f"{corpus}_{part}" for part in parts)).get("fixed_targets"):
                 tables += decoder_tables(corpus.capitalize() + suffix, scored)
+                if not suffix:
+                    compared[corpus] = scored
                 if drawings.can_draw(scored):
                     figures[corpus] = lambda scored=scored: drawings.headline(scored)
+    if len(compared) > 1:
+        tables.insert(0, overview(compared))
     for part in ("causes", "sources"):
         if scored := curves(f"encoder_decoder_{part}"):
             tables.append(source_table(f"Encoder-decoders: {part}", scored["source_length"]))
