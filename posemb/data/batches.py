@@ -100,6 +100,7 @@ class _Windows(_Epochs):
         self._splice = corpus.splice or 0
         reach = corpus.splice_reach or DEFAULT_REACH * objective.length
         self._splicer = Splicer(pool.text, reach) if corpus.splice else None
+        self.spliced = self._splice * self._splicer.share(objective.window) if self._splicer else 0
         self.examples = self.places.map_with_index(self._example)
 
     def _shift_of(self, epoch: int) -> int:
@@ -153,7 +154,7 @@ class TrainingBatches:
     def __init__(self, corpus: Corpus, objective: Objective, batch_size: int, seed: int) -> None:
         self.objective, self.batch_size, self._packed = objective, batch_size, corpus.packed
         self._mixed: list[_Windows] = []
-        self._splice = corpus.splice
+        self._spliced = 0.0  # the share of the rows
         if objective.name == "pairs":  # which are made a batch at a time
             self._pairs = fitting_pairs(corpus.pairs["train"], objective, "training")
             self._epochs = _Epochs(len(self._pairs), seed)
@@ -167,6 +168,12 @@ class TrainingBatches:
             windows = [_Windows(p, objective, corpus, seed, n) for n, p in enumerate(pools)]
             self._epochs, self._mixed = windows[0], windows if len(windows) > 1 else []
             self.examples = mixed([one.examples for one in windows], [p.share for p in pools])
+            self._spliced = sum(one.pool.share * one.spliced for one in windows)
+            require(
+                self._spliced or not corpus.splice,
+                "data.splice would change no row, since none shares a rare pair of tokens with "
+                "earlier text of its document. Use longer or more varied documents, or unset it.",
+            )
 
     def __call__(self, step: int, rows: slice = slice(None)) -> Batch:
         """Returns the given rows of the batch that is trained on after `step` finished steps."""
@@ -187,8 +194,8 @@ class TrainingBatches:
             words.append(f"{100 * share:.3g}% from {name} ({seen * share / one.size:.3g} epochs)")
         if self._epochs.size and not self._mixed:
             words.append(f"{seen / self._epochs.size:.3g} epochs")
-        if self._splice:
-            words.append(f"up to {100 * self._splice:.3g}% of them spliced")
+        if self._spliced:
+            words.append(f"about {100 * self._spliced:.3g}% of them spliced")
         if self._packed:  # document masks shorten the distances that training sees
             rows = (self.examples[n].segments for n in range(min(seen, DESCRIBED_WINDOWS)))
             sizes = np.concatenate([np.bincount(segments) for segments in rows])

@@ -14,6 +14,7 @@ from posemb.data.examples import Ids
 STRETCHES, STRETCH = 256, 1 << 14
 # A pair's weight is its surprise above this, in nats: nothing if it is over 1 in 3,000 pairs.
 COMMON = 8.0
+SAMPLED_ROWS = 512  # from which the share of rows that can be spliced is estimated
 DEFAULT_REACH = 16  # times the training length
 Pairs = Int[np.ndarray, " count"]
 
@@ -36,6 +37,13 @@ class Splicer:
         place = self._known.searchsorted(pairs).clip(max=len(self._known) - 1)
         counts = np.where(self._known[place] == pairs, self._counts[place], 1)
         return np.maximum(np.log(self._total / counts) - COMMON, 0)
+
+    def share(self, size: int) -> float:
+        """Estimates the share of rows of this size that splicing changes."""
+        starts = np.linspace(0, self._text.total - size, SAMPLED_ROWS, dtype=int).tolist()
+        rows = (np.concatenate(self._text.stretches(start, size)) for start in starts)
+        changed = [(self.spliced(r, s) != r).any() for r, s in zip(rows, starts, strict=True)]
+        return float(np.mean(changed))
 
     def spliced(self, row: Ids, start: int) -> Ids:
         """Replaces the first half of the row that starts at this place of the text.

@@ -84,7 +84,9 @@ class RunMetadata:
 
     @property
     def is_spliced(self) -> bool:
-        return bool(self.provenance.recipe.get("data.splice"))
+        parent = self.provenance.parent
+        recipes = self.provenance.recipe, parent.config if parent else None
+        return any(recipe and recipe.get("data.splice") for recipe in recipes)
 
     @property
     def published(self) -> bool:

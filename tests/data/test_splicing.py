@@ -3,6 +3,7 @@
 import collections
 import itertools
 import math
+import re
 
 import numpy as np
 import pytest
@@ -21,10 +22,14 @@ TEXTS = [
 ]
 
 
-def rows(splice, count=500):
+def batches(splice, count, texts=TEXTS):
     reach = splice and REACH
-    corpus = Corpus("", splits={"train": documents_of(*TEXTS)}, splice=splice, splice_reach=reach)
-    batch = TrainingBatches(corpus, Objective("causal_lm", "decoder", LENGTH), count, 0)(0)
+    corpus = Corpus("", splits={"train": documents_of(*texts)}, splice=splice, splice_reach=reach)
+    return TrainingBatches(corpus, Objective("causal_lm", "decoder", LENGTH), count, 0)
+
+
+def rows(splice, count=500):
+    batch = batches(splice, count)(0)
     assert np.array_equal(batch.tokens[:, 1:], batch.targets[:, :-1])
     return [bytes(row.tolist()) for row in np.c_[batch.tokens, batch.targets[:, -1]]]
 
@@ -58,6 +63,14 @@ def test_only_the_given_share_of_rows_is_spliced():
     plain = rows(None, 1000)
     every, some = (np.not_equal(plain, rows(share, 1000)).sum() for share in (1.0, 0.25))
     assert some / every == pytest.approx(0.25, abs=0.08)
+    (stated,) = re.findall(r"([\d.]+)%", batches(1.0, 1000).describe(1))
+    assert float(stated) / 100 == pytest.approx(every / 1000, abs=0.03)
+
+
+@pytest.mark.parametrize("texts", [[b"ab" * 5000], [TEXTS[0][n : n + 12] for n in range(900)]])
+def test_text_in_which_no_row_would_change_is_refused(texts):
+    with pytest.raises(posemb.UsageError, match=r"data\.splice"):
+        batches(0.5, 4, texts)
 
 
 @pytest.mark.parametrize(
@@ -76,10 +89,14 @@ def test_splicing_that_cannot_work_is_refused(keys):
 
 
 def test_a_report_says_which_models_were_trained_on_spliced_rows(tmp_path):
+    config = {"data.splice": 0.5, "train.steps": 10, "seed": 0}
+    parent = {"name": "first", "label": "alibi", "revision": "1", "config": config}
     runs = [
         simulated.write_run(tmp_path, "fox", 0, recipe={"data.splice": 0.5}),
+        simulated.write_run(tmp_path, "alibi", 0, parent=parent),
         simulated.write_run(tmp_path, "rope", 0),
     ]
     (caution,) = (line for line in findings_of(runs).cautions if "spliced" in line)
     assert "fox" in caution
+    assert "alibi" in caution
     assert "rope" not in caution
