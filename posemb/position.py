@@ -93,6 +93,13 @@ class Dims:
     """The training length, from which many methods work out their defaults."""
     scale: float
     """The factor on every product of q and k, usually `head_width ** -0.5`."""
+    copy_head: bool = False
+    """Whether the last of the `layers` is a copy head."""
+
+    @property
+    def blocks(self) -> int:
+        """The number of layers, leaving out a copy head."""
+        return self.layers - self.copy_head
 
 
 @jax.tree_util.register_dataclass

@@ -180,9 +180,18 @@ class Hyperparameters(Section):
         """The same with the copy head."""
         return [*self.attention_blocks, *range(self.layers, self.depth)]
 
+    def letter(self, pattern: str, layer: int) -> str:
+        """What a pattern of windows or of position terms, repeated over the blocks, gives a layer.
+
+        A copy head is global and has the method, unless the pattern has a letter for each layer.
+        """
+        if layer == self.layers and len(pattern) != self.depth:
+            return next((letter for letter in "GM" if letter in pattern), pattern[0])
+        return pattern[layer % len(pattern)]
+
     def letters(self, pattern: str) -> str:
-        """What a repeating pattern gives to the layers that attend."""
-        return "".join(pattern[n % len(pattern)] for n in self.attention_layers)
+        """The same for all layers that attend."""
+        return "".join(self.letter(pattern, n) for n in self.attention_layers)
 
 
 class Stack(Section):

@@ -86,7 +86,7 @@ def examine(
         return jax.nn.log_softmax(logits[0, 0])[target]
 
     with model.config.precision():
-        layers = list(stack.weighed(x, layouts, queries))
+        layers = list(stack.weighed(x, layouts, queries, tokens))
         gradient = jax.grad(log_probability)(x)
     with jax.default_matmul_precision("highest"):
         sums = jax.tree.map(lambda *x: jnp.stack(x), *(_attention_sums(w, edges) for w in layers))
@@ -129,7 +129,7 @@ def diagnose(
 def _attention_rows(model: Transformer, means: AttentionSums, edges: list[int]) -> list[Row]:
     rows = []
     for at in np.ndindex(means.mass.shape):
-        layer, head, number = model.config.attention_blocks[at[0]], *at[1:]
+        layer, head, number = model.config.attention_layers[at[0]], *at[1:]
         pairs = float(means.pairs[at])
         has_bias = pairs and "bias" in model.stack.method(layer).hooks(layer)
         rows.append(

@@ -4,8 +4,8 @@ Paper: Yang et al. 2025, arXiv 2501.18795
 
 Counting layers from 1, those that are multiples of `every` have no position term. `every` defaults
 to 4, as in SmolLM3 and Llama 4. In a model with fewer layers it defaults to their number, so the
-last layer has no position term. The paper and Llama 4 also restrict the RoPE layers to nearby keys;
-to do that, set `model.window` and `model.window_layers`.
+last layer has no position term. A copy head has none either. The paper and Llama 4 also restrict
+the RoPE layers to nearby keys; to do that, set `model.window` and `model.window_layers`.
 
 To give those layers a second method instead, name it in `other`, and put its options under
 `other_options`. For example, Gemma 3 has `every=6`, `other=rope` and `other_options.base=1e6`, with
@@ -38,13 +38,13 @@ class Interleave(Wrapper):
     ) -> None:
         super().__init__(dims, rngs, **options)
         require(
-            every is not None or dims.layers > 1,
+            every is not None or dims.blocks > 1,
             "interleave would leave the inner method out of the only layer. Raise model.layers.",
         )
-        self.every = min(4, dims.layers) if every is None else every
+        self.every = min(4, dims.blocks) if every is None else every
         require(
-            0 < self.every <= dims.layers,
-            f"every must be from 1 to the number of layers, {dims.layers}, not {self.every}.",
+            0 < self.every <= dims.blocks,
+            f"every must be from 1 to the number of layers, {dims.blocks}, not {self.every}.",
         )
         require(
             "embed" not in self.inner.hooks(0),
@@ -75,7 +75,7 @@ class Interleave(Wrapper):
         self.needs_qk_norm |= other.needs_qk_norm
 
     def serving(self, layer: int) -> Position:
-        if (layer + 1) % self.every:
+        if layer < self.dims.blocks and (layer + 1) % self.every:
             return self.inner
         return NoPE(self.dims, nnx.Rngs()) if self.other is None else self.other
 

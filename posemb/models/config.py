@@ -46,14 +46,13 @@ class ModelConfig(Hyperparameters):
 
     def mask(self, causal: bool, layer: int) -> Mask:
         pattern = WINDOW_PATTERNS.get(self.window_layers, self.window_layers)
-        window = self.window if pattern[layer % len(pattern)] == "L" else self.global_window
+        window = self.window if self.letter(pattern, layer) == "L" else self.global_window
         sinks = self.sinks if window or self.mask_block else None
         return Mask(causal, window, self.mask_block, sinks)
 
     def position_kind(self, layer: int) -> str:
         """Returns "M" for the position method, "R" for plain RoPE or "N" for no position term."""
-        pattern = self.position_layers or "M"
-        return pattern[layer % len(pattern)]
+        return self.letter(self.position_layers or "M", layer)
 
     def stack_flops(self, length: int, causal: bool, source: int = 0) -> int:
         """Counts one row's forward matmul FLOPs, without masked pairs, idle experts and mixers."""
@@ -77,4 +76,5 @@ class ModelConfig(Hyperparameters):
 
     def dims(self, causal: bool, train_length: int) -> Dims:
         sizes = (self.width, self.heads, self.kv_heads, self.head_width, self.depth)
-        return Dims(*sizes, causal, train_length, self.attention_scale or self.head_width**-0.5)
+        scale = self.attention_scale or self.head_width**-0.5
+        return Dims(*sizes, causal, train_length, scale, self.copy_head)

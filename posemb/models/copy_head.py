@@ -19,7 +19,7 @@ from posemb.attention import device
 from posemb.attention.backends.strips import over_strips
 from posemb.attention.cache import LayerCache, extended
 from posemb.attention.dispatch import encoded_sides
-from posemb.attention.hooks import KeySide, QuerySide, take, weigh
+from posemb.attention.hooks import KeySide, QuerySide, Weighed, as_strip, biased_scores, take
 from posemb.attention.layout import Layout
 from posemb.attention.masks import Mask
 from posemb.errors import require
@@ -74,6 +74,7 @@ class Pointer:
     features: Queries  # the queries before any position term, of unit length
     trust: Float[Array, "batch queries heads"]
     likeness_gain: Float[Array, " heads"]
+    sharpness: Float[Array, " heads"]
 
     def map(self, function: Callable[..., Any], vocabulary: int, *per_query: Array) -> Any:
         """Calls `function` with each strip's `Copies` and its part of `per_query`."""
@@ -92,14 +93,21 @@ class Pointer:
             return of_strip(self.queries, self.keys, self.slots, 0)
         return over_strips(of_strip, self.queries, self.keys, self.mask.within(length), size)
 
+    def weighed(self, some: QuerySide, keys: KeySide, slots: PerToken | None = None) -> Weighed:
+        strip = as_strip(some, keys._replace(v=keys.v[..., :-1]), self.project, slots)
+        scores, bias = biased_scores(self.method, strip, cap=None)
+        if "weights_as_sticks" in self.method.kernel_forms(strip.q_at.layer):
+            # Unrelated states have cosines near 0, and each would take half of what is left.
+            scores -= self.sharpness[:, None, None]
+        # A method's weights need not be probabilities, and the mixture must be.
+        return Weighed(strip, bias, scores, jnp.maximum(self.method.weights(strip, scores), 0))
+
     def _copies(
         self, some: QuerySide, keys: KeySide, slots: PerToken | None, features: Array, trust: Array
     ) -> Copies:
-        tokens, keys = keys.v[:, :, 0, -1].astype(jnp.int32), keys._replace(v=keys.v[..., :-1])
-        # A method's weights need not be probabilities, and the mixture must be.
-        weights = jnp.maximum(weigh(self.method, some, keys, self.project, slots).weights, 0)
-        total = weights.sum(-1).mT
-        found = jnp.einsum("bhqk,bkhd->bqhd", weights, per_query_head(keys.v, features.shape[2]))
+        strip, _, _, weights = self.weighed(some, keys, slots)
+        tokens, total = keys.v[:, :, 0, -1].astype(jnp.int32), weights.sum(-1).mT
+        found = jnp.einsum("bhqk,bkhd->bqhd", weights, per_query_head(strip.v, features.shape[2]))
         divisor = jnp.maximum(total, 1)
         # A head is trusted by how like its query the states are that it found, not by their number.
         trust += self.likeness_gain * (found * features).sum(-1) / divisor
@@ -154,6 +162,7 @@ class CopyHead(nnx.Module):
             per_query_head(features[:, first:], self.config.heads),
             self.trust(states[:, first:]).astype(jnp.float32) + DISTRUST,
             LIKENESS * self.likeness[...].astype(jnp.float32),
+            self._sharpness(),
         )
         return pointer, LayerCache(kept, state, unshifted)
 
@@ -163,8 +172,11 @@ class CopyHead(nnx.Module):
     def _sides(self, q: Keys, k: Keys) -> tuple[Queries, Keys]:
         """Scales unit vectors as QK-norm would, and sharpens the queries."""
         size, scale = self.config.head_width**0.5, self.config.dims(True, 1).scale
-        sharpness = SHARPNESS * jnp.exp(self.log_sharpness[...].astype(jnp.float32))
-        return per_query_head(q, self.config.heads) * sharpness[:, None] / (size * scale), k * size
+        sharpness = self._sharpness()[:, None]
+        return per_query_head(q, self.config.heads) * sharpness / (size * scale), k * size
+
+    def _sharpness(self) -> Float[Array, " heads"]:
+        return SHARPNESS * jnp.exp(self.log_sharpness[...].astype(jnp.float32))
 
     def _project(self, x: Hidden) -> tuple[Queries, Keys]:
         features = self._heads(self.of_state(x))

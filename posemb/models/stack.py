@@ -195,7 +195,7 @@ class Stack(nnx.Module):
             )
             kept.append(cache)
             aux.append(outputs)
-        x = self.norm(x) if self.norm else x.astype(self.config.dtype)
+        x = self._normed(x)
         if self.copy_head is None:
             return Pass(x[:, -last:], kept, aux)
         assert tokens is not None
@@ -203,14 +203,23 @@ class Stack(nnx.Module):
         pointer, cache = self.copy_head(x, embedded, tokens, method, layouts[-1], last, earlier)
         return Pass(x[:, -last:], [*kept, cache], aux, pointer)
 
-    def weighed(self, x: Hidden, layouts: Sequence[Layout], last: int) -> Iterator[Weighed]:
-        """Yields each attention block's weights for the `last` tokens of a decoder-only model."""
-        x = self._placed(x, layouts[0])
+    def weighed(
+        self, x: Hidden, layouts: Sequence[Layout], last: int, tokens: Int[Array, "batch length"]
+    ) -> Iterator[Weighed]:
+        """Yields each attention's weights for the `last` tokens of a decoder-only model."""
+        embedded, x = x, self._placed(x, layouts[0])
         for number, block in enumerate(self.blocks):
             method, layout = self.method(number), layouts[number]
             if block.mixer is None:
                 yield block.weighed(x, method, layout, last)
             x = block(x, method=method, layout=layout, last=x.shape[1]).states
+        if self.copy_head:
+            method, x = self.method(len(self.blocks)), self._normed(x)
+            pointer, _ = self.copy_head(x, embedded, tokens, method, layouts[-1], last, None)
+            yield pointer.weighed(pointer.queries, pointer.keys)
+
+    def _normed(self, x: Hidden) -> Hidden:
+        return self.norm(x) if self.norm else x.astype(self.config.dtype)
 
     def _placed(self, x: Hidden, layout: Layout) -> Hidden:
         x = self.position.embed(x, layout.at).astype(jnp.float32)

@@ -3,11 +3,15 @@
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from scipy.special import log_softmax, softmax
 
 import posemb
+from posemb.attention.layout import lay_out
+from posemb.evaluation.diagnostics import diagnose
 from posemb.models import loss
 from posemb.models.parameters import named, parameters, rebuilder
+from tests.evaluation.test_diagnostics import WINDOWS
 from tests.helpers import METHOD, METHODS, SMALL, close, small_model, tokens
 from tests.models.reference import SLOPES, Reference
 from tests.models.test_block import config
@@ -77,12 +81,51 @@ def test_it_decodes_from_a_rolling_cache():
     close(*decoded_and_whole(small_model("rope", **COPY, **{"model.window": 3})), 1e-4)
 
 
-def test_an_untrained_head_already_predicts_a_repeated_passage():
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {METHOD: "nope"},
+        {METHOD: "stick_breaking"},
+        {"model.preset": "local_rope"},
+        {METHOD: "nope", "model.window": 8, "model.window_layers": "even"},
+    ],
+    ids=str,
+)
+def test_an_untrained_head_already_predicts_a_repeated_passage(keys):
     passage = np.random.default_rng(0).permutation(256)[:100]
     ids = np.tile(passage, 2)[None]
-    model = posemb.build(COPY | {METHOD: "nope"})
+    model = posemb.build(COPY | keys)
     nats = jax.jit(lambda: model.score(ids[:, :-1], ids[:, 1:]).nats)()[0]
     assert nats[:99].mean() > np.log(256) > nats[100:].mean() + 2
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {METHOD: "interleave"},
+        {METHOD: "interleave", "model.layers": 3},
+        {"model.preset": "local_rope", "model.layers": 4},
+        {METHOD: "alibi", "model.position_layers": "NM"},
+    ],
+    ids=str,
+)
+def test_the_head_leaves_the_blocks_as_they_are(keys):
+    def states(model, ids):
+        x = model.embed(ids)
+        layouts = model.stack.layouts(lay_out(model.stack.position, model.stack.mask, x.shape))
+        return model.stack(x, layouts, tokens=ids).states
+
+    ids, keys = tokens(1, 24), SMALL | {"model.layers": 2} | keys
+    close(*(nnx.jit(states)(posemb.build(keys | head), ids) for head in (COPY, {})))
+
+
+@pytest.mark.parametrize(("pattern", "has_bias"), [("NM", True), ("MMN", False)])
+def test_the_head_has_the_method_unless_a_pattern_has_a_letter_for_it(pattern, has_bias):
+    model = small_model("alibi", **COPY, **{"model.layers": 2, "model.position_layers": pattern})
+    rows, _ = diagnose(model, parameters(model), WINDOWS, 8, False)
+    own = [row for row in rows if row["layer"] == 2 and row["head"] == 0]
+    assert sum(row["mass"] for row in own) == pytest.approx(1, abs=1e-5)
+    assert own[1]["bias"] == (pytest.approx(-SLOPES[0]) if has_bias else None)
 
 
 def test_every_parameter_gets_a_finite_gradient_in_bfloat16_with_padding():
