@@ -29,7 +29,7 @@ from posemb.mixers import Mixer
 from posemb.models.config import ModelConfig
 from posemb.models.parameters import count, parameters
 from posemb.models.transformer import Transformer
-from posemb.plugins import Plugin
+from posemb.plugins import Plugin, name_of
 from posemb.position import HOOKS, Position
 from posemb.system import console, mesh
 
@@ -109,6 +109,11 @@ class Experiment:
         return ModelConfig.of_model(self.settings.model, vocabulary, self.objective.classes)
 
     @property
+    def model_name(self) -> str:
+        mixer = self.settings.model.mixer
+        return self.method_name + (f" with {name_of(mixer)}" if mixer else "")
+
+    @property
     def least_parameters(self) -> int:
         """A lower bound on the number of parameters, computed without building the model."""
         model_config = self.model_config
@@ -176,7 +181,7 @@ class Experiment:
             return {}
         plugin, model = self.plugins[MIXER], self.settings.model
         dims = self._with_vocabulary(1).dims(True, self.objective.widths.tokens)
-        dims, mixers = dataclasses.replace(dims, layers=model.layers), {}
+        dims, mixers = dataclasses.replace(dims, layers=model.layers, copy_head=False), {}
         for layer in sorted(set(range(model.layers)) - set(model.attention_blocks)):
             key = jax.random.fold_in(seed_key(self.settings.seed, MIXER_STREAM), layer)
             with plugin.running():

@@ -87,11 +87,17 @@ def _with_mixer(settings: Settings) -> Settings:
             "model.mixer_layers and model.mixer_options do nothing without model.mixer. Set that.",
         )
         return settings
-    pattern = model.mixer_layers or "M" * max(min(model.layers, MIXER_PERIOD) - 1, 1) + "A"
+    period = min(model.layers, MIXER_PERIOD)
+    pattern = model.mixer_layers or ("M" * (period - 1) + "A" if period > 1 else "M")
     require(
-        "M" in pattern[: model.layers] and set(pattern) <= set("MA"),
+        "M" in pattern and set(pattern) <= set("MA"),
         f"model.mixer_layers cannot be {pattern!r}. Give a pattern that repeats, of M (the mixer) "
-        f"and A (attention), with an M among these {model.layers} layers.",
+        "and A (attention), with at least one M.",
+    )
+    require(
+        set(pattern) == set(pattern[: model.layers]),
+        f"model.mixer_layers={pattern} leaves these {model.layers} layers all of one kind. Raise "
+        "model.layers, or shorten the pattern.",
     )
     settings = settings.replace(
         model={"mixer": user_code.absolute(model.mixer), "mixer_layers": pattern}

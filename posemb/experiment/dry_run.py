@@ -45,12 +45,13 @@ def dry_run(job: Job, is_scored: bool = True) -> Generator[Line, None, float | N
     train, widths = job.experiment.settings.train, job.experiment.objective.widths
     tokens, flops = train.batch_size * sum(widths), training_flops(job)
     yield "devices", mesh.describe()
-    yield "model", f"{job.experiment.method_name}, {count(parameters(job.model)):,} parameters"
+    yield "model", f"{job.experiment.model_name}, {count(parameters(job.model)):,} parameters"
     yield "tokens", f"{tokens * train.steps:,} in {train.steps:,} steps of {tokens:,}"
     yield "data", job.batches.describe(train.steps)
     yield "FLOPs", f"{flops:.2e} for training, {flops / train.steps:.2e} a step"
     job.check_devices()
     if not mesh.target():
+        job.require_sound_mixer()
         job.try_metrics(job.inheritance()[0])
     elif job.parent and job.parent.source:
         yield (
@@ -74,7 +75,7 @@ def dry_evaluation(loaded: LoadedModel, plan: Plan, checkpoints: int) -> Iterato
     experiment = loaded.variants[0].experiment
     model = experiment.abstract_model()
     yield "devices", mesh.describe()
-    yield "model", f"{experiment.method_name}, {count(parameters(model)):,} parameters"
+    yield "model", f"{experiment.model_name}, {count(parameters(model)):,} parameters"
     tokens = flops = 0
     for variant in loaded.variants:
         model = variant.experiment.abstract_model()

@@ -33,7 +33,6 @@ from posemb.models.cache_check import warn_if_undecodable
 from posemb.models.gradient_coverage import warn_if_unreached
 from posemb.models.parameters import Parameters, count, parameters
 from posemb.models.transformer import Transformer
-from posemb.plugins import name_of
 from posemb.report.plots.pictures import IN_A_RUN, drawn_in
 from posemb.runs import trust
 from posemb.runs.checkpoints import Checkpoints, Saver, require_storable
@@ -298,10 +297,8 @@ class Job:
 
     def _train(self, state: State, unlogged: Unlogged, session: Session) -> State:
         train, path = self.experiment.settings.train, self.folder.path
-        mixer = self.experiment.settings.model.mixer
-        model = self.experiment.method_name + (f" with {name_of(mixer)}" if mixer else "")
         console.note(
-            f"{path.name}: {model}, {count(state.parameters):,} "
+            f"{path.name}: {self.experiment.model_name}, {count(state.parameters):,} "
             f"parameters, {self.batches.describe(train.steps)}."
         )
         # A longer run can go on from where this one's decay begins.

@@ -44,13 +44,12 @@ class PlainRoPE(Position):
 
 
 def _check_position_layers(config: ModelConfig, position: Position) -> None:
-    acting = {
-        n for n in range(config.depth) if position.hooks(n) - {"embed", "positions", "constrain"}
-    }
+    acting = [position.hooks(n) - {"embed", "positions", "constrain"} for n in range(config.depth)]
     require(
-        not acting or acting.intersection(config.attention_layers),
-        f"{type(position).__name__} acts only in layers that model.mixer_layers gives to the "
-        "mixer. Change that, or set model.position_embedding_type=nope.",
+        set(filter(None, acting)) <= {acting[n] for n in config.attention_layers},
+        f"{type(position).__name__}, or a method within it, acts only in layers that "
+        "model.mixer_layers gives to the mixer. Change that, or set "
+        "model.position_embedding_type=nope.",
     )
     require(
         config.position_layers is None or "embed" not in position.hooks(0),

@@ -24,7 +24,10 @@ OBJECTIVES = {
 }
 FROM_CONFIG = "not recorded; `posemb train --config RUN/config.json --workdir NEW` repeats a run"
 # These model settings are shown only if they are set.
-OF_THE_MODEL = ("mixer", "copy_head", "qk_norm", "kv_shift", "experts", "window", "dropout")
+OF_THE_MODEL = (
+    *("mixer", "mixer_layers", "copy_head", "output_gate", "qk_norm", "kv_shift"),
+    *("experts", "window", "dropout"),
+)
 
 
 @dataclasses.dataclass

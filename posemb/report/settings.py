@@ -52,12 +52,18 @@ def differing_settings(
 def _differing(own: dict[Setting, Any], kept: list[Setting], labelled: set[str]) -> Differing:
     shown = {key: own[key, among] for key, among in kept if (key, among) in own}
     words = [
-        f"{key.rpartition('.')[2]}={value}"
+        f"{_word(key)}={value}"
         for key, value in shown.items()
         if key != MIXER and key.partition(OPTIONS)[2] not in labelled
     ]
     cells = {key: json.dumps(v) if isinstance(v, list) else v for key, v in shown.items()}
     return Differing(dict.fromkeys(key for key, _ in kept) | cells, " ".join(words))
+
+
+def _word(key: str) -> str:
+    """A mixer's options have the names of the model's own keys, such as heads."""
+    name = key.rpartition(".")[2]
+    return f"mixer.{name}" if key.startswith(f"{MIXER}_options.") else name
 
 
 def _name(key: str) -> str:

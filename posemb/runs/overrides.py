@@ -69,5 +69,11 @@ def check_overrides(
     """Given both settings, a key that this use does not take may still repeat its trained value."""
     for key in keys:
         value = trained and trained.get(key)
-        is_repeat = wanted is not None and wanted.get(key) == value
+        is_repeat = wanted is not None and _held(wanted, key) == _held(trained, key)
         require(use.takes(key) or is_repeat, use.refusal.format(key=key, trained=value))
+
+
+def _held(settings: Settings | None, key: str) -> object:
+    """A mixer's file may have moved, so its path is left out. Loading it checks its code."""
+    value = settings and settings.get(key)
+    return str(value).rpartition(":")[1:] if key == "model.mixer" else value

@@ -1,6 +1,7 @@
 """Models with mixers: packing, decoding, memory, refusals, and a user's own mixer."""
 
 import json
+import shutil
 
 import jax
 import numpy as np
@@ -10,6 +11,9 @@ import posemb
 from posemb.cli.main import main
 from posemb.mixers import MIXERS
 from posemb.models.parameters import named, parameters, rebuilder
+from posemb.report.keys import keyed
+from posemb.report.plots.diagnostics import mass
+from posemb.runs.results import ATTENTION
 from tests.helpers import METHOD, SMALL, TINY, close, flags, small_model, tokens, write_corpus
 from tests.models.test_decoding import decoded_and_whole
 
@@ -126,6 +130,8 @@ def test_memory_and_flops_are_linear_in_length(mixer):
         ({MIXER: "mamba"}, "mamba2"),
         ({MIXER: None, PATTERN: "MA"}, MIXER),
         ({PATTERN: "AAM"}, PATTERN),
+        ({PATTERN: "MMMA", METHOD: "nope"}, "model.layers"),
+        ({METHOD: "interleave", "model.position_options.other": "alibi"}, PATTERN),
         ({PATTERN: "MX"}, PATTERN),
         ({PATTERN: "M"}, "nope"),
         ({PATTERN: "M", METHOD: "nope", "model.kv_shift": "keys"}, "model.kv_shift"),
@@ -163,18 +169,24 @@ def test_the_check_finds_each_fault(own, capsys, name, code, cause):
     assert cause in capsys.readouterr().err
 
 
+@pytest.mark.slow
+def test_a_figure_of_attention_names_only_the_layers_that_have_it(tiny, tmp_path):
+    hybrid = {MIXER: "mamba2", "model.layers": 4, PATTERN: "MA", "eval.diagnostic_windows": 1}
+    posemb.train(tiny | hybrid | {"train.steps": 1, "eval.lengths": 8}, tmp_path / "run")
+    figure = mass(keyed(ATTENTION.read(tmp_path / "run")))
+    assert [tick.get_text() for tick in figure.axes[0].get_yticklabels()] == ["1", "3"]
+
+
 def test_the_command_lists_every_built_in_with_its_options(capsys):
     assert main(["mixers"]) == 0
     listed = capsys.readouterr().out
     assert all(word in listed for word in (*MIXERS.names, "convolution_width=4"))
 
 
-def test_a_mixer_that_sees_ahead_is_not_trained(own, tmp_path):
-    config = TINY | {"data.source": write_corpus(tmp_path / "text"), "model.layers": 2}
-    assert (
-        main(["train", f"--workdir={tmp_path}/run", *flags(config | {MIXER: f"{own}:Peeking"})])
-        == 2
-    )
+@pytest.mark.parametrize("words", [[], ["--dry-run"]])
+def test_a_mixer_that_sees_ahead_is_not_trained(own, tiny, tmp_path, words):
+    config = tiny | {"model.layers": 2, MIXER: f"{own}:Peeking"}
+    assert main(["train", f"--workdir={tmp_path}/run", *flags(config), *words]) == 2
     assert not (tmp_path / "run").exists()
 
 
@@ -190,6 +202,16 @@ def test_a_run_records_its_own_mixer_and_runs_only_that_code(own, tmp_path, monk
     assert {row.split(",")[-2] for row in rows} == {"unsupported"}
     model, _ = posemb.load(run)
     logits = model(tokens(1, 5))
+
+    moved = shutil.copy(own, tmp_path / "moved.py")
+    close(posemb.load(run, {MIXER: f"{moved}:Mean"})[0](tokens(1, 5)), logits)
+    child = {"train.init_from": run, "train.steps": 1, "eval.lengths": 8, "wandb.mode": "disabled"}
+    posemb.train(child | {MIXER: f"{moved}:Mean"}, tmp_path / "child")
+    with pytest.raises(posemb.UsageError, match=MIXER):
+        posemb.load(run, {MIXER: f"{moved}:Idle"})
+    moved.write_text(OWN.replace("+ 1)", "+ 2)"))
+    with pytest.raises(posemb.UsageError, match="changed"):
+        posemb.load(run, {MIXER: f"{moved}:Mean"})
 
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "someone_else"))
     with pytest.raises(posemb.UsageError, match="not executed"):

@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from typing import Any, Protocol, cast
 
 from posemb.config.declaring import Flat
+from posemb.config.plugin_options import mixer_defaults
 from posemb.config.schema import Model
 from posemb.errors import require
+from posemb.mixers import MIXERS
 from posemb.models.config import ModelConfig
 from posemb.pretrained.fields import Fields
 from posemb.pretrained.layout import Sources
@@ -47,7 +49,8 @@ def find(model_type: Any) -> Family:
 def sources(family: Family, model_config: ModelConfig, model: Model) -> Sources:
     own = family.sources(model_config)
     if model.mixer and (of_mixer := getattr(family, "mixer_sources", None)):
-        return {**own, **of_mixer(model.layers, model.mixer_options)}
+        options = mixer_defaults(MIXERS.load(model.mixer)) | model.mixer_options
+        return {**own, **of_mixer(model.layers, options)}
     return own
 
 

@@ -59,13 +59,14 @@ def mass(attention: list[Row]) -> Figure | None:
     figure, grid = small_plots(list(models), DISTANCE, "layer, one row per head")
     for axes, rows in zip(grid, map(_longest, models.values()), strict=True):
         heads = grouped(rows, "layer", "head")
-        layers = 1 + rows[-1]["layer"]
+        numbers = sorted({row["layer"] for row in rows})  # a mixer's layer has no rows
+        layers, step = len(numbers), math.ceil(len(numbers) / 8)
         edges = [0.5, *(row["last"] + 1 for row in heads[0])]
         shares = [[row["mass"] for row in head] for head in heads]
         places = np.linspace(0, layers, len(heads) + 1) - 0.5
         mesh = axes.pcolormesh(edges, places, shares, cmap="Blues", norm=PowerNorm(0.5, 0, 1))
         axes.hlines(np.arange(1, layers) - 0.5, edges[0], edges[-1], "white", linewidth=1)
-        axes.set_yticks(range(0, layers, math.ceil(layers / 8)))
+        axes.set_yticks(range(0, layers, step), map(str, numbers[::step]))
         axes.grid(False)
         _distances(axes, rows)
     figure.colorbar(mesh, ax=grid, aspect=40, fraction=0.02, label="share of attention")
