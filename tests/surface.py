@@ -14,9 +14,11 @@ import posemb
 from posemb.cli.main import parser
 from posemb.config import presets
 from posemb.config.method_options import declared_options, find_method
+from posemb.config.plugin_options import mixer_defaults
 from posemb.config.schema import ALIASES, KEYS
 from posemb.data.tasks import TASKS
 from posemb.evaluation.evaluator import EVALUATORS
+from posemb.mixers import MIXERS
 from posemb.optimizers import OPTIMIZERS
 from posemb.runs.results import TABLES
 from posemb.sweeps import spec
@@ -26,6 +28,7 @@ from tests.helpers import FIXTURES, METHODS
 RELEASED = FIXTURES / "released.txt"
 DOCUMENTED = (
     "posemb.testing.check",
+    "posemb.testing.check_mixer",
     "posemb.methods.Wrapper",
     "posemb.models.generation.generate",
     "posemb.models.generation.stream",
@@ -52,7 +55,7 @@ def of_object(name):
         yield f"{name} is a {value.__base__.__name__}"
         return
     yield from arguments(name, value.__init__)
-    interfaces = (posemb.Position, posemb.Strip, posemb.Evaluator, posemb.Task)
+    interfaces = (posemb.Position, posemb.Strip, posemb.Evaluator, posemb.Task, posemb.Mixer)
     members = vars(value) | (vars(value.__base__) if value is posemb.Position else {})
     for member, held in members.items() if value in interfaces else ():
         if not member.startswith("_"):
@@ -66,6 +69,12 @@ def of_methods():
         yield f"posemb.methods.{name}.{cls.__name__}"
         for option, parameter in declared_options(cls).items():
             yield from of_setting(f"option {name} {option}", parameter.annotation)
+
+
+def of_mixers():
+    for name in MIXERS.names:
+        yield f"key model.mixer takes {name}"
+        yield from (f"option {name} {option}" for option in mixer_defaults(MIXERS.load(name)))
 
 
 def choices(kind):
@@ -107,7 +116,7 @@ def of_commands():
 
 @functools.cache
 def surface():
-    lines = {*of_methods(), *of_config(), *of_commands()}
+    lines = {*of_methods(), *of_mixers(), *of_config(), *of_commands()}
     for name in (*(f"posemb.{name}" for name in posemb.__all__), *DOCUMENTED):
         lines |= {*of_object(name)}
     for table in TABLES:

@@ -23,6 +23,7 @@ from tests.helpers import FIXTURES, METHOD, OPTION, close, flags, write_corpus
 # Release 0.1.0 at its first and last commit. make_release_runs.py says what these runs are.
 RELEASED_RUNS = [("31ea17b", name) for name in ("relative", "task")]
 RELEASED_RUNS += [("31e64f0", name) for name in ("cope", "sandwich", "paper_sandwich", "task")]
+RELEASED_HYBRIDS = [("a2589a3", name) for name in ("gated_deltanet", "mamba2")]
 EARLIER = json.loads(zipfile.Path(FIXTURES / "runs" / "31e64f0.zip", "methods.json").read_text())
 
 
@@ -84,6 +85,7 @@ def train_from_config(run, workdir, changes):
     assert main([*words, *flags(changes)]) == 0
 
 
+@pytest.mark.parametrize("released", RELEASED_RUNS + RELEASED_HYBRIDS, ids="-".join, indirect=True)
 def test_a_released_run_gives_its_logits_and_results_whatever_the_defaults_are_now(released):
     expected, before = np.load(released / "logits.npz"), RESULTS.read(released)
     close(posemb.load(released)[0](expected["tokens"])[0, -4:], expected["logits"], 1e-4)
