@@ -26,6 +26,7 @@ MOST_UNITS = 1000  # more documents are summed in groups, which keeps their mean
 MOST_STRETCH = 4
 # An event that never occurs in n trials may still have a rate of up to UNSEEN_RATE / n.
 UNSEEN_RATE = -math.log(TAIL)
+BISECTIONS = 18  # which place the ends of a ratio near 1 to about 1e-5
 NO_INTERVAL = "no interval"
 
 
@@ -174,10 +175,28 @@ def difference(a: Sample, b: Sample) -> Estimate:
 
 
 def ratio_of_differences(a: Sample, b: Sample, c: Sample, d: Sample) -> Estimate:
-    """(a - b) / (c - d), by the delta method. All four have the same seeds and units, and c > d."""
-    whole = c.value - d.value
-    ratio = (a.value - b.value) / whole
-    factors = np.array([1, -1, -ratio, ratio]) / whole
+    """(a - b) / (c - d). All four have the same seeds and units, and c is clearly above d.
+
+    The interval is Fieller's: every r for which that of (a - b) - r (c - d) holds zero. So it
+    excludes zero exactly when the interval of a - b does.
+    """
     samples = [a, b, c, d]
-    of_seeds = _over_seeds(factors @ [sample.by_seed for sample in samples], a.seeds)
-    return _around(ratio, factors @ [sample.residuals for sample in samples], samples, of_seeds)
+    by_seed, residuals = [s.by_seed for s in samples], [s.residuals for s in samples]
+
+    def contrast(angle: float) -> Estimate:  # r is its tangent, so that the search has ends
+        factors = np.array([math.cos(angle), -math.cos(angle), -math.sin(angle), math.sin(angle)])
+        values = factors @ by_seed
+        return _around(values.mean(), factors @ residuals, samples, _over_seeds(values, a.seeds))
+
+    def end(outside: float) -> float:
+        inside = math.atan(ratio)
+        for _ in range(BISECTIONS):
+            middle = (inside + outside) / 2
+            if contrast(middle).excludes(0):
+                outside = middle
+            else:
+                inside = middle
+        return math.tan(outside)
+
+    ratio = (a.value - b.value) / (c.value - d.value)
+    return Estimate(ratio, end(-math.pi / 2), end(math.pi / 2))

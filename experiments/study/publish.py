@@ -35,7 +35,7 @@ SIZES = {
     "gain": ("gain by length", nats),
     "headroom": ("headroom by length", nats),
     "share": ("share by length", share),
-    "over_swapped": ("gain over the input with its older half swapped", nats),
+    "over_swapped": ("gain over the input with its oldest quarter swapped", nats),
 }
 
 

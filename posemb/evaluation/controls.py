@@ -15,7 +15,7 @@ MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 @dataclasses.dataclass(frozen=True)
 class Swapped:
-    """Windows whose older half is from another document; empty if there is no such text."""
+    """Windows whose oldest text is from another document; empty if there is no such text."""
 
     windows: Windows
     train_length: int

@@ -3,6 +3,7 @@
 import collections
 from collections.abc import Iterator, Sequence
 
+from posemb.evaluation.conditions import LEAST_GAIN
 from posemb.report.cautions import named
 from posemb.report.comparison import Comparison, Entry, on_one_seed
 from posemb.report.scores import BITS, LOSS
@@ -96,8 +97,10 @@ def _ranking(comparison: Comparison) -> Iterator[str]:
         yield f"{_listed(failed)} did not learn, and so cannot be ranked."
     if lacking := [e for e in comparison.entries if e not in ranked and not e.unlearned]:
         yield f"There is no score at that length for {_listed(lacking)}."
-    if ranked[1:] and (terms := {term for e in comparison.entries for term in e.unequal}):
-        yield f"These models also differ in {', '.join(sorted(terms))}."
+    if ranked[1:] and (unequal := [entry for entry in comparison.entries if entry.unequal]):
+        terms = ", ".join(sorted({term for entry in unequal for term in entry.unequal}))
+        verb = "differ" if unequal[1:] else "differs"
+        yield f"{_listed(unequal)} also {verb} from {comparison.baseline.curve.title} in {terms}."
 
 
 def _runner_up(pair: Sequence[Entry], length: int) -> Iterator[str]:
@@ -123,6 +126,8 @@ def _what_the_text_offers(comparison: Comparison) -> Iterator[str]:
             offer = f"A cache of n-grams saves {gains.headroom.value:.2g} nats per target there"
             if gains.gain.low > 0:
                 yield f"{offer}, and {title} recovers {percent(gains.share.value)} of that."
+            elif gains.gain.high > LEAST_GAIN:
+                yield f"{offer}, and it is not clear that {title} recovers any of that."
             else:
                 yield f"{offer}, so the text has something to offer that {title} does not use."
         elif gains and gains.headroom and gains.headroom.bounded:
@@ -177,8 +182,10 @@ def _outcome(verdict: Verdict, be: str, s: str) -> str:
         return f"get{s} no verdict ({stable})"
     if stable.shown > trained:
         words = f"{be} stable to {times(stable.shown, trained)}"
-    elif stable.possible > trained:
+    elif stable.possible == max(verdict.curve.points):
         words = "may or may not be stable past the training length"
+    elif stable.possible > trained:
+        words = f"{be} stable to at most {times(stable.possible, trained)}"
     else:
         words = f"{be} not stable past the training length"
     if verdict.curve.protocol != FIXED_TARGETS:

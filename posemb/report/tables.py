@@ -227,7 +227,7 @@ def _verdicts(comparison: Comparison, tolerance: float) -> Table:
         questions["uses_context"] = "uses context to"
         note += (
             f"It uses context to a length that saves over {LEAST_GAIN} nats against every shorter "
-            "one, and against an input whose older half is from another document. "
+            "one, and against an input whose oldest text is from another document. "
         )
     rows = []
     for one in comparison.verdicts:

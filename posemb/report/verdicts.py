@@ -120,7 +120,7 @@ def verdict(curve: Curve, shuffled: Curve | None, tolerance: float) -> Verdict |
 def _uses_context(
     curve: Curve, gains: dict[int, Gains], known: set[int], unknown: set[int]
 ) -> LengthBounds | str:
-    """A length must beat every shorter one, and the same input with its older half swapped."""
+    """A length must beat every shorter one, and the same input with its oldest text swapped."""
     shown = possible = curve.train_length
     lacks_the_swap = False
     for length in sorted(known):

@@ -128,7 +128,7 @@ def windows_of(stream, sizes, length, last, count):
 
 
 @pytest.mark.parametrize("sizes", [(100, 400, 70), (600,)], ids=["several", "one"])
-def test_swapping_replaces_the_older_half_with_foreign_text_and_nothing_else(sizes):
+def test_swapping_replaces_the_oldest_text_with_foreign_text_and_nothing_else(sizes):
     windows = windows_of(np.arange(sum(sizes)), sizes, 64, 4, 20)
     true, swapped = windows.batch(0, 20), Swapped(windows, 8).batch(0, 20)
     kept = 32 + 3  # so that the first target too has 32 tokens of its own

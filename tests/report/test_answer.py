@@ -41,7 +41,7 @@ def test_the_terminal_reads_as_its_golden_file(tmp_path, capsys):
         (1, -0.1, {}, "one seed's luck"),
         (1, -0.1, {"units": 1}, "no verdict (no interval)"),
         (3, -0.1, {"train_length": 4}, "no verdict (needs length 4)"),
-        (3, -0.1, {"steps": 20}, "differ in token budget"),
+        (3, -0.1, {"steps": 20}, "b [steps=20] also differs from rope [steps=10] in token budget"),
         (3, -0.1, {"status": "non_finite"}, "no score at that length for b"),
     ],
 )
@@ -50,6 +50,16 @@ def test_the_answer_claims_no_more_than_the_evidence(tmp_path, seeds, gap, chang
     runs = [write_run(tmp_path, "rope", seed, **units) for seed in range(seeds)]
     runs += [write_run(tmp_path, "b", seed, lambda *_: gap, **changes) for seed in range(seeds)]
     assert words in Report(runs).answer
+
+
+def test_a_gain_that_is_only_unclear_is_not_denied(tmp_path):
+    def run(seed, gain):
+        return write_run(tmp_path, "fox", seed, lambda length, _: -gain * (length > 8))
+
+    runs = [run(seed, gain) for seed, gain in enumerate((0.02, 0.1, 0.3))]
+    for one in runs:
+        add_condition(one, "cache", {8: -0.1, 16: -0.3, 32: -0.5})
+    assert "not clear that fox recovers" in Report(runs).answer
 
 
 def test_a_model_that_gains_and_then_collapses_is_described_with_both(tmp_path):

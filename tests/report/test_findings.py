@@ -227,8 +227,10 @@ def test_twenty_methods_get_a_small_plot_each_at_a_papers_width(tmp_path, width)
     runs = [write_run(tmp_path, f"m{n}", 0, lambda *_, n=n: -n / 10) for n in range(20)]
     figure = pictures.headline(findings_of(runs).comparisons, width)
     assert figure.get_figwidth() == width
-    assert [axes.get_title() for axes in figure.axes] == [f"m{n}" for n in reversed(range(20))]
-    assert len({axes.get_ylim() for axes in figure.axes}) == 1
+    gains, *small = figure.axes
+    assert "gain" in gains.get_ylabel()
+    assert [axes.get_title() for axes in small] == [f"m{n}" for n in reversed(range(20))]
+    assert len({axes.get_ylim() for axes in small}) == 1
 
 
 def test_other_task_options_are_another_test_and_draw_no_caution(tmp_path):

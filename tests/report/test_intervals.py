@@ -97,6 +97,18 @@ def test_a_share_covers_its_true_value():
     assert 0 < sum(share().excludes(0.25) for _ in range(TRIALS)) <= 0.05 * TRIALS
 
 
+def test_a_share_is_clear_of_zero_exactly_when_its_gain_is():
+    random, clear = np.random.default_rng(0), []
+    for _ in range(100):
+        headroom = random.uniform(0.05, 0.2, 8)
+        gain = 0.4 * headroom + random.normal(0, 0.02, (3, 1))
+        losses = 3 - np.array([0 * gain, gain, 0 * gain, 0 * gain + headroom])
+        samples = [Sample(apart(3), loss, np.ones(8)) for loss in losses]
+        clear.append(difference(*samples[:2]).excludes(0))
+        assert ratio_of_differences(*samples).excludes(0) == clear[-1]
+    assert 10 < sum(clear) < 90
+
+
 def test_intervals_are_not_merely_wide():
     assert misses(EQUAL, (3, 3), NOISES["documents"]) > 0.02 * TRIALS
     # A gap of 0.3 is no larger than the spread between documents, so only pairing can find it.

@@ -17,6 +17,7 @@ from posemb.report.plots.canvas import PAGE, Legend, mark_training, plain_number
 from posemb.report.plots.style import Look
 from posemb.report.scores import LOSS
 from posemb.report.tables import score
+from posemb.report.verdicts import Verdict
 
 # What the x-axis counts, if it is not the input's length.
 COUNTED = {
@@ -38,28 +39,32 @@ def figure(
     """A plot for each panel, and then one of the gains. A crowded panel gets small multiples."""
     crowded = [panel for panel in panels if len(panel.curves) > MOST_CURVES]
     plots = [panel for panel in panels if panel not in crowded]
-    gaining = gains_of if gains_of and not crowded and _has_gains(gains_of) else None
+    # With more models, their gains would hide each other.
+    gaining = gains_of.verdicts[:MOST_CURVES] if gains_of and _has_gains(gains_of) else []
     count = len(plots) + bool(gaining)
     columns, small_columns = (
         min(int(width // PLOT_INCHES[0]), count or 1),
         int(width // SMALL_INCHES[0]),
     )
-    keys = {curve.name: Line2D([], [], **curve.look) for panel in plots for curve in panel.curves}
-    if gaining and _headroom(gaining):
+    drawn = [*(curve for panel in plots for curve in panel.curves), *(one.curve for one in gaining)]
+    keys = {curve.name: Line2D([], [], **curve.look) for curve in drawn}
+    if _headroom(gaining):
         keys["n-gram headroom"] = Line2D([], [], **HEADROOM)
     legend, rows = Legend(keys, width), math.ceil(count / columns)
-    heights = [PLOT_INCHES[1] * rows + legend.height] if plots else []
+    heights = [PLOT_INCHES[1] * rows + legend.height] if count else []
     heights += [SMALL_INCHES[1] * math.ceil(len(p.curves) / small_columns) + 0.4 for p in crowded]
     canvas = Figure(figsize=(width, sum(heights)), layout="constrained")
     parts = list(canvas.subfigures(len(heights), 1, False, height_ratios=heights).ravel())
-    if plots:
+    if count:
         part = parts.pop(0)
         for number, panel in enumerate(plots, 1):
             draw_panel(axes := part.add_subplot(rows, columns, number), panel)
             if panels[1:]:
                 axes.set_title(textwrap.fill(f"{panel.protocol}, {panel.caption}", 50))
-        if gaining:
-            _draw_gains(part.add_subplot(rows, columns, count), gaining)
+        if gains_of and gaining:
+            _draw_gains(axes := part.add_subplot(rows, columns, count), gaining, gains_of.panel)
+            if len(gaining) < len(gains_of.verdicts):
+                axes.set_title(f"the best {len(gaining)} models")
         legend.draw(part)
     for part, panel in zip(parts, crowded, strict=True):
         _draw_small_multiples(part, panel, small_columns)
@@ -194,18 +199,18 @@ def _has_gains(comparison: Comparison) -> bool:
     return any(one.gain for verdict in comparison.verdicts for one in verdict.gains.values())
 
 
-def _headroom(comparison: Comparison) -> dict[int, Estimate]:
+def _headroom(verdicts: Sequence[Verdict]) -> dict[int, Estimate]:
     """The best model's, with 0 at its training length. Other models' differ little from it."""
-    for verdict in comparison.verdicts:
+    for verdict in verdicts:
         if known := {n: one.headroom for n, one in verdict.gains.items() if one.headroom}:
             return {verdict.curve.train_length: Estimate(0, 0, 0)} | known
     return {}
 
 
-def _draw_gains(axes: Axes, comparison: Comparison) -> None:
+def _draw_gains(axes: Axes, verdicts: Sequence[Verdict], panel: Panel) -> None:
     """The range fits what is gained, so a model that collapses runs off the bottom."""
-    lines = [(_headroom(comparison), HEADROOM)]
-    for verdict in comparison.verdicts:
+    lines = [(_headroom(verdicts), HEADROOM)]
+    for verdict in verdicts:
         gains = {n: one.gain for n, one in verdict.gains.items() if one.gain}
         lines.append(({verdict.curve.train_length: Estimate(0, 0, 0)} | gains, verdict.curve.look))
     values = [gain.value for gains, _ in lines for gain in gains.values()]
@@ -218,5 +223,5 @@ def _draw_gains(axes: Axes, comparison: Comparison) -> None:
             axes.fill_between(list(gains), lows, highs, color=look["color"], alpha=0.13, lw=0)
     axes.set_ylim(bottom - 0.08 * top, 1.25 * top)
     axes.axhline(0, color="black", linewidth=0.5, zorder=1.5)
-    axes.set(xlabel=_x_label(comparison.panel), ylabel="gain, in nats per target")
-    _length_axis(axes, comparison.panel, most_ticks=7)
+    axes.set(xlabel=_x_label(panel), ylabel="gain, in nats per target")
+    _length_axis(axes, panel, most_ticks=7)
