@@ -6,8 +6,8 @@ from typing import Any
 
 from ml_collections import FieldReference
 
-from posemb.config import config_dict, presets
-from posemb.config.declaring import Flat
+from posemb.config import config_dict, presets, stages
+from posemb.config.declaring import Flat, under
 from posemb.config.load import checked, dereferenced, flatten
 from posemb.config.schema import KEYS, SOURCE, SOURCES, SWEEP
 from posemb.config.values import fit
@@ -69,7 +69,26 @@ def layers(
     return without_replaced(base, changes), changes
 
 
+def require_none_lost(flat: Flat, overrides: Flat) -> None:
+    """Refuses an override of a key that the first stage sets, which would then never hold."""
+    first = under(flat, f"{stages.PREFIX}1.")
+    kept = without_replaced(overrides, first)
+    for key in overrides:
+        require(
+            key in kept and key not in first,
+            f"The first stage replaces {key}, so the override would be lost. Set stages.1.{key}.",
+        )
+
+
 def without_replaced(flat: Flat, changes: Flat) -> Flat:
-    """Leaves out `data.source` if the changes set `data.sources`, and the other way round."""
-    replaced = {other for key, other in ((SOURCE, SOURCES), (SOURCES, SOURCE)) if changes.get(key)}
+    """Leaves out `data.source` if the changes set `data.sources`, and the other way round.
+
+    That holds within each stage too.
+    """
+    replaced = {
+        key.removesuffix(one) + other
+        for key, value in changes.items()
+        for one, other in ((SOURCE, SOURCES), (SOURCES, SOURCE))
+        if value and key.endswith(one)
+    }
     return {key: value for key, value in flat.items() if key not in replaced}

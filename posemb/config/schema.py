@@ -384,6 +384,9 @@ class Train(Section):
     """Rows per step, summed over all devices."""
     steps: Annotated[int, Field(ge=0, le=INT32)] = 600
     """Optimiser steps. Raise it later to train a finished run for longer."""
+    data_order: Annotated[int | None, Field(ge=0, le=INT32)] = None
+    """Which of the seed's orders of examples to train on. Unset, it is 0, or the one after a
+    parent run's."""
     micro_batches: Annotated[int, POSITIVE, Change.RESUMING] = 1
     """Accumulates each step's gradient over this many parts of the batch, to save memory."""
     optimizer: str = "adamw"

@@ -16,6 +16,7 @@ from posemb.errors import require
 from posemb.system import console
 
 ORDER_STREAM, EXAMPLE_STREAM, SHIFT_STREAM, SPLICE_STREAM = range(4)
+STREAMS_OF_AN_ORDER = 16
 DESCRIBED_WINDOWS = 256
 
 
@@ -57,21 +58,30 @@ def pair_batch(pairs: Pairs, objective: Objective) -> Batch:
     return batch._replace(source=source, source_segments=segments)
 
 
+class _Draws(NamedTuple):
+    """What decides the random choices among one pool's examples."""
+
+    seed: int
+    order: int  # `train.data_order`
+    pool: int = 0
+
+    def random(self, stream: int, number: int) -> np.random.Generator:
+        stream += STREAMS_OF_AN_ORDER * self.order
+        return np.random.default_rng([self.seed, stream, number, *filter(None, [self.pool])])
+
+
 class _Epochs:
     """Endless examples. Each epoch visits every pair, or every window of a text, once."""
 
-    def __init__(self, size: int, seed: int, pool: int = 0) -> None:
+    def __init__(self, size: int, draws: _Draws) -> None:
         import grain  # slow to import, and only training needs it
 
-        self.size, self._seed, self._pool = size, seed, [pool] if pool else []
+        self.size, self.random = size, draws.random
         places = grain.MapDataset.range(size or 1)
         if size > 1:
             # Grain adds the epoch to its seed, so consecutive seeds would share their orders.
             places = places.shuffle(int(self.random(ORDER_STREAM, 0).integers(2**32)))
         self.places = places.repeat()
-
-    def random(self, stream: int, number: int) -> np.random.Generator:
-        return np.random.default_rng([self._seed, stream, number, *self._pool])
 
 
 class Pool(NamedTuple):
@@ -85,9 +95,7 @@ class Pool(NamedTuple):
 class _Windows(_Epochs):
     """The windows of documents that are laid end to end."""
 
-    def __init__(
-        self, pool: Pool, objective: Objective, corpus: Corpus, seed: int, number: int
-    ) -> None:
+    def __init__(self, pool: Pool, objective: Objective, corpus: Corpus, draws: _Draws) -> None:
         self.pool, self._objective, self._packed = pool, objective, corpus.packed
         room, self._stride = pool.text.total - objective.window, max(objective.window - 1, 1)
         require(
@@ -95,7 +103,7 @@ class _Windows(_Epochs):
             f"The training split{pool.name and f' of {pool.name}'} has {pool.text.total} tokens, "
             f"and one example needs {objective.window}. Add text, or lower train.length.",
         )
-        super().__init__(room // self._stride + 1, seed, number)
+        super().__init__(room // self._stride + 1, draws)
         self._slack, self._shift = room % self._stride, functools.lru_cache(2)(self._shift_of)
         self._splice = corpus.splice or 0
         reach = corpus.splice_reach or DEFAULT_REACH * objective.length
@@ -151,21 +159,25 @@ def pools_of(corpus: Corpus, objective: Objective) -> list[Pool]:
 class TrainingBatches:
     """The examples of a task, of pairs, or of pools of text that are mixed by weight."""
 
-    def __init__(self, corpus: Corpus, objective: Objective, batch_size: int, seed: int) -> None:
+    def __init__(
+        self, corpus: Corpus, objective: Objective, batch_size: int, seed: int, order: int = 0
+    ) -> None:
         self.objective, self.batch_size, self._packed = objective, batch_size, corpus.packed
         self._mixed: list[_Windows] = []
         self._spliced = 0.0  # the share of the rows
         if objective.name == "pairs":  # which are made a batch at a time
             self._pairs = fitting_pairs(corpus.pairs["train"], objective, "training")
-            self._epochs = _Epochs(len(self._pairs), seed)
+            self._epochs = _Epochs(len(self._pairs), _Draws(seed, order))
         elif objective.task:
-            self._epochs = _Epochs(0, seed)  # a task has none
+            self._epochs = _Epochs(0, _Draws(seed, order))  # a task has none
             self.examples = self._epochs.places.map_with_index(self._from_task)
         else:
             from posemb.data.mixing import mixed  # it imports Grain
 
             pools = pools_of(corpus, objective)
-            windows = [_Windows(p, objective, corpus, seed, n) for n, p in enumerate(pools)]
+            windows = [
+                _Windows(p, objective, corpus, _Draws(seed, order, n)) for n, p in enumerate(pools)
+            ]
             self._epochs, self._mixed = windows[0], windows if len(windows) > 1 else []
             self.examples = mixed([one.examples for one in windows], [p.share for p in pools])
             self._spliced = sum(one.pool.share * one.spliced for one in windows)

@@ -32,11 +32,11 @@ def dry_run_of_stages(jobs: Sequence[Job]) -> Generator[Line, None, list[float |
     for number, job in enumerate(jobs, 1):
         if jobs[1:]:
             yield "stage", f"{number} of {len(jobs)}"
-        seconds.append((yield from dry_run(job, is_scored=number == len(jobs))))
+        seconds.append((yield from dry_run(job)))
     return seconds
 
 
-def dry_run(job: Job, is_scored: bool = True) -> Generator[Line, None, float | None]:
+def dry_run(job: Job) -> Generator[Line, None, float | None]:
     """Yields (topic, finding) lines, and raises any error that the real launch would.
 
     Returns the seconds that training will take, if they are known.
@@ -66,7 +66,9 @@ def dry_run(job: Job, is_scored: bool = True) -> Generator[Line, None, float | N
         yield "", f"each batch is split over {job.stepper.parts} cores"
     training = duration.of_training(job)
     yield "time", f"{training}" + ("" if training.seconds is None else "; evaluation is extra")
-    yield from _evaluations(job.variants if is_scored else (), job.plan, backends.in_words(used))
+    yield from _evaluations(
+        job.variants if job.request.is_scored else (), job.plan, backends.in_words(used)
+    )
     return training.seconds
 
 

@@ -63,10 +63,13 @@ class Parent:
         """The parent's weights, and what the child records of it."""
         assert self.source is not None
         values = self.source.weights(parameters(child.abstract_model()), child.settings.train.fsdp)
-        config = {
+        return values, dataclasses.replace(self.source.identity(), config=self.config)
+
+    @property
+    def config(self) -> Flat:
+        return {
             k: v for k, v in self.settings.flat.items() if not k.startswith(("eval.", "wandb."))
         }
-        return values, dataclasses.replace(self.source.identity(), config=config)
 
 
 class Planned(NamedTuple):
@@ -130,6 +133,8 @@ def fine_tuning(
     own = {key: value for key, value in given.items() if not key.startswith("model.")}
     child = _of_model(trained.replace(model=model).flat) | _inherited(trained, own) | own
     child["data.objective"] = objective_of(Settings.of(child), trained.data.objective)
+    if trained.train.steps and wanted.train.data_order is None:  # or it would repeat its batches
+        child["train.data_order"] = (trained.train.data_order or 0) + 1
     parent = dataclasses.replace(parent, gives_data=not _sources_in(own))
     return parent, child | {"train.init_from": name}
 
@@ -145,7 +150,7 @@ def _sources_in(flat: Flat) -> set[str]:
 def _names_same_tokenizer(given: str | None, trained: str) -> bool:
     """A hub's name is stored with its revision, and a path as an absolute one."""
     return given is not None and (
-        given == trained.partition("@")[0] or os.path.abspath(given) == trained
+        given == trained.partition("@")[0] or os.path.abspath(os.path.expanduser(given)) == trained
     )
 
 

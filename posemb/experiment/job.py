@@ -24,7 +24,7 @@ from posemb.evaluation.examples import batches_of
 from posemb.evaluation.runner import Measurer
 from posemb.evaluation.scoring import Scorer
 from posemb.experiment.backend_checks import backends_for, check_named_backend
-from posemb.experiment.plan import plan_evaluation, plan_validation
+from posemb.experiment.plan import plan_evaluation, plan_validation, unscored
 from posemb.experiment.recording import scorer_of
 from posemb.experiment.request import Request
 from posemb.experiment.session import Session
@@ -36,6 +36,7 @@ from posemb.models.transformer import Transformer
 from posemb.report.plots.pictures import IN_A_RUN, drawn_in
 from posemb.runs import trust
 from posemb.runs.checkpoints import Checkpoints, Saver, require_storable
+from posemb.runs.folder import RunFolder
 from posemb.runs.labels import recipe_of
 from posemb.runs.metrics import Metrics
 from posemb.runs.provenance import Origin
@@ -63,7 +64,7 @@ class Job:
             folder.check_parent(None)
         corpus = request.after_parent(corpus)
         _require_hosts_alike(experiment, corpus)
-        self.given = request.given
+        self.request = request
         self.parent, self.variants = request.parent, variants_of(experiment, settings.model)
         for variant in self.variants:
             require_scaling_kept(settings, variant.experiment)
@@ -72,9 +73,10 @@ class Job:
         self.experiment, self.folder, self.corpus = experiment, folder, corpus
         self.checkpoints = Checkpoints(folder.path)
         self.batches = TrainingBatches(
-            corpus, experiment.objective, train.batch_size, settings.seed
+            corpus, experiment.objective, train.batch_size, settings.seed, train.data_order or 0
         )
-        self.plan = plan_evaluation(experiment, corpus, corpus.trained_digests)
+        scored = experiment if request.is_scored else unscored(experiment)
+        self.plan = plan_evaluation(scored, corpus, corpus.trained_digests)
         self.validation = plan_validation(experiment, corpus)
 
     @functools.cached_property
@@ -185,6 +187,22 @@ class Job:
             del state  # frees the optimiser's state, to make room for long windows
             yield values, session
 
+    def record_diverged_parent(self) -> None:
+        """Stores the run as diverged, so that a report cannot average the surviving seeds alone."""
+        assert self.parent is not None
+        settings = self.experiment.settings
+        before = RunFolder(str(settings.train.init_from))
+        identity = str(before.path), before.provenance().label, "diverged", self.parent.config
+        parent = Origin(*identity, flops=None, stages=before.stages())
+        with Session(self.folder) as session:
+            self._record(count(parameters(self.model)), {"step": 0}, parent)
+            session.start(settings)
+            session.record_divergence(self.variants, self.plan)
+            metrics = Metrics(self.folder.path)
+            metrics.rewind(-1)
+            metrics.append({"step": 0, "status": "non_finite"})
+            metrics.flush()
+
     def _launch(self, step: int) -> dict[str, Any]:
         spread = {"cores": cores.count(), "batch_parts": self.stepper.parts}
         return {"step": step, "attention": self.compiled_step[1]} | spread
@@ -206,8 +224,8 @@ class Job:
             parameters=parameters,
             parent=parent,
             flops_per_step=self.flops_per_step,
-            given=sorted(self.given),
-            preset=Settings.of(self.given).model.preset,
+            given=sorted({*self.request.given, *self.request.earlier_keys}),
+            preset=Settings.of(self.request.given).model.preset,
         )
 
     def require_sound_mixer(self) -> None:

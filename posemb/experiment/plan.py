@@ -6,6 +6,7 @@ import functools
 import numpy as np
 
 from posemb.config.declaring import under
+from posemb.config.plugin_options import EVALUATOR
 from posemb.config.resolve import Experiment
 from posemb.config.schema import Settings
 from posemb.data.batches import fitting_pairs
@@ -33,6 +34,13 @@ def reads_data(experiment: Experiment) -> bool:
     windows = options.position_windows or options.diagnostic_windows
     wanted = windows or any(plugin.factory.reads_data for plugin in experiment.evaluators)
     return bool(wanted) and not experiment.task
+
+
+def unscored(experiment: Experiment) -> Experiment:
+    """The experiment of an earlier stage, whose plan is empty and so needs no test text."""
+    plugins = {role: p for role, p in experiment.plugins.items() if not role.startswith(EVALUATOR)}
+    settings = experiment.settings.replace(eval={"position_windows": 0})
+    return dataclasses.replace(experiment, plugins=plugins, settings=settings)
 
 
 def plan_evaluation(

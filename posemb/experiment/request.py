@@ -22,6 +22,8 @@ class Request:
     folder: RunFolder | None = None
     parent: Parent | None = None
     given: Flat = dataclasses.field(default_factory=dict)  # the keys that the user set
+    earlier_keys: frozenset[str] = frozenset()  # the names of those that they set in earlier stages
+    is_scored: bool = True  # an earlier stage is not
 
     @classmethod
     def of(

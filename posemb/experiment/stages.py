@@ -1,10 +1,11 @@
 """A training in stages. Each is a run of its own, which starts from the weights of the last."""
 
+import dataclasses
 import json
 import time
 from collections.abc import Callable, Mapping
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 from etils import epath
 
@@ -14,19 +15,39 @@ from posemb.config.load import checked, flatten
 from posemb.config.schema import change_of
 from posemb.data.cache import fingerprint
 from posemb.data.corpus import Corpus
-from posemb.errors import DivergedError, RunError, UsageError, require
+from posemb.errors import DivergedError, UsageError, require
 from posemb.experiment.finetune import Planned
 from posemb.experiment.job import Job
 from posemb.experiment.request import Request
 from posemb.models.parameters import named, parameters
 from posemb.runs.checkpoints import require_fit
 from posemb.runs.folder import RunFolder
+from posemb.runs.labels import DECIDING
 from posemb.runs.results import STAGES
 from posemb.system import console, lock
 
 WAIT_SECONDS = 5
 # These hold for all stages at once.
 OF_THE_WHOLE = ("seed", "name", "train.init_from")
+# The stage before gives these to a later one.
+INHERITED = ("model.", "train.data_order")
+
+
+class Stage(NamedTuple):
+    config: Flat
+    overrides: Flat
+    folder: RunFolder
+    is_scored: bool
+    earlier_keys: frozenset[str]  # that the user set for the stages before it
+
+    def inputs(self, before: Planned | None) -> tuple[Flat, Flat]:
+        """Its config and overrides. References to the model follow the stage `before`."""
+        config, overrides = self.config, self.overrides
+        if before:
+            flat = before.experiment.settings.flat
+            model = {key: flat[key] for key in config.keys() & flat if key.startswith("model.")}
+            config = _without(references.following(config, model | overrides, flat), INHERITED)
+        return (config, overrides) if self.is_scored else (_unscored(config), _unscored(overrides))
 
 
 class Staged:
@@ -41,20 +62,20 @@ class Staged:
         corpus_of: Callable[[Request], Corpus] = Request.corpus,
     ) -> None:
         """Earlier stages go under `root`, where runs that begin alike share them."""
-        self._corpus_of, self._stages = corpus_of, _stages(config, overrides, folder, root)
+        self._corpus_of, self._stages = corpus_of, stages_of(config, overrides, folder, root)
         self.planned: list[Job] = []
-        for number, stage in enumerate(self._stages, 1):
+        for number in range(len(self._stages)):
             try:
-                self.planned.append(self._planned(stage))
+                self.planned.append(self._planned(number))
             except UsageError as error:
                 if len(self._stages) == 1:
                     raise
-                raise UsageError(f"Stage {number}: {error}") from None
+                raise UsageError(f"Stage {number + 1}: {error}") from None
 
-    def _planned(self, stage: tuple[Flat, Flat, RunFolder]) -> Job:
-        if not self.planned:
-            return Job(request := Request.of(*stage), self._corpus_of(request))
-        before, folder = self.planned[-1], stage[2]
+    def _planned(self, number: int) -> Job:
+        if not number:
+            return self._job(0)
+        before, folder = self.planned[-1], self._stages[number].folder
         if folder.holds_run:  # by name, since the folders may have moved together
             parent = PurePath(folder.settings().train.init_from or "fresh weights").name
             require(
@@ -62,30 +83,38 @@ class Staged:
                 f"{folder.path} began from {parent}, and the earlier stages have changed since. "
                 "Choose another workdir.",
             )
-        request = Request.of(*stage, Planned(before.experiment, before.corpus))
-        job = Job(request, self._corpus_of(request))
+        job = self._job(number)
         require_fit(named(parameters(job.model)), named(parameters(before.model)))
         return job
 
+    def _job(self, number: int, from_weights: bool = False) -> Job:
+        """The plan of the stage before stands in for its run, until it has weights."""
+        stage, before = self._stages[number], None
+        if number:
+            before = Planned(self.planned[number - 1].experiment, self.planned[number - 1].corpus)
+        request = Request.of(*stage.inputs(before), stage.folder, None if from_weights else before)
+        request = dataclasses.replace(
+            request, is_scored=stage.is_scored, earlier_keys=stage.earlier_keys
+        )
+        return Job(request, self._corpus_of(request))
+
     def last(self) -> Job:
         """Trains what is left of the earlier stages, and returns the last one's job."""
-        job = self.planned[0]
         for later in self.planned[1:]:
             later.check_devices()
-        for number, stage in enumerate(self._stages[1:], 1):
+        # A stage with a checkpoint no longer needs those before it.
+        begun = [n for n, job in enumerate(self.planned) if job.checkpoints.steps()]
+        first = max(begun, default=0)
+        job = self._job(first, from_weights=True) if first else self.planned[0]
+        for number in range(first + 1, len(self.planned)):
             try:
                 _finish(job)
-            except DivergedError as error:  # the last stage has no folder that could record it
-                raise RunError(f"Stage {number}: {error}") from None
-            job = Job(request := Request.of(*stage), self._corpus_of(request))
+            except DivergedError as error:
+                for later in self.planned[number:]:
+                    later.record_diverged_parent()
+                raise DivergedError(f"Stage {number}: {error}") from None
+            job = self._job(number, from_weights=True)
         return job
-
-
-def earlier_folders(config: Any, overrides: Mapping[str, Any]) -> list[str]:
-    """The names of all stages but the last."""
-    return [
-        folder.path.name for *_, folder in _stages(config, overrides, RunFolder("."), None)[:-1]
-    ]
 
 
 def _finish(job: Job) -> None:
@@ -97,49 +126,60 @@ def _finish(job: Job) -> None:
             time.sleep(WAIT_SECONDS)
 
 
-def _stages(
+def stages_of(
     config: Any, overrides: Mapping[str, Any] | None, folder: RunFolder, root: epath.Path | None
-) -> list[tuple[Flat, Flat, RunFolder]]:
-    """Each stage's config, overrides and folder. A stage's keys hold until another sets them."""
+) -> list[Stage]:
+    """A stage's keys hold until another sets them."""
     base = stages.split(flatten(config, keep_references=True))[0]
     changes = stages.split(given := checked(overrides or {}))[0]
-    listed = stages.split(references.layers(config, overrides, parent={})[0] | given)[1]
-    _check(listed, changes)
-    made: list[tuple[Flat, Flat, RunFolder]] = []
-    *earlier, last = listed or [{}]
-    name = ""
+    whole = references.layers(config, overrides, parent={})[0] | given
+    references.require_none_lost(whole, changes)
+    *earlier, last = listed = stages.split(whole)[1] or [{}]
+    _check(listed)
+    made: list[Stage] = []
+    name, keys = "", frozenset[str]()
     for number, own in enumerate(earlier, 1):
         changes = references.without_replaced(changes, own) | own
-        name = _folder_name(number, base, changes, name)
+        # Only the points of a sweep need their paths to keep them apart.
+        name = _folder_name(number, base, changes, name, given if root else {})
         path = (root or folder.path) / STAGES / name
-        made.append((base, changes | {"name": None}, RunFolder(path)))
-        # From here on, the stage before gives the model.
-        base, changes = _without_model(base), _without_model(changes)
-        changes["train.init_from"] = str(path)
-    return [*made, (base, references.without_replaced(changes, last) | last, folder)]
+        made.append(Stage(base, changes | {"name": None}, RunFolder(path), False, keys))
+        keys |= {key for key in (*whole, *changes) if key.startswith("model.")}
+        keys |= {f"{stages.PREFIX}{number}.{key}" for key in own}
+        changes = _without(changes, INHERITED) | {"train.init_from": str(path)}
+    changes = references.without_replaced(changes, last) | last
+    return [*made, Stage(base, changes, folder, True, keys)]
 
 
-def _without_model(flat: Flat) -> Flat:
-    return {key: value for key, value in flat.items() if not key.startswith("model.")}
+def _without(flat: Flat, prefixes: tuple[str, ...]) -> Flat:
+    return {key: value for key, value in flat.items() if not key.startswith(prefixes)}
 
 
-def _check(listed: list[Flat], overrides: Flat) -> None:
+def _unscored(flat: Flat) -> Flat:
+    """Validation still needs its limit on memory."""
+    return {k: v for k, v in flat.items() if k == "eval.memory_mib" or not k.startswith("eval.")}
+
+
+def _check(listed: list[Flat]) -> None:
     for number, own in enumerate(listed, 1):
         require(own or number == 1, f"Stage {number} sets nothing. Give it keys, or remove it.")
         for key in own:
             require(key not in OF_THE_WHOLE, f"A stage cannot set {key}. Set it outside stages.")
-            require(
-                number > 1 or key not in overrides,
-                f"The first stage sets {key}, so the override would be lost. Set stages.1.{key}.",
-            )
 
 
-def _folder_name(number: int, base: Flat, changes: Flat, before: str) -> str:
-    """It changes with all that was asked of the weights, so no stage starts from stale ones."""
+def _folder_name(number: int, base: Flat, changes: Flat, before: str, point: Flat) -> str:
+    """It changes with all that was asked of the weights, so no stage starts from stale ones.
+
+    Text may move, and the run checks its content. So a path counts only if a sweep's point set it.
+    """
     flat, given = references.layers(base, changes, parent={})
     flat |= given | ({"train.init_from": before} if before else {})
     seed = flat.pop("seed", 0)
+    outside, listed = stages.split(point)
+    varied = set(outside).union(*listed[:number])
     deciding = {
-        k: v for k, v in flat.items() if change_of(k) not in (Change.RESUMING, Change.ANY_TIME)
+        key: value
+        for key, value in flat.items()
+        if change_of(key) in DECIDING or (change_of(key) == Change.MOVED and key in varied)
     }
     return f"{number}-{fingerprint([json.dumps(deciding, sort_keys=True)])[:8]},seed={seed}"

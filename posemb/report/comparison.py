@@ -180,7 +180,7 @@ def _inequalities(
         "training length": curve.train_length != base.train_length,
         "token budget": all(budgets) and budgets[0] != budgets[1],
         "model size": abs(ratio - 1) > SIZE_TOLERANCE,
-        "training data": ours.corpus != theirs.corpus,
+        "training data": ours.corpora != theirs.corpora,
     }
     if ours.outside or theirs.outside:
         return dict.fromkeys(terms) | {"training length": terms["training length"]}

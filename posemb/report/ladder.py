@@ -11,6 +11,7 @@ from posemb.errors import require, suggest
 from posemb.intervals import Estimate
 from posemb.report.comparison import Comparison, Entry
 from posemb.report.curves import Panel
+from posemb.report.settings import word_for
 
 BUDGETS = ("parameters", "tokens", "flops")
 # Methods of one size differ a little in their budgets. A ladder's steps are larger than this.
@@ -78,7 +79,7 @@ class Ladder:
         apart = dict.fromkeys(key for (*_, key), some in values.items() if len(some) > 1)
         points = []
         for entry in (entry for entries in sizes for entry in entries):
-            own = {key.rpartition(".")[2]: entry.runs[0].swept[key] for key in apart}
+            own = {word_for(key): entry.runs[0].swept[key] for key in apart}
             words = [f"{name}={value}" for name, value in own.items() if value is not None]
             line, gains = " ".join([_method(entry), *words]), entry.gains(length)
             score = entry.curve.scores.get(length)

@@ -58,6 +58,11 @@ class RunMetadata:
         return self.provenance.corpus_fingerprint
 
     @property
+    def corpora(self) -> set[str]:
+        """Those of all its stages."""
+        return {self.corpus, *(stage["corpus"] for stage in self.provenance.earlier_stages)}
+
+    @property
     def parent(self) -> str | None:
         """A revision of the weights that it began from."""
         return self.provenance.parent.revision if self.provenance.parent else None
@@ -87,9 +92,8 @@ class RunMetadata:
 
     @property
     def is_spliced(self) -> bool:
-        parent = self.provenance.parent
-        recipes = self.provenance.recipe, parent.config if parent else None
-        return any(recipe and recipe.get("data.splice") for recipe in recipes)
+        recipes = self.provenance.recipe, *self.provenance.earlier_stages
+        return any(recipe.get("data.splice") for recipe in recipes)
 
     @property
     def published(self) -> bool:

@@ -2,7 +2,7 @@
 
 import collections
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -10,7 +10,9 @@ from posemb.report.keys import parse
 from posemb.runs.provenance import Provenance
 
 METHOD, OPTIONS, MIXER = "position_embedding_type", ".position_options.", "model.mixer"
-# A key, and the runs among which it is compared: "" for all, or the method whose option it is.
+STAGE = "stages."
+# A key, and the runs among which it is compared: "" for all, the method whose option it is,
+# or STAGE for those that have earlier stages.
 Setting = tuple[str, str]
 
 
@@ -52,7 +54,7 @@ def differing_settings(
 def _differing(own: dict[Setting, Any], kept: list[Setting], labelled: set[str]) -> Differing:
     shown = {key: own[key, among] for key, among in kept if (key, among) in own}
     words = [
-        f"{_word(key)}={value}"
+        f"{word_for(key)}={value}"
         for key, value in shown.items()
         if key != MIXER and key.partition(OPTIONS)[2] not in labelled
     ]
@@ -60,9 +62,11 @@ def _differing(own: dict[Setting, Any], kept: list[Setting], labelled: set[str])
     return Differing(dict.fromkeys(key for key, _ in kept) | cells, " ".join(words))
 
 
-def _word(key: str) -> str:
-    """A mixer's options have the names of the model's own keys, such as heads."""
+def word_for(key: str) -> str:
+    """A key's last part, with its stage or mixer, whose keys have the names of the run's own."""
     name = key.rpartition(".")[2]
+    if key.startswith(STAGE):
+        return f"stage{key.split('.')[1]}.{name}"
     return f"mixer.{name}" if key.startswith(f"{MIXER}_options.") else name
 
 
@@ -71,18 +75,26 @@ def _name(key: str) -> str:
     return key.partition(OPTIONS)[2] or key
 
 
-def _source_name(data: Mapping[str, Any]) -> str | None:
-    mixed = (f"{PurePath(name).name}={weight:g}" for name, weight in data.get("sources") or ())
-    return ",".join(mixed) or (data.get("source") and PurePath(data["source"]).name)
+def _source_name(source: str | None, sources: Sequence[tuple[str, float]] | None) -> str | None:
+    mixed = (f"{PurePath(name).name}={weight:g}" for name, weight in sources or ())
+    return ",".join(mixed) or (source and PurePath(source).name)
+
+
+def _of_earlier_stages(provenance: Provenance) -> Iterator[tuple[Setting, Any]]:
+    for number, stage in enumerate(provenance.earlier_stages, 1):
+        own = stage | {"data.source": _source_name(stage["data.source"], stage["data.sources"])}
+        for key, value in own.items():
+            if key not in ("seed", "corpus", "data.sources"):
+                yield (f"{STAGE}{number}.{key}", STAGE), value
 
 
 def _settings(provenance: Provenance, config: Mapping[str, Any]) -> dict[Setting, Any]:
     if provenance.outside:
         return {}
-    recipe, source = provenance.recipe, _source_name(config.get("data", {}))
+    recipe, data = provenance.recipe, config.get("data", {})
     settings: dict[Setting, Any] = {
         ("model.preset", ""): provenance.preset,
-        ("data.source", ""): source,
+        ("data.source", ""): _source_name(data.get("source"), data.get("sources")),
         ("parent", ""): provenance.parent and parse(provenance.parent.label).name,
     }
     is_one_stack = sum(key.endswith(METHOD) for key in recipe) == 1
@@ -93,4 +105,5 @@ def _settings(provenance: Provenance, config: Mapping[str, Any]) -> dict[Setting
             settings[key, recipe[f"{stack}.{METHOD}"]] = value
         elif key != "seed" and not key.endswith((METHOD, ".code")):
             settings[key, ""] = value
+    settings.update(_of_earlier_stages(provenance))
     return {setting: value for setting, value in settings.items() if value is not None}

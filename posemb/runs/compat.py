@@ -30,6 +30,7 @@ EARLIER_KEYS: dict[str, Any] = {
     "data.start_token": False,
     "data.special_tokens": False,
     "train.optimizer": "adamw",
+    "train.data_order": 0,
 }
 # The same for keys that only some objectives have.
 EARLIER_CORPUS_KEYS: dict[str, Any] = {"data.overlap": "score"}

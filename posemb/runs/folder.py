@@ -12,7 +12,7 @@ from posemb.config.load import read_config
 from posemb.config.plugin_options import find_plugin
 from posemb.config.resolve import Experiment, resolve
 from posemb.config.rules import default_warmup
-from posemb.config.schema import STACKS, Settings
+from posemb.config.schema import SOURCE, SOURCES, STACKS, Settings
 from posemb.data.corpus import Corpus
 from posemb.errors import require
 from posemb.evaluation.plan import Plan
@@ -68,6 +68,13 @@ class RunFolder:
 
     def provenance(self) -> Provenance:
         return Provenance.read(self.path)
+
+    def stages(self) -> list[Flat]:
+        """What decided the weights of the run's ancestors, and then its own."""
+        settings, provenance = self.read()
+        text = {key: settings.get(key) for key in (SOURCE, SOURCES)}
+        own = provenance.recipe | text | {"corpus": provenance.corpus_fingerprint}
+        return [*provenance.earlier_stages, own]
 
     def resolve(self, config: Flat, overrides: Flat) -> Experiment:
         """Resolves a config for training here. An extended run keeps its original warm-up."""

@@ -35,6 +35,7 @@ class Origin:
     tokens: int = 0  # that it and its ancestors were trained on, as far as they are known
     flops: float | None = 0.0  # the same, or None if a run did not record them
     stage_ends: Sequence[int] = ()  # the tokens at which each of its own ancestors ended
+    stages: Sequence[dict[str, Any]] = ()  # what decided each ancestor, and then these weights
 
 
 @dataclasses.dataclass
@@ -89,6 +90,11 @@ class Provenance:
     def stage_ends(self) -> list[int]:
         """The tokens at which each ancestor's training ended."""
         return [*self.parent.stage_ends, self.parent.tokens] if self.parent else []
+
+    @property
+    def earlier_stages(self) -> Sequence[dict[str, Any]]:
+        """Each ancestor's recipe and text, as `RunFolder.stages` gave them."""
+        return self.parent.stages if self.parent else ()
 
     @property
     def ancestry(self) -> tuple[int | str, ...]:

@@ -85,7 +85,9 @@ class Stored(WeightSource):
             self.step or 0, tokens_per_step(Metrics(self.folder.path).read())
         )
         label, ends = self.provenance.label + unfinished, self.provenance.stage_ends
-        return Origin(str(self.folder.path), label, revision, None, *budget, ends)
+        return Origin(
+            str(self.folder.path), label, revision, None, *budget, ends, self.folder.stages()
+        )
 
     def at(self, step: int | str) -> list[WeightSource]:
         step = fit("--step", step, int | Literal["all"])

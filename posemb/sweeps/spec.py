@@ -70,7 +70,9 @@ def merged(config: Any, overrides: Mapping[str, Any]) -> Flat:
     for key, read in ((PREFIX + "runs", _folders), (PREFIX + "slurm.setup", _shell_lines)):
         if isinstance(own.get(key), str):
             own[key] = read(key, own[key])
-    whole = json.loads(json.dumps(base | given | own, default=_plain))
+    whole = json.loads(
+        json.dumps(references.without_replaced(base, given) | given | own, default=_plain)
+    )
     sweep = parse(whole)
     varied = {*itertools.chain(*sweep.points), *sweep.tune, *["seed"] * (PREFIX + "seeds" in own)}
     for key in given:
@@ -78,6 +80,8 @@ def merged(config: Any, overrides: Mapping[str, Any]) -> Flat:
             key not in varied,
             f"The sweep sets {key} itself, so the override would be lost. Set it under `sweep`.",
         )
+    for point in sweep.points:
+        references.require_none_lost(whole | point, given)
 
     def followers(point: Flat) -> Flat:
         """The keys that refer to those which this point sets."""

@@ -13,7 +13,7 @@ from posemb.experiment.duration import Duration
 from posemb.experiment.evaluate import check_evaluation, evaluate
 from posemb.experiment.recording import measurement_key
 from posemb.experiment.request import Request
-from posemb.experiment.stages import Staged, earlier_folders
+from posemb.experiment.stages import Staged, stages_of
 from posemb.report.write import check_destination
 from posemb.runs.folder import RunFolder
 from posemb.sweeps.spec import name_of
@@ -123,10 +123,11 @@ class Worker:
                 except UsageError as error:
                     raise UsageError(f"{task.name}: {error}") from None
                 costs[programs] = list(zip(map(training_flops, jobs), seconds, strict=True))
-            earlier = earlier_folders(self.sweep.base, overrides)
-            for folder, (flops, time) in zip([*earlier, task.name], costs[programs], strict=True):
-                if folder not in counted:  # points may share a stage
-                    counted.add(folder)
+            folder = RunFolder(self.board.folder(task))
+            stages = stages_of(self.sweep.base, overrides, folder, self.board.root)
+            for stage, (flops, time) in zip(stages, costs[programs], strict=True):
+                if stage.folder.path not in counted:  # points may share a stage
+                    counted.add(stage.folder.path)
                     total += flops
                     times.append(time)
         if trainings:
@@ -160,8 +161,8 @@ class Worker:
 
     def _train(self, task: Task, staged: Staged) -> None:
         self.board.record(task, "started")
-        job = staged.last()
         try:
+            job = staged.last()
             if task.kind == "trial":
                 self.board.record(task, "finished", loss=job.validation_loss())
             else:

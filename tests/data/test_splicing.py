@@ -89,8 +89,8 @@ def test_splicing_that_cannot_work_is_refused(keys):
 
 
 def test_a_report_says_which_models_were_trained_on_spliced_rows(tmp_path):
-    config = {"data.splice": 0.5, "train.steps": 10, "seed": 0}
-    parent = {"name": "first", "label": "alibi", "revision": "1", "config": config}
+    first = {"data.splice": 0.5, "data.source": "a", "data.sources": None, "corpus": ""}
+    parent = {"name": "first", "label": "alibi", "revision": "1", "stages": [first]}
     runs = [
         simulated.write_run(tmp_path, "fox", 0, recipe={"data.splice": 0.5}),
         simulated.write_run(tmp_path, "alibi", 0, parent=parent),
