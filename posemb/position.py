@@ -532,12 +532,15 @@ def own_pairwise_forms(method: Position, base: type) -> frozenset[str]:
 
 
 def _covers(cls: type, base: type, name: str, hook: str) -> bool:
-    """Whether a hook was overridden below `base`, and not again after `name` was last defined."""
+    """Whether a hook was overridden below `base`, and only by classes that `name` speaks for.
 
-    def depth(name: str) -> int:
-        return next(n for n, owner in enumerate(cls.__mro__) if name in vars(owner))
-
-    return depth(name) <= depth(hook) < cls.__mro__.index(base)
+    Those are the class that last defined `name`, and its own ancestors. A second parent is not
+    among them, nor is a subclass that changes the hook or one of its forms.
+    """
+    own = cls.__mro__[: cls.__mro__.index(base)]
+    owner = next(one for one in cls.__mro__ if name in vars(one))
+    changing = [one for one in own if hook in map(hook_of, vars(one))]
+    return any(hook in vars(one) for one in own) and all(one in owner.__mro__ for one in changing)
 
 
 def hook_of(form: str) -> str:

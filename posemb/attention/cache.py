@@ -111,7 +111,7 @@ def cached_attention(
     queries, new, state = encoded_sides(method, q, k, v, x, layout, cache.state, softmax)
     longer, keys, indices = extended(cache, new)
     key_norms = longer.key_norms if isinstance(longer, WholeCache) else None
-    if key_norms is not None and chunks.serve(method, layout.at.layer):
+    if key_norms is not None and chunks.serve(method, layout.at.layer, softmax.cap is not None):
         out = chunks.attend(method, queries, new.k, keys, key_norms, indices)
     else:
         out = one_strip(method, queries, keys, project, indices)

@@ -33,9 +33,11 @@ def suit(k: Keys, mask: Mask, capacity: int) -> bool:
     return on_one_cpu and capacity >= FEWEST * SIZE and not mask.sinks
 
 
-def serve(method: Position, layer: int) -> bool:
+def serve(method: Position, layer: int, capped: bool) -> bool:
     """Whether the method is the usual softmax, with only a bias or gates added to its logits."""
-    hooks, gated = method.hooks(layer), "score_as_gates" in method.kernel_forms(layer)
+    hooks = method.hooks(layer)
+    # A soft cap applies to a whole `score`, so its gates could no longer be added afterwards.
+    gated = "score_as_gates" in method.kernel_forms(layer) and not capped
     return not hooks & {"weights", "mix"} and (gated if "score" in hooks else "bias" in hooks)
 
 

@@ -155,6 +155,7 @@ def attend_sides(
         segmented=layout is None or layout.segmented,
         prefix=layout is not None and layout.prefix is not None,
         cross=layout is None,
+        cross_sinks=layout is None and queries.visible.sinks is not None,
         dropout=keys.noise is not None,
         capped=queries.softmax.cap is not None,
         learned_sinks=queries.softmax.sink is not None,

@@ -26,6 +26,8 @@ from posemb.position import (
 # A bias, indexed by query slot minus key slot, from 1 - keys to queries - 1.
 Table = Float[Array, "heads distances"]
 GATE_STEP = 16
+# A lower log gate leaves earlier keys no weight either, and would make running sums inexact.
+LOWEST_GATE = -4096
 
 
 @jax.tree_util.register_dataclass
@@ -70,7 +72,7 @@ def with_terms(
         table = jnp.pad(table, ((0, 0), (2 * length - 1 - len(distance), 0)))
         x = dataclasses.replace(x, table=table)
     if "score_as_gates" in hooks:
-        gates = method.score_as_gates(keys.extras, at)
+        gates = jnp.maximum(method.score_as_gates(keys.extras, at), LOWEST_GATE)
         x = dataclasses.replace(x, log_gates=shaped("score_as_gates", gates, batch, length, heads))
     if "score_as_reflections" in hooks:
         x = dataclasses.replace(x, reflections=method.score_as_reflections(keys.extras, at))

@@ -44,6 +44,7 @@ class Spec:
     segmented: bool = False
     prefix: bool = False
     cross: bool = False
+    cross_sinks: bool = False  # a shard's queries cross to the whole row, whose mask may have sinks
     dropout: bool = False
     capped: bool = False
     learned_sinks: bool = False
@@ -70,7 +71,7 @@ class Spec:
             "dropout": self.dropout,
             "soft_cap": self.capped,
             "learned_sinks": self.learned_sinks,
-            "sinks": mask.sinks,
+            "sinks": mask.sinks or self.cross_sinks,
             "blocks": mask.block,
             "prefix": self.prefix,
             "cross": self.cross,

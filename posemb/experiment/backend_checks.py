@@ -7,8 +7,10 @@ import jax
 from posemb.attention import backends
 from posemb.config.resolve import Experiment
 from posemb.data.examples import Batch
+from posemb.errors import require
 from posemb.evaluation.examples import Examples
 from posemb.evaluation.plan import Plan
+from posemb.models.cache_check import REMEDY, fault_of
 from posemb.models.parameters import parameters, rebuilder
 from posemb.models.transformer import Transformer
 from posemb.system import mesh
@@ -41,6 +43,13 @@ def backends_by_length(experiment: Experiment, plan: Plan) -> dict[str, list[int
     return {words: list(lengths) for words, lengths in by_words.items()}
 
 
-def check_named_backend(experiment: Experiment, plan: Plan) -> None:
+def check_attention(experiment: Experiment, plan: Plan) -> None:
+    """Refuses shards that would change the method, and a named backend that cannot run."""
+    if experiment.settings.model.sequence_shards > 1:
+        fault = fault_of(experiment.abstract_model())
+        require(
+            not fault,
+            f"{fault and fault.problem}, so model.sequence_shards would change it too. {REMEDY}",
+        )
     if experiment.settings.model.attention_backend != "auto":
         backends_by_length(experiment, plan)

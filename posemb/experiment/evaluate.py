@@ -13,7 +13,7 @@ from posemb.data.cache import fingerprint
 from posemb.data.corpus import Corpus
 from posemb.errors import needing_memory, require
 from posemb.evaluation.plan import Plan
-from posemb.experiment.backend_checks import check_named_backend
+from posemb.experiment.backend_checks import check_attention
 from posemb.experiment.plan import plan_evaluation, reads_data
 from posemb.experiment.recording import scorer_of, variant_name
 from posemb.experiment.session import Session
@@ -124,7 +124,7 @@ def check_evaluation(
     plan = plan_evaluation(loaded.experiment, corpus, trained)
     folder.check_stored_text(settings, plan, changes)
     for variant in loaded.variants:
-        check_named_backend(variant.experiment, plan)
+        check_attention(variant.experiment, plan)
     return loaded, plan
 
 

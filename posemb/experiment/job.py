@@ -23,7 +23,7 @@ from posemb.errors import DivergedError, needing_memory, require
 from posemb.evaluation.examples import batches_of
 from posemb.evaluation.runner import Measurer
 from posemb.evaluation.scoring import Scorer
-from posemb.experiment.backend_checks import backends_for, check_named_backend
+from posemb.experiment.backend_checks import backends_for, check_attention
 from posemb.experiment.plan import plan_evaluation, plan_validation, unscored
 from posemb.experiment.recording import scorer_of
 from posemb.experiment.request import Request
@@ -111,7 +111,7 @@ class Job:
             backends_for(self.model, self.batches(0, slice(1)))
             backends_for(self.model, self.validation["validation_loss"].batch(0, 1))
         for variant in self.variants:
-            check_named_backend(variant.experiment, self.plan)
+            check_attention(variant.experiment, self.plan)
 
     def inheritance(self) -> tuple[Parameters | None, Origin | None]:
         """The parent's weights and record, if the run is still to start from them."""

@@ -108,7 +108,9 @@ class Wrapper(Position):
         return self.inner
 
     def hooks(self, layer: int) -> frozenset[str]:
-        return self.serving(layer).hooks(layer) | own_hooks(type(self), Wrapper)
+        # The inner method chooses the positions of all layers, whichever method serves them.
+        of_all = self.inner.hooks(layer) & {"positions"}
+        return self.serving(layer).hooks(layer) | of_all | own_hooks(type(self), Wrapper)
 
     def kernel_forms(self, layer: int) -> frozenset[str]:
         served, own = self.serving(layer), own_hooks(type(self), Wrapper)

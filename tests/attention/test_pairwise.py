@@ -14,10 +14,13 @@ from posemb.attention.layout import lay_out
 from posemb.attention.masks import Mask
 from posemb.attention.softmax import Softmax
 from posemb.attention.tile_schedule import Tiling
+from posemb.methods.fire import FIRE
+from posemb.methods.fox import FoX
 from posemb.methods.shaw import Shaw
+from posemb.methods.transformer_xl import TransformerXL
 from posemb.models.parameters import parameters, rebuilder
 from tests.attention.reference import allowed, dense, with_gradients
-from tests.helpers import backend_of, close, make, normal, perturbed
+from tests.helpers import METHOD, OPTION, SMALL, backend_of, close, make, normal, perturbed, tokens
 
 LENGTH, ROWS = 45, 7
 PACKED = np.array([[1] * 19 + [2] * 23 + [0] * 3, [0] * 5 + [1] * 40])
@@ -145,6 +148,27 @@ def test_moved_positions_are_not_taken_for_consecutive_ones():
     close(attend(wrapped, Q, K, V), attend(wrapped.inner, Q, K, V, positions=positions))
 
 
+@pytest.mark.parametrize("other", ["alibi", "shaw"])
+def test_positions_that_an_inner_method_chose_reach_the_layers_of_another(other):
+    keys = {OPTION + "inner": "randomized", OPTION + "other": other, "train.length": 64}
+    keys |= {METHOD: "interleave", "model.layers": 2}
+    models = (
+        perturbed(posemb.build(SMALL | keys | {"model.attention_backend": backend}))
+        for backend in ("auto", "dense")
+    )
+    close(*(nnx.jit(lambda model: model(tokens(1, 256)))(model) for model in models), 1e-4)
+
+
+def test_a_gate_that_forgets_everything_leaves_later_gates_exact():
+    class Resetting(FoX):
+        def encode(self, q, k, x, at):
+            return q, k, jnp.where((at.index == 20)[..., None], -1e9, -0.3 + 0 * q[..., 0])
+
+    method = make(Resetting, kv_heads=2)
+    tiles, whole = (posemb.attend(method, Q, K, V, backend=name) for name in ("tiles", "dense"))
+    close(tiles, whole, 1e-4)
+
+
 def test_the_declaration_covers_only_the_hooks_that_it_was_made_for():
     class Renamed(Shaw):
         pass
@@ -157,10 +181,18 @@ def test_the_declaration_covers_only_the_hooks_that_it_was_made_for():
         def mix(self, strip, weights):
             return super().mix(strip, weights**2)
 
+    class TwoParents(FoX, TransformerXL):
+        pass
+
+    class OwnTerm(FIRE):
+        def score_as_bias(self, strip):
+            return jnp.cumsum(super().score_as_bias(strip), -1)
+
     def backend(method, **options):
         return backend_of(make(method, **options))
 
     assert [backend(method) for method in (Renamed, OwnScore, OwnMix)] == ["tiles", *["strips"] * 2]
+    assert [backend(method) for method in (TwoParents, OwnTerm)] == ["strips"] * 2
     inners = {"kerple": "tiles", "xpos": "tiles", "cope": "strips", "fox": "strips"}
     assert {inner: backend("dape", inner=inner) for inner in inners} == inners
     assert backend("logn", inner="xpos") == "tiles"

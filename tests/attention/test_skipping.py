@@ -20,8 +20,9 @@ from posemb.attention.probe import relative_errors
 from posemb.attention.softmax import Softmax
 from posemb.attention.tile_schedule import Tiling
 from tests.attention.reference import dense, with_gradients
-from tests.attention.test_paths import Gated
-from tests.helpers import close, make, normal
+from tests.attention.test_paths import Gated, Lookup
+from tests.helpers import close, make, normal, small_model
+from tests.models.test_decoding import decoded_and_whole
 
 LENGTH, HEADS, WIDTH, SCALE = 150, 4, 8, 0.4
 DISTANCE = np.arange(1 - LENGTH, LENGTH)
@@ -206,7 +207,9 @@ def decoded(x, count, segments=None):
             return q, k, x
 
     dims = posemb.Dims(HEADS, HEADS, HEADS // 2, WIDTH, 1, True, LENGTH, SCALE)
-    method, read = Given(dims, None, x.table[:, LENGTH - 1 :], x.log_gates), LENGTH - count
+    table, read = x.table[:, LENGTH - 1 :], LENGTH - count
+    has_gates = x.log_gates is not None
+    method = Given(dims, None, table, x.log_gates) if has_gates else Lookup(dims, None, table)
     layout = lay_out(method, x.mask, x.q.shape, segments)
     _, keys, _ = encoded_sides(method, x.q, x.k, x.v, x.log_gates, layout)
     cache = start_cache(LayerCache(take(keys, 0, read), None), x.mask, LENGTH + 20)
@@ -219,21 +222,27 @@ def decoded(x, count, segments=None):
     ("count", "given"),
     [
         (1, {"k": one_huge_key(), "log_gates": 0 * GATES}),
+        (1, {"log_gates": GATES, "softmax": with_sink_logits()}),
         (3, {"table": np.where(DISTANCE == 90, 2, DECAYING), "log_gates": open_gates() / 8}),
         (2, {"k": one_huge_key(), "softmax": with_sink_logits(cap=40.0), "dtype": "bfloat16"}),
     ],
 )
 def test_decoding_by_chunks_equals_dense_attention(small_chunks, count, given):
     segments = np.array([[1] * LENGTH, PACKED[1]])
-    x = operands(segments=segments, **{"table": DECAYING, "log_gates": GATES} | given)
+    x = operands(segments=segments, **{"table": DECAYING} | given)
     ours = jax.jit(lambda x: decoded(x, count, segments))(x).astype(float)
     close(ours, dense_reference(x)[:, -count:].astype(float), 0.03 if "dtype" in given else 2e-5)
 
 
 def test_decoding_reads_a_cache_whole_if_it_needs_most_of_it(monkeypatch):
     monkeypatch.setattr(chunks, "SIZE", 16)
-    x = operands(table=DECAYING, log_gates=GATES, softmax=with_sink_logits(cap=9.0))
+    x = operands(table=DECAYING, softmax=with_sink_logits(cap=9.0))
     close(jax.jit(lambda x: decoded(x, 2))(x), dense_reference(x)[:, -2:], 2e-5)
+
+
+def test_a_soft_cap_covers_the_gates_in_a_long_cache_too(monkeypatch):
+    monkeypatch.setattr(chunks, "SIZE", 1)
+    close(*decoded_and_whole(small_model("fox", **{"model.attention_softcap": 1.0})), 1e-4)
 
 
 def test_decoding_leaves_far_chunks_unread(small_chunks):

@@ -5,13 +5,26 @@ import json
 import pytest
 
 import posemb
+from posemb.attention.dispatch import attend_sides, encoded_sides
+from posemb.attention.hooks import take
+from posemb.attention.layout import lay_out
+from posemb.attention.masks import Mask
 from posemb.config.resolve import resolve
+from posemb.experiment.backend_checks import check_attention
 from posemb.runs.results import DOCUMENTS
-from tests.helpers import METHOD, SMALL, flags, write_corpus
+from tests.helpers import METHOD, SMALL, flags, make, normal, write_corpus
 from tests.processes import finish, launch, launch_pair
 from tests.training.test_devices import CONFIG, assert_same_weights
 
 SHARDS = "model.sequence_shards"
+SMEAR = """
+import posemb
+
+
+class Smear(posemb.Position):
+    def encode(self, q, k, x, at):
+        return q, k + posemb.shift(k, at, None)[0], None
+"""
 SPREADS = {
     "four": (1, {SHARDS: 4, "train.batch_size": 2}),
     "two by two with fsdp": (1, {SHARDS: 2, "train.fsdp": True, "train.batch_size": 2}),
@@ -71,3 +84,18 @@ def test_what_cannot_be_split_is_refused(tmp_path, changes, named):
 def test_a_method_that_reads_across_shards_is_refused():
     with pytest.raises(posemb.UsageError, match=r"model\.sequence_shards.*mix_tokens"):
         resolve(SMALL | {SHARDS: 2, METHOD: "selective_rope"}).abstract_model()
+
+
+def test_a_method_that_mixes_tokens_in_encode_is_refused(tmp_path):
+    (tmp_path / "smear.py").write_text(SMEAR)
+    experiment = resolve(SMALL | {SHARDS: 2, METHOD: f"{tmp_path}/smear.py:Smear"})
+    with pytest.raises(posemb.UsageError, match=r"model\.sequence_shards"):
+        check_attention(experiment, plan=None)
+
+
+def test_a_kernel_without_sinks_refuses_a_shard_whose_row_has_them():
+    method, q = make("nope"), normal(1, 16, 4, 8)
+    layout = lay_out(method, Mask(True, window=4, sinks=2), q.shape)
+    queries, keys, _ = encoded_sides(method, q, q, q, None, layout)
+    with pytest.raises(posemb.UsageError, match="sinks"):
+        attend_sides(method, take(queries, 8, 8), keys, None, backend="pallas")
