@@ -183,9 +183,9 @@ class Hyperparameters(Section):
     def letter(self, pattern: str, layer: int) -> str:
         """What a pattern of windows or of position terms, repeated over the blocks, gives a layer.
 
-        A copy head is global and has the method, unless the pattern has a letter for each layer.
+        A copy head is global and has the method, unless the pattern has a letter for it.
         """
-        if layer == self.layers and len(pattern) != self.depth:
+        if layer == self.layers and len(pattern) < self.depth:
             return next((letter for letter in "GM" if letter in pattern), pattern[0])
         return pattern[layer % len(pattern)]
 

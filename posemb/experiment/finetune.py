@@ -26,7 +26,7 @@ from posemb.runs.provenance import Origin
 from posemb.runs.published import Published
 from posemb.runs.stored import Stored, open_weights
 from posemb.runs.weights import WeightSource
-from posemb.system import storage
+from posemb.system import console, storage
 from posemb.system.user_code import absolute
 
 # Fine-tuning's peak rate is this share of a run's own. A published model does not state its own.
@@ -133,8 +133,13 @@ def fine_tuning(
     own = {key: value for key, value in given.items() if not key.startswith("model.")}
     child = _of_model(trained.replace(model=model).flat) | _inherited(trained, own) | own
     child["data.objective"] = objective_of(Settings.of(child), trained.data.objective)
-    if trained.train.steps and wanted.train.data_order is None:  # or it would repeat its batches
-        child["train.data_order"] = (trained.train.data_order or 0) + 1
+    order = trained.train.data_order or 0
+    if trained.train.steps and wanted.train.data_order is None:
+        child["train.data_order"] = order + 1
+    elif trained.train.steps and (wanted.seed, wanted.train.data_order) == (trained.seed, order):
+        console.note_once(
+            f"Warning: train.data_order={order} repeats the parent's first batches. Raise it."
+        )
     parent = dataclasses.replace(parent, gives_data=not _sources_in(own))
     return parent, child | {"train.init_from": name}
 

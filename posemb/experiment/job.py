@@ -192,8 +192,14 @@ class Job:
         assert self.parent is not None
         settings = self.experiment.settings
         before = RunFolder(str(settings.train.init_from))
-        identity = str(before.path), before.provenance().label, "diverged", self.parent.config
-        parent = Origin(*identity, flops=None, stages=before.stages())
+        parent = Origin(
+            name=str(before.path),
+            label=before.provenance().label,
+            revision="diverged",
+            config=self.parent.config,
+            flops=None,
+            stages=before.stages(),
+        )
         with Session(self.folder) as session:
             self._record(count(parameters(self.model)), {"step": 0}, parent)
             session.start(settings)

@@ -29,8 +29,8 @@ from posemb.system import console, lock
 WAIT_SECONDS = 5
 # These hold for all stages at once.
 OF_THE_WHOLE = ("seed", "name", "train.init_from")
-# The stage before gives these to a later one.
-INHERITED = ("model.", "train.data_order")
+# A later stage takes these from the one before: its model, and the next order of examples.
+FROM_BEFORE = ("model.", "train.data_order")
 
 
 class Stage(NamedTuple):
@@ -46,8 +46,10 @@ class Stage(NamedTuple):
         if before:
             flat = before.experiment.settings.flat
             model = {key: flat[key] for key in config.keys() & flat if key.startswith("model.")}
-            config = _without(references.following(config, model | overrides, flat), INHERITED)
-        return (config, overrides) if self.is_scored else (_unscored(config), _unscored(overrides))
+            config = _without(references.following(config, model | overrides, flat), FROM_BEFORE)
+        if not self.is_scored:
+            config, overrides = _unscored(config), _unscored(overrides)
+        return config, overrides
 
 
 class Staged:
@@ -64,34 +66,36 @@ class Staged:
         """Earlier stages go under `root`, where runs that begin alike share them."""
         self._corpus_of, self._stages = corpus_of, stages_of(config, overrides, folder, root)
         self.planned: list[Job] = []
-        for number in range(len(self._stages)):
+        for index in range(len(self._stages)):
             try:
-                self.planned.append(self._planned(number))
+                self.planned.append(self._planned(index))
             except UsageError as error:
                 if len(self._stages) == 1:
                     raise
-                raise UsageError(f"Stage {number + 1}: {error}") from None
+                raise UsageError(f"Stage {index + 1}: {error}") from None
 
-    def _planned(self, number: int) -> Job:
-        if not number:
+    def _planned(self, index: int) -> Job:
+        if not index:
             return self._job(0)
-        before, folder = self.planned[-1], self._stages[number].folder
+        before, folder = self.planned[-1], self._stages[index].folder
         if folder.holds_run:  # by name, since the folders may have moved together
             parent = PurePath(folder.settings().train.init_from or "fresh weights").name
+            texts = [stage["corpus"] for stage in folder.provenance().earlier_stages[-index:]]
             require(
-                parent == before.folder.path.name,
+                parent == before.folder.path.name
+                and texts == [job.corpus.fingerprint for job in self.planned],
                 f"{folder.path} began from {parent}, and the earlier stages have changed since. "
                 "Choose another workdir.",
             )
-        job = self._job(number)
+        job = self._job(index)
         require_fit(named(parameters(job.model)), named(parameters(before.model)))
         return job
 
-    def _job(self, number: int, from_weights: bool = False) -> Job:
+    def _job(self, index: int, from_weights: bool = False) -> Job:
         """The plan of the stage before stands in for its run, until it has weights."""
-        stage, before = self._stages[number], None
-        if number:
-            before = Planned(self.planned[number - 1].experiment, self.planned[number - 1].corpus)
+        stage, before = self._stages[index], None
+        if index:
+            before = Planned(self.planned[index - 1].experiment, self.planned[index - 1].corpus)
         request = Request.of(*stage.inputs(before), stage.folder, None if from_weights else before)
         request = dataclasses.replace(
             request, is_scored=stage.is_scored, earlier_keys=stage.earlier_keys
@@ -106,14 +110,14 @@ class Staged:
         begun = [n for n, job in enumerate(self.planned) if job.checkpoints.steps()]
         first = max(begun, default=0)
         job = self._job(first, from_weights=True) if first else self.planned[0]
-        for number in range(first + 1, len(self.planned)):
+        for index in range(first, len(self.planned) - 1):
             try:
                 _finish(job)
             except DivergedError as error:
-                for later in self.planned[number:]:
+                for later in self.planned[index + 1 :]:
                     later.record_diverged_parent()
-                raise DivergedError(f"Stage {number}: {error}") from None
-            job = self._job(number, from_weights=True)
+                raise DivergedError(f"Stage {index + 1}: {error}") from None
+            job = self._job(index + 1, from_weights=True)
         return job
 
 
@@ -129,7 +133,7 @@ def _finish(job: Job) -> None:
 def stages_of(
     config: Any, overrides: Mapping[str, Any] | None, folder: RunFolder, root: epath.Path | None
 ) -> list[Stage]:
-    """A stage's keys hold until another sets them."""
+    """A stage's keys hold until another sets them. Only a sweep has a `root`."""
     base = stages.split(flatten(config, keep_references=True))[0]
     changes = stages.split(given := checked(overrides or {}))[0]
     whole = references.layers(config, overrides, parent={})[0] | given
@@ -144,11 +148,16 @@ def stages_of(
         name = _folder_name(number, base, changes, name, given if root else {})
         path = (root or folder.path) / STAGES / name
         made.append(Stage(base, changes | {"name": None}, RunFolder(path), False, keys))
-        keys |= {key for key in (*whole, *changes) if key.startswith("model.")}
-        keys |= {f"{stages.PREFIX}{number}.{key}" for key in own}
-        changes = _without(changes, INHERITED) | {"train.init_from": str(path)}
+        keys |= _keys_for_titles(number, own, whole | changes)
+        changes = _without(changes, FROM_BEFORE) | {"train.init_from": str(path)}
     changes = references.without_replaced(changes, last) | last
     return [*made, Stage(base, changes, folder, True, keys)]
+
+
+def _keys_for_titles(number: int, own: Flat, given: Flat) -> set[str]:
+    """What the user set for a stage that later stages' own configs do not show."""
+    of_model = {key for key in given if key.startswith("model.")}
+    return of_model | {f"{stages.PREFIX}{number}.{key}" for key in own}
 
 
 def _without(flat: Flat, prefixes: tuple[str, ...]) -> Flat:

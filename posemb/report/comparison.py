@@ -175,12 +175,13 @@ def _inequalities(
     ours, theirs = runs[0], base_runs[0]
     budgets = [next((r.tokens for r in some if r.tokens), None) for some in (runs, base_runs)]
     ratio = ours.parameters / theirs.parameters if ours.parameters and theirs.parameters else 1
+    differs_earlier = bool(ours.corpora and theirs.corpora) and ours.corpora != theirs.corpora
     terms: dict[str, bool | None] = {
         "mask": curve.rows[0]["mask"] != base.rows[0]["mask"],
         "training length": curve.train_length != base.train_length,
         "token budget": all(budgets) and budgets[0] != budgets[1],
         "model size": abs(ratio - 1) > SIZE_TOLERANCE,
-        "training data": ours.corpora != theirs.corpora,
+        "training data": ours.corpus != theirs.corpus or differs_earlier,
     }
     if ours.outside or theirs.outside:
         return dict.fromkeys(terms) | {"training length": terms["training length"]}

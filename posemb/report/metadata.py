@@ -58,9 +58,13 @@ class RunMetadata:
         return self.provenance.corpus_fingerprint
 
     @property
-    def corpora(self) -> set[str]:
-        """Those of all its stages."""
-        return {self.corpus, *(stage["corpus"] for stage in self.provenance.earlier_stages)}
+    def corpora(self) -> set[str] | None:
+        """Those of all its stages, or None if it did not record its parent run's."""
+        stages = self.provenance.earlier_stages
+        parent = self.provenance.parent and self.provenance.parent.config
+        if parent and parent["train.steps"] and not stages:
+            return None
+        return {self.corpus, *(stage["corpus"] for stage in stages)}
 
     @property
     def parent(self) -> str | None:

@@ -56,7 +56,7 @@ def _differing(own: dict[Setting, Any], kept: list[Setting], labelled: set[str])
     words = [
         f"{word_for(key)}={value}"
         for key, value in shown.items()
-        if key != MIXER and key.partition(OPTIONS)[2] not in labelled
+        if key.startswith(STAGE) or (key != MIXER and key.partition(OPTIONS)[2] not in labelled)
     ]
     cells = {key: json.dumps(v) if isinstance(v, list) else v for key, v in shown.items()}
     return Differing(dict.fromkeys(key for key, _ in kept) | cells, " ".join(words))

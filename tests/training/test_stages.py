@@ -64,6 +64,9 @@ def test_stages_are_a_chain_of_fine_tunings_and_resume_in_each(config, tmp_path,
     shutil.rmtree(run / "stages")
     assert losses(posemb.train(staged, run)) == losses(rows)
     assert not (run / "stages").exists()
+    other = {"stages.1.data.source": str(write_corpus(tmp_path / "other", seed=5))}
+    with pytest.raises(posemb.UsageError, match="began from"):
+        posemb.train(staged, run, other | {"stages.2.data.source": config["data.source"]})
 
 
 def test_a_stages_keys_hold_until_another_sets_them(config, tmp_path):
