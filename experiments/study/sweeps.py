@@ -52,6 +52,7 @@ GPU = {
 
 SHIFT, COPY, SPLICE = {"model.kv_shift": "keys"}, {"model.copy_head": True}, {"data.splice": 0.5}
 BOTH = SHIFT | COPY
+PRO = {"model.kv_shift": "gated", "model.output_gate": "normed"}  # FoX Pro's block
 HYBRID = {"model.mixer": "gated_deltanet", METHOD: "nope"}
 METHODS = (
     *("fox", "alibi", "kerple", "rope", "nope"),
@@ -106,8 +107,10 @@ def search(config):
             "copy head": BOTH,
             "copy head with no gates": BOTH | {"model.position_layers": "MMN"},
             "copy head, spliced rows": BOTH | SPLICE,
-            "copy head, FoX Pro": COPY | {"model.kv_shift": "gated", "model.output_gate": "normed"},
+            "copy head, FoX Pro": COPY | PRO,
             "copy head, hybrid with FoX": BOTH | HYBRID | {METHOD: "fox"},
+            "copy head, stick-breaking": BOTH | {METHOD: "stick_breaking"},
+            "copy head, stick-breaking Pro": COPY | PRO | {METHOD: "stick_breaking"},
         }
     )
 
