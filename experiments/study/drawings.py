@@ -13,6 +13,7 @@ SHOWN = {
     "rope": ("RoPE", "#332288"),
     "alibi": ("ALiBi", "#117733"),
     "kerple": ("KERPLE", "#44AA99"),
+    "stick_breaking": ("stick-breaking", "#CC6677"),
     "shifted keys": ("FoX with no copy head", "#777777"),
     BEST: ("FoX", "#882255"),
 }
@@ -47,7 +48,7 @@ def headline(curves):
     offered = np.exp(best.points[best.train_length] - np.array(headroom))
     top = 1.06 * max(np.exp(curves[name].points[best.train_length]) for name in SHOWN)
     axes.plot(list(best.points), offered, "--", color="black", linewidth=0.9)
-    ends = [(offered[-1], "the headroom: what an n-gram\ncache gains from the same text", "black")]
+    ends = [(offered[-1], "FoX's headroom: what it would\ngain from an n-gram cache", "black")]
     for name, (title, colour) in SHOWN.items():
         lengths, means = _draw(axes, curves[name], colour, 2.2 if name == BEST else 1.2)
         if means[-1] <= top:
@@ -59,13 +60,13 @@ def headline(curves):
                 words, (leaves, top), (2, -4), "data", "offset points", color=colour, va="top"
             )
     line = 0.05 * (top - min(ends)[0])  # a line of text, in perplexity
-    bottom, free = min(ends)[0] - 2 * line, top
+    free = top
     for height, title, colour in sorted(ends, reverse=True):
         free = min(height + 0.4 * line, free)
         axes.text(1.06 * lengths[-1], free, title, color=colour, va="top", clip_on=False)
         free -= line * len(title.splitlines())
     _length_axis(axes, lengths, best.train_length, "length of the input")
-    axes.set(ylim=(bottom, top), xlim=(0.95 * lengths[0], 1.03 * lengths[-1]))
+    axes.set(ylim=(free, top), xlim=(0.95 * lengths[0], 1.03 * lengths[-1]))
     axes.set_ylabel("perplexity of the same targets")
     return figure
 
