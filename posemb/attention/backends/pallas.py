@@ -63,7 +63,8 @@ def default_schedule(x: Operands) -> Schedule:
     if max(x.q.shape[1], x.k.shape[1]) <= 64:
         return Schedule.of(Blocks(64, 64, warps=4))
     schedule = Schedule.of(Blocks(128, 64, warps=8))
-    if x.log_gates is not None and device.capability() == (8, 0):  # it would spill a register
+    card = device.capability()
+    if x.log_gates is not None and card and card < (9, 0):  # it would spill a register
         return schedule._replace(dkv=Blocks(128, 32, warps=8))
     return schedule
 
