@@ -70,8 +70,5 @@ def test_diagnostics_see_the_shifted_keys():
     model, ids = small_model("nope", **{SHIFT: "keys"}), tokens(1, 5)
     stack, x = model.stack, model.embed(ids)
     layouts = stack.layouts(lay_out(stack.position, stack.mask, x.shape))
-    close(
-        *jax.jit(
-            lambda: (next(stack.weighed(x, layouts, 5)).strip.k, stack(x, layouts).caches[0].keys.k)
-        )()
-    )
+    seen = jax.jit(lambda ids: next(stack.weighed(x, layouts, 5, ids)).strip.k)(ids)
+    close(seen, jax.jit(lambda: stack(x, layouts).caches[0].keys.k)())
